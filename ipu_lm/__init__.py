@@ -1,0 +1,1 @@
+"""Train language models on Graphcore IPUs, or on a CPU with the same graphs."""
