@@ -1,0 +1,77 @@
+"""Runs programs written for the Poplar SDK with the emulator in its place."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.abc
+import importlib.util
+import os
+import runpy
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any, Callable, Sequence
+
+SDK_PACKAGES = ("popxl", "poptorch", "popdist", "popart")
+
+
+class _SdkImporter(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """Answers `import popxl.ops` with the module `ipu_lm.emulator.popxl.ops` itself."""
+
+    def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if fullname.partition(".")[0] not in SDK_PACKAGES:
+            return None
+        emulated = f"{__package__}.{fullname}"
+        try:
+            importlib.import_module(emulated)
+        except ModuleNotFoundError as error:
+            if error.name != emulated:
+                raise
+            raise ModuleNotFoundError(f"{fullname} is not emulated.", name=fullname) from None
+        return importlib.util.spec_from_loader(fullname, self)
+
+    def exec_module(self, module: ModuleType) -> None:
+        # The import system hands out whatever is in sys.modules once this returns.
+        sys.modules[module.__name__] = sys.modules[f"{__package__}.{module.__name__}"]
+
+
+def install() -> None:
+    """Make `popxl`, `poptorch`, `popdist` and `popart` import the emulator from now on."""
+    for name in SDK_PACKAGES:
+        if name in sys.modules and sys.modules[name].__name__ == name:
+            raise RuntimeError(f"The real {name} is already imported, so it cannot be emulated.")
+    if not any(isinstance(finder, _SdkImporter) for finder in sys.meta_path):
+        sys.meta_path.insert(0, _SdkImporter())
+
+
+def run_script(path: str | os.PathLike[str], argv: Sequence[str] = ()) -> int:
+    """Do what `python path *argv` does, on the emulator, and return the exit status."""
+    script = os.fspath(path)
+    folder = os.path.dirname(os.path.abspath(script))
+    return _run_main(lambda: runpy.run_path(script, run_name="__main__"), [script, *argv], folder)
+
+
+def run_module(name: str, argv: Sequence[str] = ()) -> int:
+    """Do what `python -m name *argv` does, on the emulator, and return the exit status."""
+    return _run_main(
+        lambda: runpy.run_module(name, run_name="__main__", alter_sys=True),
+        [name, *argv],
+        os.getcwd(),
+    )
+
+
+def _run_main(main: Callable[[], object], argv: list[str], import_folder: str) -> int:
+    install()
+    saved_argv, saved_path = sys.argv, sys.path[:]
+    sys.argv = argv
+    sys.path.insert(0, import_folder)
+    try:
+        main()
+    except SystemExit as request:
+        if request.code is None or isinstance(request.code, int):
+            return request.code or 0
+        print(request.code, file=sys.stderr)
+        return 1
+    finally:
+        sys.argv, sys.path[:] = saved_argv, saved_path
+    return 0
