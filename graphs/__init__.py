@@ -1,0 +1,5 @@
+"""What is computed: models as plain PyTorch stages. Nothing here knows how they run."""
+
+from graphs.graph import Graph, Stream
+
+__all__ = ["Graph", "Stream"]

@@ -1,0 +1,99 @@
+"""A model as ordered stages and the streams that feed them."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from dataclasses import dataclass
+from typing import Any, Callable, Mapping
+
+import torch
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Stream:
+    """What travels between host and device for one row of a batch."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+class Graph(nn.Module):
+    """Ordered stages with named input and output streams. Calling it runs the unsplit model.
+
+    Each stage but the first takes the previous stage's result as its first argument. Its other
+    arguments are the input streams of the same name. The last stage returns a dict of the output
+    streams; training minimises the sum of the one called `loss`.
+
+    Every tensor has rows as its first dimension, and rows never mix. A row of zeros in every input
+    is filler: it must give finite outputs and no loss.
+
+    With packed rows, `segments` names the input that numbers each row's examples from 1, with 0 for
+    padding. A stage may then set `per_token = True` to promise that it takes and returns
+    `[rows, length, ...]` tensors of any length, and that tokens meet only in `PackedAttention`.
+    A back end may skip padding in such a stage, so nothing may depend on its result there.
+    """
+
+    def __init__(
+        self,
+        stages: Mapping[str, nn.Module],
+        inputs: Mapping[str, Stream],
+        outputs: Mapping[str, Stream],
+        segments: str | None = None,
+    ) -> None:
+        super().__init__()
+        self.stage_names = tuple(stages)
+        self.inputs = dict(inputs)
+        self.outputs = dict(outputs)
+        self.segments = segments
+        for name, stage in stages.items():
+            self.add_module(name, stage)
+        self.stage_streams = tuple(self._named_streams(index) for index in range(len(stages)))
+
+    @property
+    def stages(self) -> tuple[nn.Module, ...]:
+        return tuple(self.get_submodule(name) for name in self.stage_names)
+
+    def forward(self, **streams: Tensor) -> dict[str, Tensor]:
+        result: Any = None
+        for index in range(len(self.stage_names)):
+            result = self.run_stage(index, result, streams)
+        return result
+
+    def run_stage(self, index: int, previous: Tensor | None, streams: Mapping[str, Tensor]) -> Any:
+        stage = self.get_submodule(self.stage_names[index])
+        named = {name: streams[name] for name in self.stage_streams[index]}
+        return stage(previous, **named) if index else stage(**named)
+
+    def stage_parameters(self, index: int) -> dict[str, str]:
+        """Map a stage's own parameter names to the graph's, where a tied one has a single name."""
+        names = {id(parameter): name for name, parameter in self.named_parameters()}
+        own = self.stages[index].named_parameters(remove_duplicate=False)
+        return {name: names[id(parameter)] for name, parameter in own}
+
+    def copy_with(self, convert: Callable[[str, Tensor], Tensor]) -> Graph:
+        """Copy the modules, with `convert(name, tensor)` for each parameter and buffer.
+
+        Ties survive, and no data is copied unless `convert` does so.
+        """
+        memo: dict[int, Any] = {
+            id(buffer): convert(name, buffer) for name, buffer in self.named_buffers()
+        }
+        for name, parameter in self.named_parameters():
+            data = convert(name, parameter.detach())
+            memo[id(parameter)] = nn.Parameter(data, parameter.requires_grad)
+        return copy.deepcopy(self, memo)
+
+    def _named_streams(self, index: int) -> tuple[str, ...]:
+        arguments = list(inspect.signature(self.stages[index].forward).parameters.values())
+        streams = []
+        for argument in arguments[1:] if index else arguments:
+            if argument.name in self.inputs:
+                streams.append(argument.name)
+            elif argument.default is argument.empty:
+                raise ValueError(
+                    f"stage {self.stage_names[index]!r} takes {argument.name!r}, which is not "
+                    f"among the input streams: {', '.join(self.inputs)}"
+                )
+        return tuple(streams)

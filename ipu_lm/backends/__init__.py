@@ -1,0 +1,1 @@
+"""Back ends: each turns a Program into something that a Session can run."""

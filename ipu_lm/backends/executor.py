@@ -1,0 +1,65 @@
+"""What a back end implements. Users go through Session, which checks their inputs first."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Dict, Mapping, Sequence
+
+import numpy as np
+from torch import Tensor
+
+from ipu_lm.backends.state import State
+
+Outputs = Dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Step:
+    """One step's input streams, each with `rows` rows: at most the program's, and no filler."""
+
+    streams: Mapping[str, np.ndarray]
+    rows: int
+    learning_rate: float
+
+    def padded(self, name: str, rows: int) -> np.ndarray:
+        """A stream with filler rows added, for a program whose shapes are fixed."""
+        stream = self.streams[name]
+        return np.pad(stream, [(0, rows - self.rows)] + [(0, 0)] * (stream.ndim - 1))
+
+
+class Executor(ABC):
+    """Constructed as `(graph, program, target, state)`, which compiles and attaches to nothing.
+
+    The graph only defines the model. Its parameters may be on the meta device, and it is never
+    changed.
+    """
+
+    @abstractmethod
+    def attach(self) -> None:
+        """Take the devices."""
+
+    @abstractmethod
+    def detach(self) -> None:
+        """Give the devices back, keeping the state for `read_state` and the next `attach`."""
+
+    @abstractmethod
+    def run(self, steps: Sequence[Step]) -> list[Outputs]:
+        """Run from one to `device_iterations` steps.
+
+        Each result has the program's outputs for the step's own rows. Training adds two scalars,
+        where the back end can know them: `grad_norm`, before clipping and without the loss scale,
+        and `skipped`, true if that norm wasn't finite and so nothing was updated.
+        """
+
+    @abstractmethod
+    def read_state(self) -> State:
+        """The state, valid until the next `run`, `write_weights` or `close`."""
+
+    @abstractmethod
+    def write_weights(self, weights: Mapping[str, Tensor]) -> None:
+        """Replace every weight, and nothing else."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Free all memory and files."""

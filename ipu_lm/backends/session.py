@@ -1,0 +1,101 @@
+"""A program made ready to run, on any back end."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any, Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graphs import Graph
+from ipu_lm.backends.executor import Executor, Outputs, Step
+from ipu_lm.backends.state import State
+from ipu_lm.program.program import Program
+from ipu_lm.program.target import Target
+
+_EXECUTORS = {
+    "cpu": ("ipu_lm.backends.torch.executor", "TorchExecutor"),
+    "cuda": ("ipu_lm.backends.torch.executor", "TorchExecutor"),
+    "popxl": ("ipu_lm.backends.popxl.executor", "PopxlExecutor"),
+    "poptorch": ("ipu_lm.backends.poptorch.executor", "PoptorchExecutor"),
+}
+
+
+class Session:
+    """Compiles on construction, and holds the devices only inside `with`.
+
+    So two sessions can take turns on the same IPUs. It starts from `state`, or else from a copy of
+    the graph's own weights.
+    """
+
+    def __init__(
+        self, graph: Graph, program: Program, target: Target, state: State | None = None
+    ) -> None:
+        self.graph, self.program, self.target = graph, program, target
+        if state is None:
+            state = State({name: tensor.detach() for name, tensor in graph.named_parameters()})
+        module, name = _EXECUTORS[target.backend]
+        make_executor = getattr(importlib.import_module(module), name)
+        self.executor: Executor = make_executor(graph, program, target, state)
+        self._attached = False
+
+    def __enter__(self) -> Session:
+        self.executor.attach()
+        self._attached = True
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._attached = False
+        self.executor.detach()
+
+    def run(self, inputs: Mapping[str, Any]) -> Outputs:
+        """Run a step: each input stream as `[rows, ...]` and, to train, a `learning_rate`."""
+        return self.run_steps([inputs])[0]
+
+    def run_steps(self, steps: Sequence[Mapping[str, Any]]) -> list[Outputs]:
+        """Run several steps, `device_iterations` of them in each call to the device."""
+        if not self._attached:
+            raise RuntimeError("a session runs only inside `with session:`")
+        checked = [self._checked(inputs) for inputs in steps]
+        size = self.program.batch.device_iterations
+        calls = (checked[start : start + size] for start in range(0, len(checked), size))
+        return [outputs for call in calls for outputs in self.executor.run(call)]
+
+    def state(self) -> State:
+        """A view of the state, valid until the session next runs or closes.
+
+        Under `torchrun`, every process must read the same tensors in the same order.
+        """
+        return self.executor.read_state()
+
+    def write_weights(self, weights: Mapping[str, Tensor]) -> None:
+        self.executor.write_weights(weights)
+
+    def close(self) -> None:
+        self.executor.close()
+
+    def _checked(self, inputs: Mapping[str, Any]) -> Step:
+        expected = [*self.graph.inputs, *(["learning_rate"] if self.program.training else [])]
+        if set(inputs) != set(expected):
+            raise ValueError(f"expected the inputs {expected}, got {list(inputs)}")
+        streams = {name: self._checked_stream(name, inputs[name]) for name in self.graph.inputs}
+        counts = {name: len(stream) for name, stream in streams.items()}
+        rows = max(counts.values())
+        if min(counts.values()) != rows:
+            raise ValueError(f"the streams differ in their number of rows: {counts}")
+        if not 1 <= rows <= self.program.batch.rows:
+            raise ValueError(f"expected 1 to {self.program.batch.rows} rows a step, got {rows}")
+        return Step(streams, rows, float(inputs.get("learning_rate", 0.0)))
+
+    def _checked_stream(self, name: str, values: Any) -> np.ndarray:
+        stream, array = self.graph.inputs[name], np.asarray(values)
+        dtype = torch.empty(0, dtype=stream.dtype).numpy().dtype
+        fits = array.ndim > 0 and array.shape[1:] == tuple(stream.shape)
+        if not fits or not np.can_cast(array.dtype, dtype, "same_kind"):
+            raise ValueError(
+                f"stream {name!r}: expected {dtype} {['rows', *stream.shape]}, "
+                f"got {array.dtype} {list(array.shape)}"
+            )
+        return np.ascontiguousarray(array, dtype)

@@ -1,0 +1,1 @@
+"""The torch back end, for CPUs and CUDA devices."""

@@ -1,0 +1,24 @@
+"""How a layer declares its settings. Flags, YAML keys and their checks are built from this."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+
+def option(
+    default: Any,
+    help: str,
+    *,
+    minimum: float | None = None,
+    above: float | None = None,
+    maximum: float | None = None,
+    below: float | None = None,
+    aliases: tuple[str, ...] = (),
+) -> Any:
+    """A dataclass field that users can set. The bounds apply to each number in its value."""
+    bounds = {"at least": minimum, "above": above, "at most": maximum, "below": below}
+    given = {words: bound for words, bound in bounds.items() if bound is not None}
+    return dataclasses.field(
+        default=default, metadata={"help": help, "bounds": given, "aliases": aliases}
+    )

@@ -1,0 +1,71 @@
+"""Settings that decide speed and memory, and never what is learned."""
+
+# Annotations here are read at run time, also on Python 3.8, and `--help` must not import torch.
+from dataclasses import dataclass
+from typing import Literal, Optional, Tuple, Union
+
+from ipu_lm.options import option
+
+Auto = Literal["auto"]
+LayerSplit = Union[Auto, int, Tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class ExecutionSettings:
+    backend: Literal["auto", "cpu", "cuda", "popxl", "poptorch"] = option(
+        "auto", "auto takes an IPU, else CUDA, else the CPU"
+    )
+    emulate: bool = option(False, "run an IPU back end on the emulator, without the SDK")
+    precision: Literal["auto", "float32", "float16", "bfloat16"] = option(
+        "auto", "auto is float16 on an IPU, bfloat16 on a GPU that has it, else float32"
+    )
+    schedule: Literal["auto", "phased", "pipelined"] = option(
+        "auto", "auto is phased, unless the back end or another setting needs a pipeline"
+    )
+    layers_per_phase: LayerSplit = option(
+        "auto", "encoder layers in each phase: a number or a list; implies phased", minimum=1
+    )
+    layers_per_ipu: LayerSplit = option(
+        "auto", "encoder layers on each device: a number or a list; implies pipelined", minimum=0
+    )
+    pipeline_order: Literal["1f1b", "afab"] = option(
+        "1f1b", "one forward then one backward, or all forward then all backward"
+    )
+    recompute: Union[Auto, bool] = option(
+        "auto", "whether a pipeline recomputes activations; auto does on an IPU, or to fit"
+    )
+    offload: Literal["auto", "ram", "disk"] = option(
+        "auto", "where the CPU and CUDA back ends keep idle phases"
+    )
+    micro_batch_size: int = option(4, "packed rows that a device computes at once", minimum=1)
+    data_parallel: Union[Auto, int] = option(
+        "auto", "replicas; auto fills the devices at hand", minimum=1
+    )
+    device_iterations: int = option(1, "updates for each call to the device", minimum=1)
+    rows_per_step: Union[Auto, int] = option(
+        "auto", "rows that the program has room for; auto is the fullest step's", minimum=1
+    )
+    loss_scaling: float = option(1.0, "scale of the backward pass in float16", above=0)
+    dynamic_loss_scaling: bool = option(False, "adapt the loss scale (CPU and CUDA back ends)")
+    incr_every_n_steps: int = option(
+        1000, "raise a dynamic scale after more finite steps in a row than this", minimum=0
+    )
+    decr_every_n_nan_or_inf: int = option(
+        2, "lower a dynamic scale after more overflows in a row than this", minimum=0
+    )
+    incr_ratio: float = option(2.0, "factor that raises a dynamic scale", above=1)
+    decr_ratio: float = option(0.8, "factor that lowers a dynamic scale", above=0, below=1)
+    stochastic_rounding: bool = option(True, "round float16 results at random on an IPU")
+    io_tiles: int = option(0, "tiles of each IPU kept for transfers (PopXL)", minimum=0)
+    available_memory_proportion: Tuple[float, ...] = option(
+        (0.28,),
+        "share of an IPU's memory for matmul temporaries: one value, or one for each IPU",
+        above=0,
+        maximum=1,
+    )
+    executable_cache_dir: Optional[str] = option(
+        "~/.cache/ipu-lm/executables", "where compiled IPU programs are kept; None keeps none"
+    )
+    target: Literal["auto", "pod4", "pod16", "pod64", "bow-pod4", "bow-pod16", "bow-pod64"] = (
+        option("auto", "the IPU system to plan, compile or emulate for; auto is this machine")
+    )

@@ -1,0 +1,1 @@
+"""Tasks: each joins a graph, a reader and a metric."""

@@ -1,0 +1,1 @@
+"""The one training loop, with its rate schedule, checkpoints and logs."""
