@@ -1,0 +1,51 @@
+"""Reads JSON and JSON lines files, with errors that say where."""
+
+from __future__ import annotations
+
+import gzip
+import json
+import re
+import zlib
+from pathlib import Path
+from typing import Any, Iterator
+
+from ipu_lm.errors import UserError
+
+_GZIP_MAGIC = b"\x1f\x8b"
+_NOT_BLANK = re.compile(r"[^\s\ufeff]")  # Files joined with `cat` keep each part's byte order mark.
+
+
+def read_json_values(path: Path) -> Iterator[tuple[int, Any]]:
+    """Yield each top-level value of a UTF-8 file, gzipped or not, with the line it starts on."""
+    text = _read_text(path)
+    decoder = json.JSONDecoder()
+    line, start, end = 1, 0, 0
+    while match := _NOT_BLANK.search(text, end):
+        line += text.count("\n", start, match.start())
+        start = match.start()
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            record = f", in the record that starts on line {line}" if error.lineno != line else ""
+            raise UserError(
+                f"{path}, line {error.lineno}, column {error.colno}: "
+                f"not valid JSON ({error.msg}){record}"
+            ) from None
+        except (RecursionError, ValueError) as error:
+            raise UserError(f"{path}, line {line}: cannot read this JSON ({error})") from None
+        yield line, value
+
+
+def _read_text(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+        if data.startswith(_GZIP_MAGIC):
+            data = gzip.decompress(data)
+        return data.decode("utf-8")
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise UserError(f"{path}: the gzip data is damaged or cut short ({error})") from None
+    except OSError as error:
+        raise UserError(f"{path}: cannot read the file ({error.strerror})") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise UserError(f"{path}, line {line}: not UTF-8 text; save it as UTF-8 JSON") from None

@@ -1,0 +1,1 @@
+"""Extractive question answering, from files to packed rows and from logits to answers."""
