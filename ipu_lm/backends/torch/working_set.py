@@ -1,0 +1,111 @@
+"""The tensors that blocks have loaded, and the modules that compute with them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from graphs import Graph
+from ipu_lm.backends.torch.kernels import CPU_KERNELS, substitute_kernels
+from ipu_lm.backends.torch.store import DeviceStore
+from ipu_lm.program.instructions import Kind
+from ipu_lm.program.optimizer import MOMENTS
+from ipu_lm.program.program import Program
+
+
+class WorkingSet:
+    """Float32 tensors under the keys `weights/NAME`, `gradients/NAME` and those of the moments.
+
+    Blocks in one process share a tied tensor, so it stays until the last of them is stored.
+    `model` is a private copy of the graph, whose parameters are empty while not loaded.
+    """
+
+    def __init__(
+        self, graph: Graph, program: Program, store: DeviceStore, dtype: torch.dtype
+    ) -> None:
+        self._blocks, self._store, self._dtype = program.blocks, store, dtype
+        self._shapes = {name: tensor.shape for name, tensor in graph.named_parameters()}
+        self._loaded: dict[str, Tensor] = {}
+        self._holders: dict[str, set[int]] = defaultdict(set)
+        self._stored_gradients: set[str] = set()
+        self.model = graph.copy_with(self._placeholder).train(program.training)
+        substitute_kernels(self.model, CPU_KERNELS)
+        self._parameters = dict(self.model.named_parameters())
+
+    def __getitem__(self, key: str) -> Tensor:
+        return self._loaded[key]
+
+    def begin_step(self) -> None:
+        """Forget the last step's gradients, and whatever an interrupted step left loaded."""
+        self._stored_gradients.clear()
+        for key in list(self._loaded):
+            self._free(key)
+
+    def load(self, block: int, kinds: Sequence[Kind]) -> None:
+        for key, name in self.keys_of(block, kinds):
+            self._holders[key].add(block)
+            if key in self._loaded:
+                continue
+            if key.startswith("gradients/") and key not in self._stored_gradients:
+                self._loaded[key] = self._store.zeros(key, self._shapes[name])
+            else:
+                self._loaded[key] = self._store.get(key)
+
+    def store(self, block: int, kinds: Sequence[Kind]) -> None:
+        for key, name in self.keys_of(block, kinds):
+            if key.startswith("gradients/"):
+                self._stored_gradients.add(key)
+            elif name not in self._blocks[block].updates:
+                continue
+            self._store.put(key, self._loaded[key])
+        for key, _ in self.keys_of(block, ("weights", "gradients", "moments")):
+            self._holders[key].discard(block)
+            if key in self._loaded and not self._holders[key]:
+                self._free(key)
+
+    def bind(self, block: int) -> None:
+        """Point a block's parameters at its loaded weights, and at their accumulators."""
+        for name in self._blocks[block].parameters:
+            parameter = self._parameters[name]
+            if parameter.numel() == 0:
+                parameter.data = self._loaded[f"weights/{name}"].to(self._dtype)
+            if self._dtype == torch.float32:
+                parameter.grad = self._loaded.get(f"gradients/{name}")
+
+    def collect_gradients(self, block: int) -> None:
+        """Move half-precision gradients into the float32 accumulators."""
+        if self._dtype == torch.float32:
+            return
+        for name in self._blocks[block].parameters:
+            parameter = self._parameters[name]
+            if parameter.grad is not None:
+                self._loaded[f"gradients/{name}"].add_(parameter.grad)
+                parameter.grad = None
+
+    def keys_of(self, block: int, kinds: Sequence[Kind]) -> Iterator[tuple[str, str]]:
+        """Each key of these kinds, with its parameter's name."""
+        for name in self._blocks[block].parameters:
+            if "weights" in kinds:
+                yield f"weights/{name}", name
+            if "gradients" in kinds and self._parameters[name].requires_grad:
+                yield f"gradients/{name}", name
+            if "moments" in kinds and name in self._blocks[block].updates:
+                yield from ((f"{moment}/{name}", name) for moment in MOMENTS)
+
+    def _free(self, key: str) -> None:
+        del self._loaded[key]
+        self._holders[key].clear()
+        kind, name = key.split("/", 1)
+        if kind == "weights":
+            parameter = self._parameters[name]
+            parameter.grad = None
+            parameter.data = parameter.new_empty(0)
+
+    def _placeholder(self, name: str, tensor: Tensor) -> Tensor:
+        dtype = self._dtype if tensor.is_floating_point() else tensor.dtype
+        if name in self._shapes:
+            return torch.empty(0, dtype=dtype, device=self._store.device)
+        return tensor.to(self._store.device, dtype, copy=True)
