@@ -1,0 +1,135 @@
+"""The processes that `torchrun` started. A lone process can call all of this too.
+
+What needs the others is collective: every process makes the same calls in the same order.
+"""
+
+from __future__ import annotations
+
+import os
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, Iterator, Sequence, TypeVar
+
+import torch
+from torch import distributed
+
+from ipu_lm.backends.lifeline import Lifeline, lost_contact
+from ipu_lm.errors import UserError
+
+Value = TypeVar("Value")
+
+_TIME_TO_JOIN = timedelta(minutes=5)
+# A peer may be slow for any length of time. It is the lifeline that notices a dead one.
+_PATIENCE = timedelta(days=20)
+_groups: dict[tuple[tuple[int, ...], str, str], Any] = {}
+
+
+def process_count() -> int:
+    return int(os.environ.get("WORLD_SIZE", "1"))
+
+
+def local_process_count() -> int:
+    """The processes on this machine."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", process_count()))
+
+
+def process_index() -> int:
+    return int(os.environ.get("RANK", "0"))
+
+
+@contextmanager
+def join_processes(backend: str) -> Iterator[None]:
+    """Connect to the other processes, if any, and for `cuda` take this one's GPU.
+
+    Leaving without an error waits for the others. If one dies, the rest raise a UserError when
+    they next need it, or are ended with the same message if they don't get that far.
+    """
+    if process_count() == 1 or distributed.is_initialized():
+        yield
+        return
+    if backend == "cuda":
+        _take_local_gpu()
+    lifeline = Lifeline(process_index(), process_count())
+    finished = False
+    try:
+        try:
+            distributed.init_process_group("gloo", timeout=_TIME_TO_JOIN)
+            lifeline.connect(_first_machine(), share)
+        except (RuntimeError, ValueError, OSError) as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise UserError(f"cannot join the other processes: {cause}") from error
+        yield
+        barrier()
+        finished = True
+    finally:
+        lifeline.close()
+        # NCCL would wait for ever for transfers that a failure left unfinished.
+        if distributed.is_initialized() and (finished or backend != "cuda"):
+            distributed.destroy_process_group()
+        _groups.clear()
+
+
+def barrier() -> None:
+    """Wait until every process is here."""
+    if process_count() > 1:
+        with contact():
+            distributed.barrier(everyone())
+
+
+def share(value: Value) -> Value:
+    """Process 0's value, which should be small and plain, like JSON."""
+    values = [value]
+    if process_count() > 1:
+        with contact():
+            distributed.broadcast_object_list(values, 0, everyone())
+    return values[0]
+
+
+def gather(value: Value) -> list[Value]:
+    """Every process's value, in their order."""
+    values = [value] * process_count()
+    if process_count() > 1:
+        with contact():
+            distributed.all_gather_object(values, value, everyone())
+    return values
+
+
+def everyone() -> Any:
+    """The group of all processes, for tensors on the CPU."""
+    return group_of(range(process_count()), "gloo")
+
+
+def group_of(members: Sequence[int], transport: str, purpose: str = "") -> Any:
+    """A process group, which outsiders must ask for too. Each purpose has a queue of its own."""
+    if not distributed.is_initialized():
+        raise ValueError("several processes work together only inside `with join_processes(...)`")
+    key = (tuple(sorted(members)), transport, purpose)
+    if key not in _groups:
+        _groups[key] = distributed.new_group(list(key[0]), _PATIENCE, transport)
+    return _groups[key]
+
+
+@contextmanager
+def contact() -> Iterator[None]:
+    """Put this round calls to `torch.distributed`, whose errors mean that a peer has gone."""
+    try:
+        yield
+    except torch.cuda.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise UserError(lost_contact(process_index())) from error
+
+
+def _first_machine() -> str:
+    alone = local_process_count() == process_count()
+    return "127.0.0.1" if alone else os.environ["MASTER_ADDR"]
+
+
+def _take_local_gpu() -> None:
+    gpus = torch.cuda.device_count()
+    if local_process_count() > gpus:
+        raise UserError(
+            f"{local_process_count()} processes on this machine need a GPU each, and it has "
+            f"{gpus}: lower torchrun's --nproc_per_node, or use --backend cpu"
+        )
+    torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", process_index())))
