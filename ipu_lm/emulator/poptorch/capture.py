@@ -1,0 +1,128 @@
+"""Runs a model's `forward` once, under the tracer, to get its Graph."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, Iterator
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from .arguments import Call, replace_tensors, tensors_in
+from .errors import refusal
+from .graph import Graph, leaves
+from .strategies import PipelinedExecution, Placer
+from .tracer import Tracer
+
+_TO_HOST = {torch.Tensor.cpu, torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__}
+_CONSTRUCTORS = {torch.tensor, torch.as_tensor, torch.Tensor.new_tensor}
+
+
+class _HostAccess(TorchFunctionMode):
+    """Catches the ways to a tensor's contents that go round the dispatcher."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__()
+        self._tracer = tracer
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = dict(kwargs or {})
+        if func in _TO_HOST or (func is torch.Tensor.to and _names(args[1:], "cpu")):
+            self._refuse_handles(args[0])
+        if func in _CONSTRUCTORS and args:
+            data = args[-1]
+            if isinstance(data, torch.Tensor):
+                return data.to(kwargs.get("dtype") or data.dtype, copy=True)
+            self._refuse_handles(data)
+        if func is torch.Tensor.__repr__ and self._tracer.is_handle(args[0]):
+            return f"tensor(<unavailable>, size={tuple(args[0].shape)}, dtype={args[0].dtype})"
+        if func == torch.Tensor.data.__get__:  # type: ignore[attr-defined]
+            return args[0].detach()
+        if str(kwargs.get("device")).startswith("ipu"):
+            kwargs["device"] = "cpu"
+        return func(*args, **kwargs)
+
+    def _refuse_handles(self, data: Any) -> None:
+        if any(isinstance(x, torch.Tensor) and self._tracer.is_handle(x) for x in leaves(data)):
+            raise refusal("A tensor cannot move to the host inside a model. Return it instead.")
+
+
+def _names(arguments: tuple[Any, ...], device: str) -> bool:
+    return any(isinstance(argument, str) and argument == device for argument in arguments)
+
+
+def host_variables(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Return the parameters and buffers. A shared one goes by the first of its names."""
+    return {**dict(model.named_parameters()), **dict(model.named_buffers())}
+
+
+@contextlib.contextmanager
+def _substituted(model: torch.nn.Module, handles: dict[int, torch.Tensor]) -> Iterator[None]:
+    """Put handles in place of the model's parameters and buffers."""
+    slots: list[tuple[Any, str, torch.Tensor]] = [
+        (table, key, tensor)
+        for module in model.modules()
+        for table in (module._parameters, module._buffers)
+        for key, tensor in table.items()
+        if tensor is not None
+    ]
+    for table, key, tensor in slots:
+        table[key] = handles[id(tensor)]
+    try:
+        yield
+        for table, key, tensor in slots:
+            if table.get(key) is not handles[id(tensor)]:
+                raise refusal(f"forward reassigns or removes {key}. Use self.{key}.copy_(...).")
+    finally:
+        for table, key, tensor in slots:
+            table[key] = tensor
+
+
+def capture(
+    model: torch.nn.Module, call: Call, strategy: PipelinedExecution, training: bool
+) -> tuple[Graph, OutputLayout]:
+    """Trace one micro-batch. Later calls replay the graph, and never run the Python again."""
+    tracer = Tracer(Placer(strategy), training)
+    graph = tracer.graph
+    variables = host_variables(model)
+    graph.trainable = [name for name, tensor in variables.items() if tensor.requires_grad]
+    with torch.random.fork_rng(devices=[]), torch.inference_mode(), torch.enable_grad():
+        inputs = [tracer.declare(tensor) for tensor in tensors_in(call)]
+        graph.inputs = [tracer.number_of(handle) for handle in inputs]
+        handles = {}
+        for name, tensor in variables.items():
+            handle = tracer.declare(tensor)
+            if isinstance(tensor, torch.nn.Parameter):
+                handle = torch.nn.Parameter(handle, tensor.requires_grad)
+            handles[id(tensor)] = handle
+            graph.variables[name] = tracer.number_of(handle)
+
+        args, kwargs = replace_tensors(call, inputs)
+        with _substituted(model, handles), _HostAccess(tracer), tracer.recording():
+            result = model(*args, **kwargs)
+
+        returned = tensors_in(result)
+        graph.outputs = [tracer.number_of(t) for t in returned if tracer.is_handle(t)]
+        starts = [*graph.inputs, *graph.variables.values()]
+        ends = [tracer.number_of(handle) for handle in (*inputs, *handles.values())]
+        graph.overwritten = {start: end for start, end in zip(starts, ends) if start != end}
+        host_outputs = [None if tracer.is_handle(tensor) else tensor for tensor in returned]
+    graph.forward_stages = tracer.placer.forward_stages
+    graph.prune()
+    # Autograd cannot save tensors that were made in inference mode.
+    graph.constants = {number: tensor.clone() for number, tensor in graph.constants.items()}
+    return graph, OutputLayout(result, host_outputs)
+
+
+class OutputLayout:
+    """The shape of what `forward` returned. Whatever was not on the device stays as it was."""
+
+    def __init__(self, result: Any, host_outputs: list[torch.Tensor | None]) -> None:
+        self._result, self._host_outputs = result, host_outputs
+
+    def fill(self, outputs: list[torch.Tensor]) -> Any:
+        remaining = iter(outputs)
+        tensors = [next(remaining) if fixed is None else fixed for fixed in self._host_outputs]
+        return replace_tensors(self._result, tensors)

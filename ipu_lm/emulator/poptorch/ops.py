@@ -1,0 +1,135 @@
+"""PopTorch's own operations, for use inside `forward`. All of them also work on the host."""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+import torch
+
+from .blocks import BeginBlock, Block, BlockFunction, removeBlocks
+from .enums import MatMulSerializationMode
+from .errors import located, module_getattr, refusal, require
+from .tracer import active_tracer
+
+__all__ = [
+    "BeginBlock",
+    "Block",
+    "BlockFunction",
+    "NameScope",
+    "cond",
+    "identity_loss",
+    "nop",
+    "recomputationCheckpoint",
+    "removeBlocks",
+    "serializedMatMul",
+    "set_available_memory",
+]
+__getattr__ = module_getattr("poptorch.ops")
+
+
+def isRunningOnIpu() -> bool:
+    return active_tracer() is not None
+
+
+def _labelled(result: torch.Tensor, label: str) -> torch.Tensor:
+    tracer = active_tracer()
+    if tracer:
+        tracer.rename(result, label)
+    return result
+
+
+def _check_tensor(value: object, function: str) -> None:
+    if not isinstance(value, torch.Tensor):
+        raise refusal(f"{function} takes a tensor, not {type(value).__name__}.")
+
+
+def identity_loss(x: torch.Tensor, reduction: str) -> torch.Tensor:
+    """Mark `x`, reduced by "sum", "mean" or "none", as the loss to differentiate."""
+    reductions = {"sum": x.sum, "mean": x.mean, "none": x.clone}
+    require(reduction in reductions, f"reduction is one of {list(reductions)}, not {reduction!r}.")
+    return _labelled(reductions[reduction](), "identity_loss")  # type: ignore[operator]
+
+
+def recomputationCheckpoint(*tensors: Any) -> Any:
+    """Mark values that the backward pass keeps instead of recomputing.
+
+    The emulator keeps every value, which gives what recomputing with the same masks gives.
+    """
+    if len(tensors) == 1 and isinstance(tensors[0], (list, tuple)):
+        return type(tensors[0])(recomputationCheckpoint(*tensors[0]))
+    if not all(isinstance(tensor, torch.Tensor) for tensor in tensors):
+        raise ValueError(located("recomputationCheckpoint takes only tensors."))
+    kept = tuple(_labelled(tensor.clone(), "recomputation_checkpoint") for tensor in tensors)
+    return kept[0] if len(kept) == 1 else kept
+
+
+def nop(tensor: torch.Tensor) -> torch.Tensor:
+    _check_tensor(tensor, "nop")
+    return _labelled(tensor.clone(), "nop")
+
+
+def set_available_memory(tensor: torch.Tensor, available_memory_proportion: float) -> torch.Tensor:
+    _check_tensor(tensor, "set_available_memory")
+    return _labelled(tensor.clone(), f"set_available_memory({available_memory_proportion})")
+
+
+def serializedMatMul(
+    lhs: torch.Tensor,
+    rhs: torch.Tensor,
+    mode: MatMulSerializationMode,
+    factor: int = 0,
+    keep_precision: bool = False,
+) -> torch.Tensor:
+    """A matrix product that the IPU computes in `factor` slices, to save memory."""
+    require(isinstance(mode, MatMulSerializationMode), "Pass a MatMulSerializationMode.")
+    require(isinstance(factor, int), "factor must be an integer.")
+    require(isinstance(keep_precision, bool), "keep_precision must be True or False.")
+    sliced = {
+        MatMulSerializationMode.InputChannels: lhs.shape[-2:][0],
+        MatMulSerializationMode.ReducingDim: lhs.shape[-1],
+        MatMulSerializationMode.OutputChannels: rhs.shape[-1],
+    }.get(mode, 0)
+    if isRunningOnIpu() and factor and sliced % factor:
+        raise refusal(f"A dimension of {sliced} cannot be serialised in {factor} equal slices.")
+    return _labelled((lhs @ rhs).clone(), f"serialized({mode.value}, {factor}, {keep_precision})")
+
+
+def cond(
+    condition: torch.Tensor,
+    then_body: Callable[..., Any],
+    then_inps: list[torch.Tensor],
+    else_body: Callable[..., Any],
+    else_inps: list[torch.Tensor],
+) -> list[torch.Tensor]:
+    """Choose between two branches on the device. Inference only."""
+    if not (isinstance(then_inps, list) and isinstance(else_inps, list)):
+        raise ValueError(located("cond takes each branch's inputs as a list."))
+
+    def branch(body: Callable[..., Any], inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        result = body(*inputs)
+        return [result] if isinstance(result, torch.Tensor) else list(result)
+
+    tracer = active_tracer()
+    if not tracer:
+        return branch(then_body, then_inps) if condition else branch(else_body, else_inps)
+    if tracer.training:
+        raise refusal("poptorch.cond works only in an inference model.")
+    chosen, other = branch(then_body, then_inps), branch(else_body, else_inps)
+    if [tensor.shape for tensor in chosen] != [tensor.shape for tensor in other]:
+        raise refusal("The two branches of poptorch.cond must return the same shapes.")
+    flag = condition.reshape(()).bool()
+    return [torch.where(flag, first, second) for first, second in zip(chosen, other)]
+
+
+class NameScope:
+    """Names operations in the SDK's profiles."""
+
+    def __init__(self, name: str) -> None:
+        require(isinstance(name, str), "A NameScope's name must be a string.")
+        self.name = name
+
+    def __enter__(self) -> None:
+        return None
+
+    def __exit__(self, type: Any, value: Any, traceback: Any) -> None:
+        return None
