@@ -36,7 +36,8 @@ from ipu_lm.program.instructions import (
 class Clock:
     """`order` is `1f1b`, `afab`, or `lockstep`, which is how PopTorch runs a pipeline.
 
-    In lockstep, each cycle moves every micro-batch on by one block, in both directions at once.
+    In lockstep, each cycle moves every micro-batch on by one block, in both directions at once,
+    and a block recomputes one layer at a time.
     """
 
     order: str
@@ -62,9 +63,11 @@ class Clock:
         wait = self.backward(block, 0) - self.forward(block, 0)
         return min(self.micro_batches, wait // pace + 1)
 
-    def turns_at_once(self, block: int) -> bool:
-        """Whether each Backward directly follows its Forward, so that recomputing saves nothing."""
-        return self.backward(block, 0) == self.forward(block, 0) + 1
+    def gains_by_recomputing(self, block: int) -> bool:
+        """Not if each Backward directly follows its Forward, unless it goes layer by layer."""
+        if self.order == "lockstep":
+            return self.blocks > 1
+        return self.backward(block, 0) > self.forward(block, 0) + 1
 
 
 def pipelined_instructions(
@@ -84,7 +87,7 @@ def _device_instructions(
     timed: list[tuple[int, Forward | Backward]] = []
     for block in blocks:
         yield Load(block, ("weights", "gradients") if training else ("weights",))
-        again = recompute and not clock.turns_at_once(block)
+        again = recompute and clock.gains_by_recomputing(block)
         for micro_batch in range(clock.micro_batches):
             forward = Forward(block, training and not again, micro_batch)
             timed.append((clock.forward(block, micro_batch), forward))

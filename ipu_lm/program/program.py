@@ -60,7 +60,8 @@ class Program:
     """The instructions for each device of one replica. It trains if it has an optimiser.
 
     `offload` says where Load and Store keep things: `none` leaves them on the device, `ram` is the
-    host's memory (an IPU's Streaming Memory), and `disk` is a scratch folder.
+    host's memory (an IPU's Streaming Memory), and `disk` is a scratch folder. A PopTorch pipeline
+    offloads only its optimiser state.
     """
 
     schedule: str
@@ -72,6 +73,9 @@ class Program:
     offload: str = "none"
     loss_scaling: float = 1.0
     dynamic_scaling: DynamicScaling | None = None
+    order: str | None = None  # of a pipeline; see `Clock`
+    recompute: bool = False  # whether a pipeline recomputes
+    problem: str | None = None  # why it is not expected to fit, and what would
 
     @property
     def training(self) -> bool:
@@ -86,6 +90,19 @@ class Program:
         if precision != "float16":
             return 1.0
         return loss_scaling * self.batch.micro_batches * self.batch.replicas
+
+    def shared_updates(self, block: int) -> dict[tuple[int, ...], tuple[str, ...]]:
+        """The block's updates that other devices make too, by the devices that share them.
+
+        Every device lists the groups, and the names in each, in the same order.
+        """
+        updates = [(other.device, set(other.updates)) for other in self.blocks]
+        groups: dict[tuple[int, ...], list[str]] = {}
+        for name in sorted(self.blocks[block].updates):
+            devices = tuple(sorted(device for device, names in updates if name in names))
+            if len(devices) > 1:
+                groups.setdefault(devices, []).append(name)
+        return {devices: tuple(groups[devices]) for devices in sorted(groups)}
 
     def operations(self, device: int) -> Iterator[Operation]:
         """A device's instructions with each Repeat written out."""

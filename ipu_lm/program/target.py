@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-IPU_MEMORY = 1472 * 624 * 1024  # tiles times the memory of one, on GC200 and Bow alike
+IPU_TILES = 1472  # on GC200 and Bow alike
+IPU_MEMORY = IPU_TILES * 624 * 1024
+STREAMING_MEMORY = 64 * 10**9  # an IPU's quarter of the most that a Bow-2000 holds
 NAMED_SYSTEMS = {
     "pod4": 4,
     "pod16": 16,
@@ -46,6 +48,10 @@ class Target:
     @property
     def is_ipu(self) -> bool:
         return self.backend in ("popxl", "poptorch")
+
+    @property
+    def plays_all_devices(self) -> bool:
+        return not self.is_ipu and self.devices == 1
 
     def __str__(self) -> str:
         where = f"emulated {self.name}, on a CPU" if self.emulated else self.name

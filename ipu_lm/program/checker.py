@@ -1,0 +1,246 @@
+"""Proves, with no device, that a Program runs to its end and trains the whole graph.
+
+What a device knows depends only on its own instructions, so each is followed alone. That leaves
+the points where devices meet, which are then played against each other.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter, deque
+from typing import TYPE_CHECKING, NamedTuple, Union
+
+from ipu_lm.program.instructions import (
+    Backward,
+    Clip,
+    Forward,
+    Kind,
+    Load,
+    Operation,
+    Receive,
+    Reduce,
+    Send,
+    Store,
+    Update,
+)
+from ipu_lm.program.program import Program
+
+if TYPE_CHECKING:
+    from graphs import Graph
+
+
+class ProgramError(ValueError):
+    """A fault in a schedule, which no setting should be able to cause."""
+
+
+class _Collective(NamedTuple):
+    """It ends only when all of `devices` are waiting in it."""
+
+    name: str
+    devices: tuple[int, ...]
+
+
+_Meeting = Union[Send, Receive, _Collective]
+
+
+def check_program(program: Program, graph: Graph) -> None:
+    """Raise ProgramError at the first fault."""
+    _check_blocks(program, graph)
+    written_out = (getattr(step, "micro_batch", None) for step in sum(program.devices, ()))
+    if all(micro_batch is None for micro_batch in written_out):
+        # Repeat treats all micro-batches alike, so three show whatever more would.
+        few = min(3, program.batch.micro_batches)
+        batch = dataclasses.replace(program.batch, micro_batches=few)
+        program = dataclasses.replace(program, batch=batch)
+    meetings = [_Device(program, device).follow() for device in range(len(program.devices))]
+    _check_meetings(meetings)
+
+
+def _check_blocks(program: Program, graph: Graph) -> None:
+    stages = [stage for block in program.blocks for stage in block.stages]
+    if stages != list(range(len(graph.stage_names))):
+        raise ProgramError(f"the blocks hold stages {stages}, not each stage once and in order")
+    for block in program.blocks:
+        if not 0 <= block.device < len(program.devices):
+            raise ProgramError(f"{block.name} is on device {block.device}, which has no program")
+        read = {name for stage in block.stages for name in graph.stage_parameters(stage).values()}
+        if read != set(block.parameters) or not read.issuperset(block.updates):
+            raise ProgramError(f"{block.name} lists other parameters than its stages read")
+    trainable = {name for name, tensor in graph.named_parameters() if tensor.requires_grad}
+    for device in range(len(program.devices)):
+        blocks = [block for block in program.blocks if block.device == device]
+        updates = Counter(name for block in blocks for name in block.updates)
+        for name in (name for block in blocks for name in block.parameters):
+            if updates[name] != (name in trainable):
+                raise ProgramError(f"device {device} updates {name} {updates[name]} times")
+
+
+class _Device:
+    """What one device holds and has done, after each of its instructions."""
+
+    def __init__(self, program: Program, device: int) -> None:
+        self.program, self.device = program, device
+        self.micro_batches = range(program.batch.micro_batches)
+        self.blocks = {i: block for i, block in enumerate(program.blocks) if block.device == device}
+        self.loaded: dict[int, set[Kind]] = {index: set() for index in self.blocks}
+        self.unsaved: dict[int, set[Kind]] = {index: set() for index in self.blocks}
+        # For each block, the micro-batches run forward, with whether their activations were kept.
+        self.forwards: dict[int, dict[int, bool]] = {index: {} for index in self.blocks}
+        self.backwards: dict[int, set[int]] = {index: set() for index in self.blocks}
+        self.held: set[tuple[int, str, int | None]] = set()  # consuming block, payload, micro-batch
+        self.reduced: set[int] = set()
+        self.updated: set[int] = set()
+        self.clipped = False
+        self.meetings: list[_Meeting] = []
+
+    def follow(self) -> list[_Meeting]:
+        for operation in self.program.operations(self.device):
+            try:
+                self._apply(operation)
+            except ProgramError as fault:
+                raise ProgramError(f"device {self.device}, {operation}: {fault}") from None
+        self._check_finished()
+        return self.meetings
+
+    def _apply(self, operation: Operation) -> None:
+        if not isinstance(operation, (Send, Clip)):
+            _require(operation.block in self.blocks, "the block is not on this device")
+        if isinstance(operation, (Backward, Reduce, Clip, Update)):
+            _require(self.program.training, "the program doesn't train")
+        getattr(self, f"_{type(operation).__name__.lower()}")(operation)
+
+    def _load(self, load: Load) -> None:
+        _require(not self.loaded[load.block].intersection(load.kinds), "already loaded")
+        self.loaded[load.block].update(load.kinds)
+
+    def _store(self, store: Store) -> None:
+        block = store.block
+        self._need(block, *store.kinds)
+        lost = self.unsaved[block].difference(store.kinds)
+        _require(not lost, f"changes to {', '.join(sorted(lost))} are lost")
+        kept = {micro_batch for micro_batch, keep in self.forwards[block].items() if keep}
+        _require(kept <= self.backwards[block], "kept activations still need these weights")
+        self.loaded[block].clear()
+        self.unsaved[block].clear()
+
+    def _forward(self, forward: Forward) -> None:
+        block, micro_batch = forward.block, self._micro_batch(forward)
+        _require(micro_batch not in self.forwards[block], "runs twice")
+        self._need(block, "weights")
+        if block > 0:
+            self._take(block, "activations", micro_batch)
+        self.forwards[block][micro_batch] = forward.keep
+        if block + 1 < len(self.program.blocks):
+            self.held.add((block + 1, "activations", micro_batch))
+
+    def _backward(self, backward: Backward) -> None:
+        block, micro_batch = backward.block, self._micro_batch(backward)
+        _require(micro_batch not in self.backwards[block], "runs twice")
+        _require(micro_batch in self.forwards[block], "comes before its Forward")
+        kept = self.forwards[block][micro_batch]
+        _require(kept != backward.recompute, f"its Forward has keep={kept}")
+        self._need(block, "weights", "gradients")
+        if block + 1 < len(self.program.blocks):
+            self._take(block, "gradients", micro_batch)
+        self.backwards[block].add(micro_batch)
+        self.unsaved[block].add("gradients")
+        if block > 0:
+            self.held.add((block - 1, "gradients", micro_batch))
+
+    def _send(self, send: Send) -> None:
+        self._take(send.block, send.payload, send.micro_batch)
+        self.meetings.append(send)
+
+    def _receive(self, receive: Receive) -> None:
+        self.held.add((receive.block, receive.payload, receive.micro_batch))
+        self.meetings.append(receive)
+
+    def _reduce(self, reduce: Reduce) -> None:
+        _require(reduce.block not in self.reduced, "runs twice")
+        self._need(reduce.block, "gradients")
+        updates = set(self.blocks[reduce.block].updates)
+        for index, block in self.blocks.items():
+            if index == reduce.block or not updates.isdisjoint(block.parameters):
+                complete = len(self.backwards[index]) == len(self.micro_batches)
+                _require(complete, f"block {index} has gradients still to add")
+        self.reduced.add(reduce.block)
+        self.unsaved[reduce.block].add("gradients")
+        for devices, names in self.program.shared_updates(reduce.block).items():
+            self.meetings.append(_Collective(f"Reduce of {', '.join(names)}", devices))
+
+    def _clip(self, clip: Clip) -> None:
+        _require(not self.clipped, "runs twice")
+        _require(self.reduced == set(self.blocks), "comes before a Reduce")
+        self.clipped = True
+        self.meetings.append(_Collective("Clip", tuple(range(len(self.program.devices)))))
+
+    def _update(self, update: Update) -> None:
+        _require(update.block not in self.updated, "runs twice")
+        _require(self.clipped, "comes before Clip")
+        self._need(update.block, "weights", "gradients", "moments")
+        self.updated.add(update.block)
+        self.unsaved[update.block] = {"weights", "moments"}
+
+    def _check_finished(self) -> None:
+        for index in self.blocks:
+            where = f"device {self.device}: block {index}"
+            every = len(self.micro_batches)
+            _require(len(self.forwards[index]) == every, f"{where} misses a Forward")
+            if self.program.training:
+                _require(len(self.backwards[index]) == every, f"{where} misses a Backward")
+                _require(index in self.updated, f"{where} is never updated")
+            _require(not self.loaded[index], f"{where} is never stored")
+        _require(not self.held, f"device {self.device} never uses or sends {sorted(self.held)[:1]}")
+
+    def _micro_batch(self, work: Forward | Backward) -> int:
+        if work.micro_batch is None or work.micro_batch not in self.micro_batches:
+            raise ProgramError("there is no such micro-batch")
+        return work.micro_batch
+
+    def _need(self, block: int, *kinds: Kind) -> None:
+        for kind in kinds:
+            _require(kind in self.loaded[block], f"its {kind} are not loaded")
+
+    def _take(self, block: int, payload: str, micro_batch: int | None) -> None:
+        _require((block, payload, micro_batch) in self.held, f"its {payload} are not here")
+        self.held.remove((block, payload, micro_batch))
+
+
+def _check_meetings(meetings: list[list[_Meeting]]) -> None:
+    """Let every device go as far as it can. No step disables another, so one order proves all."""
+    queues = [deque(own) for own in meetings]
+    posted: set[tuple[int, Receive]] = set()  # the device that a message is for, and how it asks
+
+    def advance(device: int) -> bool:
+        meeting = queues[device][0]
+        passing: tuple[int, ...] = (device,)
+        if isinstance(meeting, Send):
+            receive = Receive(meeting.block, meeting.payload, device, meeting.micro_batch)
+            posted.add((meeting.peer, receive))
+        elif isinstance(meeting, Receive):
+            if (device, meeting) not in posted:
+                return False
+            posted.remove((device, meeting))
+        else:
+            passing = meeting.devices
+            if not all(queues[other] and queues[other][0] == meeting for other in passing):
+                return False
+        for other in passing:
+            queues[other].popleft()
+        return True
+
+    moved = True
+    while moved:
+        moved = False
+        for device, queue in enumerate(queues):
+            while queue and advance(device):
+                moved = True
+    waits = [f"device {device} waits in {queue[0]}" for device, queue in enumerate(queues) if queue]
+    _require(not waits, f"deadlock: {'; '.join(waits)}")
+    for device, receive in posted:
+        raise ProgramError(f"a Send has no {receive} on device {device}")
+
+
+def _require(condition: bool, fault: str) -> None:
+    if not condition:
+        raise ProgramError(fault)
