@@ -62,6 +62,12 @@ class Layout:
         counts = [sum(stage in layers for stage in block) for block in self.blocks]
         return tuple(counts[: self.devices] if self.order else filter(None, counts))
 
+    @property
+    def split(self) -> int | tuple[int, ...]:
+        """`layer_counts`, or one number where they are all the same."""
+        counts = self.layer_counts() or (0,)
+        return counts[0] if len(set(counts)) == 1 and counts[0] else counts
+
     def recomputes(self, block: int) -> bool:
         if self.order:
             return self.recompute and self.clock.gains_by_recomputing(block)

@@ -50,8 +50,9 @@ class Batch:
 
     def __str__(self) -> str:
         return (
-            f"{self.rows} rows a step = {self.replicas} replica(s) x {self.micro_batches} "
-            f"micro-batch(es) x {self.micro_batch_size} row(s)"
+            f"{counted(self.rows, 'row')} a step = {counted(self.replicas, 'replica')} x "
+            f"{counted(self.micro_batches, 'micro-batch')} x "
+            f"{counted(self.micro_batch_size, 'row')}"
         )
 
 
@@ -120,6 +121,11 @@ class Program:
         for device, instructions in enumerate(self.devices):
             lines += [f"device {device}:", *(f"  {instruction}" for instruction in instructions)]
         return "\n".join(lines)
+
+
+def counted(number: int, noun: str) -> str:
+    ending = "" if number == 1 else "es" if noun.endswith("ch") else "s"
+    return f"{number} {noun}{ending}"
 
 
 def make_blocks(graph: Graph, sizes: Sequence[int], devices: Sequence[int]) -> tuple[Block, ...]:

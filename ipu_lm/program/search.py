@@ -68,6 +68,9 @@ def _steps(request: Request, layout: Layout) -> Iterator[Changes]:
     for setting in (*loosened, "data_parallel"):
         if getattr(settings, setting) != "auto":
             yield {setting: "auto"}
+    if target.backend == "popxl" and not request.memory(layout).usages()[0].excess:
+        # Only Streaming Memory is full, and larger phases store fewer activations there.
+        yield from ({"layers_per_phase": layers} for layers in (2, 3, 4))
     if layout.order == "afab":
         yield {"pipeline_order": "1f1b"}
     if layout.order and len(settings.available_memory_proportion) > 1:
@@ -111,10 +114,8 @@ def _spelled_out(request: Request, changes: Changes) -> Changes:
     """Replace each `auto` with what it stands for, where that value fits too."""
     layout = _fitting(request, changes)
     assert layout is not None
-    counts = layout.layer_counts()
-    even = len(set(counts)) == 1
     values = {
-        "layers_per_ipu" if layout.order else "layers_per_phase": counts[0] if even else counts,
+        "layers_per_ipu" if layout.order else "layers_per_phase": layout.split,
         "recompute": layout.recompute,
         "data_parallel": layout.batch.replicas,
         **({} if layout.offload == "none" else {"offload": layout.offload}),

@@ -1,0 +1,172 @@
+"""A program as people read it: what `--plan` prints and draws."""
+
+from __future__ import annotations
+
+import itertools
+from pathlib import Path
+from typing import Iterator, Sequence
+
+from graphs import Graph
+from ipu_lm.errors import UserError
+from ipu_lm.program.costs import GraphCosts
+from ipu_lm.program.layout import Layout
+from ipu_lm.program.memory import KINDS, MemoryModel, format_bytes
+from ipu_lm.program.program import Program, counted
+from ipu_lm.program.request import flag
+from ipu_lm.program.target import Target
+from ipu_lm.program.timeline import idle_share, simulate
+
+_ORDERS = {
+    "1f1b": "one forward, one backward",
+    "afab": "all forward, then all backward",
+    "lockstep": "in PopTorch's order",
+}
+_STORES = {"none": "stay on the device", "ram": "wait in RAM", "disk": "wait on disk"}
+
+
+class Plan:
+    """`memory` has an estimate for each device of a replica, and for wherever it offloads."""
+
+    def __init__(self, costs: GraphCosts, program: Program, target: Target) -> None:
+        self.program, self.target = program, target
+        self._costs, self._layout = costs, Layout.of(program)
+        self.memory = MemoryModel(costs, target, self._layout).usages()
+
+    @property
+    def problem(self) -> str | None:
+        """Why the program is not expected to fit, and what would; None if it fits."""
+        return self.program.problem
+
+    @property
+    def idle_share(self) -> float:
+        """The estimated share of a step that devices spend waiting for each other."""
+        if len(self.program.devices) == 1:
+            return 0.0
+        return idle_share(simulate(self.program, self._costs, self.program.batch.micro_batches))
+
+    def __str__(self) -> str:
+        batch = self.program.batch
+        calls = f"; {batch.device_iterations} steps a call" if batch.device_iterations > 1 else ""
+        setting = "layers_per_ipu" if self._layout.order else "layers_per_phase"
+        summary = [
+            ["Target", str(self.target)],
+            ["Schedule", self._schedule()],
+            ["Split", flag(setting, self._layout.split)],
+            ["Batch", f"{batch}{calls}"],
+            ["Devices", self._devices()],
+        ]
+        if self._layout.order:
+            summary.append(["Idle", f"{self.idle_share:.1%} of the devices' time (estimate)"])
+        apart = "" if self.target.is_ipu else ", apart from Python and its libraries"
+        verdict = f"Does not fit: {self.problem}" if self.problem else "Fits, by this estimate."
+        sections = [
+            _table(summary, left=2),
+            _table(list(self._placement_rows()), left=2),
+            f"Peak memory (an estimate{apart})\n{_table(list(self._memory_rows()), left=1)}",
+            verdict,
+        ]
+        return "\n\n".join(sections)
+
+    def draw(self, path: str | Path) -> None:
+        """Save the timeline of a step, shortened if it has too many micro-batches to show."""
+        from ipu_lm.program.picture import draw_timeline  # Matplotlib is slow to import.
+
+        blocks, every = self.program.blocks, self.program.batch.micro_batches
+        shown = min(every, max(12, 2 * len(blocks)) if self._layout.order else 4)
+        spans = simulate(self.program, self._costs, shown)
+        subtitle = str(self.program.batch)
+        if self._layout.order:
+            subtitle += f"; {self.idle_share:.1%} of the step is idle"
+            rows = [
+                (f"{self._device_name(device)}\n{names}", [s for s in spans if s.device == device])
+                for device, names in enumerate(map(self._names_on, range(self._layout.devices)))
+            ]
+        else:
+            rows = [(b.name, [s for s in spans if s.block == i]) for i, b in enumerate(blocks)]
+        if shown < every:
+            subtitle += f". Drawn with {shown} of the {every} micro-batches"
+        idle_label = "idle" if self._layout.order else "not running"
+        title = f"{self.target.name}: {self._schedule()}"
+        try:
+            draw_timeline(path, rows, title, subtitle, idle_label)
+        except OSError as error:
+            raise UserError(f"can't write {path}: {error.strerror}") from None
+
+    def _schedule(self) -> str:
+        layout = self._layout
+        parts = [f"{layout.schedule} {'training' if layout.training else 'inference'}"]
+        offloads_to_ipu_store = self.target.is_ipu and layout.offload == "ram"
+        if not layout.order:
+            store = "wait in Streaming Memory" if offloads_to_ipu_store else _STORES[layout.offload]
+            single = len(layout.blocks) == 1
+            parts.append("one phase" if single else f"{len(layout.blocks)} phases that {store}")
+        elif layout.training:
+            parts.append(_ORDERS[layout.order])
+            if any(layout.recomputes(block) for block in range(len(layout.blocks))):
+                parts.append("recomputing")
+            if self.target.is_ipu:
+                parts.append(f"optimiser state {'off' if offloads_to_ipu_store else 'on'} chip")
+        return ", ".join(parts)
+
+    def _devices(self) -> str:
+        each, replicas = self._layout.devices, self.program.batch.replicas
+        product = f"{counted(replicas, 'replica')} x {counted(each, 'device')}"
+        if self.target.plays_all_devices:
+            return f"{product}, in one process"
+        return f"{each * replicas} of {self.target.devices} = {product}"
+
+    def _device_name(self, device: int) -> str:
+        return f"{'IPU' if self.target.is_ipu else 'device'} {device}"
+
+    def _names_on(self, device: int) -> str:
+        return ", ".join(block.name for block in self.program.blocks if block.device == device)
+
+    def _placement_rows(self) -> Iterator[list[str]]:
+        layout, costs = self._layout, self._costs
+        total = max(1, layout.work(costs, dict(enumerate(layout.blocks))))
+
+        def figures(blocks: dict[int, range]) -> tuple[str, str]:
+            parameters = costs.parameters(*blocks.values()).total
+            return f"{parameters:,}", f"{layout.work(costs, blocks) / total:.1%}"
+
+        yield ["Placement", "stages", "parameters", "work"]
+        if layout.order:
+            for device in range(layout.devices):
+                blocks = layout.blocks_on(device)
+                yield [self._device_name(device), self._names_on(device), *figures(blocks)]
+            return
+        phases = range(len(layout.blocks))
+        for shared, alike in itertools.groupby(phases, lambda i: figures({i: layout.blocks[i]})):
+            first, *others = alike
+            name = self.program.blocks[first].name
+            if others:
+                last = self.program.blocks[others[-1]].name
+                yield [f"phases {first}-{others[-1]}, each", f"{name} to {last}", *shared]
+            else:
+                yield [f"phase {first}", name, *shared]
+
+    def _memory_rows(self) -> Iterator[list[str]]:
+        kinds = [kind for kind in KINDS if any(usage.kinds.get(kind) for usage in self.memory)]
+        yield ["", *kinds, "total", "limit", ""]
+        for usage in self.memory:
+            sizes = [*(usage.kinds.get(kind) for kind in kinds), usage.total, usage.limit]
+            cells = [format_bytes(size) if size else "-" for size in sizes]
+            yield [usage.place, *cells, "too much" if usage.excess else ""]
+
+
+def describe_plan(graph: Graph, program: Program, target: Target) -> Plan:
+    """Describe what `plan_program` made of this graph for this target."""
+    return Plan(GraphCosts(graph), program, target)
+
+
+def _table(rows: Sequence[Sequence[str]], left: int) -> str:
+    """The first `left` columns are aligned left, and the others right."""
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    lines = (
+        "  ".join(
+            cell.ljust(width) if column < left else cell.rjust(width)
+            for column, (cell, width) in enumerate(zip(row, widths))
+        )
+        for row in rows
+    )
+    return "\n".join(line.rstrip() for line in lines)
