@@ -10,6 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from ipu_lm.backends.state import State
+from ipu_lm.backends.timeline import Timeline
 
 Outputs = Dict[str, np.ndarray]
 
@@ -35,6 +36,9 @@ class Executor(ABC):
     changed.
     """
 
+    # Set while the session is tracing. A back end that can time its instructions adds them.
+    timeline: Timeline | None = None
+
     @abstractmethod
     def attach(self) -> None:
         """Take the devices."""
@@ -49,7 +53,8 @@ class Executor(ABC):
 
         Each result has the program's outputs for the step's own rows. Training adds two scalars,
         where the back end can know them: `grad_norm`, before clipping and without the loss scale,
-        and `skipped`, true if that norm wasn't finite and so nothing was updated.
+        and `skipped`, true if that norm wasn't finite and so nothing was updated. Dynamic
+        scaling adds `loss_scale`, the one that the step used.
         """
 
     @abstractmethod

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import importlib
-from typing import Any, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -12,6 +14,7 @@ from torch import Tensor
 from graphs import Graph
 from ipu_lm.backends.executor import Executor, Outputs, Step
 from ipu_lm.backends.state import State
+from ipu_lm.backends.timeline import recording
 from ipu_lm.program.program import Program
 from ipu_lm.program.target import Target
 
@@ -61,7 +64,20 @@ class Session:
         checked = [self._checked(inputs) for inputs in steps]
         size = self.program.batch.device_iterations
         calls = (checked[start : start + size] for start in range(0, len(checked), size))
-        return [outputs for call in calls for outputs in self.executor.run(call)]
+        return [outputs for call in calls for outputs in self._call(call)]
+
+    @contextmanager
+    def trace_to(self, path: str | Path) -> Iterator[None]:
+        """Write a timeline of what runs inside, for Perfetto. Under `torchrun`, all must enter.
+
+        It shows each call to the device and, on the torch back end, each instruction.
+        """
+        with recording(Path(path)) as timeline:
+            self.executor.timeline = timeline
+            try:
+                yield
+            finally:
+                self.executor.timeline = None
 
     def state(self) -> State:
         """A view of the state, valid until the session next runs or closes.
@@ -75,6 +91,11 @@ class Session:
 
     def close(self) -> None:
         self.executor.close()
+
+    def _call(self, steps: Sequence[Step]) -> list[Outputs]:
+        timeline = self.executor.timeline
+        with timeline.span("Run", "host", steps=len(steps)) if timeline else nullcontext():
+            return self.executor.run(steps)
 
     def _checked(self, inputs: Mapping[str, Any]) -> Step:
         expected = [*self.graph.inputs, *(["learning_rate"] if self.program.training else [])]

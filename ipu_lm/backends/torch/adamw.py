@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections import defaultdict
+from typing import Any, Iterable, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,36 +15,52 @@ from ipu_lm.program.optimizer import Optimizer
 _FUSED_ON_CPU = TorchVersion(torch.__version__) >= (2, 4)
 
 
+class Trained(NamedTuple):
+    """A parameter's tensors."""
+
+    weight: Tensor
+    gradient: Tensor
+    first_moment: Tensor
+    second_moment: Tensor
+
+
 def apply_adamw(
     optimizer: Optimizer,
-    weight: Tensor,
-    gradient: Tensor,
-    moments: tuple[Tensor, Tensor],
+    parameters: Iterable[Trained],
     *,
     earlier_updates: int,
     learning_rate: float,
     gradient_divisor: float,
 ) -> None:
-    """Update the weight and moments in place. The gradient is used up."""
-    fusion: dict[str, Any]
-    if weight.is_cuda or _FUSED_ON_CPU:
-        fusion = {"fused": True, "grad_scale": weight.new_full((), gradient_divisor)}
-    else:
-        fusion = {"foreach": False}
-        gradient.div_(gradient_divisor)
-    adamw(
-        [weight],
-        [gradient],
-        [moments[0]],
-        [moments[1]],
-        [],
-        [weight.new_full((), earlier_updates)],
-        amsgrad=False,
-        beta1=optimizer.beta1,
-        beta2=optimizer.beta2,
-        lr=learning_rate,
-        weight_decay=optimizer.decay_for(weight.shape),
-        eps=optimizer.epsilon,
-        maximize=False,
-        **fusion,
-    )
+    """Update the weights and moments in place, many in each call. The gradients are used up."""
+    by_decay = defaultdict(list)
+    for parameter in parameters:
+        by_decay[optimizer.decay_for(parameter.weight.shape)].append(parameter)
+    for decay, group in by_decay.items():
+        weights, gradients, first_moments, second_moments = map(list, zip(*group))
+        like = weights[0]
+        fusion: dict[str, Any]
+        if like.is_cuda or _FUSED_ON_CPU:
+            # Without `found_inf`, torch 2.0 silently ignores `grad_scale`.
+            scale = like.new_full((), gradient_divisor)
+            fusion = {"fused": True, "grad_scale": scale, "found_inf": like.new_zeros(())}
+        else:
+            fusion = {"foreach": False}
+            for gradient in gradients:
+                gradient.div_(gradient_divisor)
+        adamw(
+            weights,
+            gradients,
+            first_moments,
+            second_moments,
+            [],
+            list(like.new_full((len(group),), earlier_updates).unbind()),
+            amsgrad=False,
+            beta1=optimizer.beta1,
+            beta2=optimizer.beta2,
+            lr=learning_rate,
+            weight_decay=decay,
+            eps=optimizer.epsilon,
+            maximize=False,
+            **fusion,
+        )

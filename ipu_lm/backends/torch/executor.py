@@ -5,16 +5,21 @@ from __future__ import annotations
 import dataclasses
 from typing import Mapping, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from graphs import Graph
 from ipu_lm.backends.executor import Executor, Outputs, Step
 from ipu_lm.backends.state import LazyTensors, State
-from ipu_lm.backends.torch.interleave import interleave
+from ipu_lm.backends.torch.disk_store import DiskStore
+from ipu_lm.backends.torch.distributed_peers import DistributedPeers
 from ipu_lm.backends.torch.interpreter import StepInterpreter
-from ipu_lm.backends.torch.store import DeviceStore
+from ipu_lm.backends.torch.peers import Alone
+from ipu_lm.backends.torch.processors import Arrival, make_processor
+from ipu_lm.backends.torch.store import DeviceStore, HostStore, Store
 from ipu_lm.backends.torch.working_set import WorkingSet
+from ipu_lm.errors import UserError
 from ipu_lm.program.loss_scale import LossScale
 from ipu_lm.program.optimizer import MOMENTS
 from ipu_lm.program.program import Program
@@ -24,23 +29,28 @@ from ipu_lm.program.target import Target
 class TorchExecutor(Executor):
     def __init__(self, graph: Graph, program: Program, target: Target, state: State) -> None:
         self._program, self._precision = program, target.precision
-        self._operations = interleave(program)
-        self._store = DeviceStore(torch.device(target.backend))
-        self._tensors = WorkingSet(graph, program, self._store, getattr(torch, target.precision))
+        self._store = store = _make_store(program, target)
+        self._peers = DistributedPeers(program, store) if target.devices > 1 else Alone(program)
+        self._tensors = WorkingSet(graph, program, store, getattr(torch, target.precision))
         self._shapes = {name: tensor.shape for name, tensor in graph.named_parameters()}
+        blocks = [block for block in program.blocks if block.device in self._peers.devices]
+        self._held = {name for block in blocks for name in block.parameters}
         updated = dict.fromkeys(name for block in program.blocks for name in block.updates)
-        self._moment_shapes = {
-            f"{moment}/{name}": self._shapes[name]
+        self._moment_parameters = {
+            f"{moment}/{name}": name
             for name in (updated if program.training else ())
             for moment in MOMENTS
         }
-        self.write_weights(state.weights)
-        for key, shape in self._moment_shapes.items():
-            moment = _own_copy(state.moments[key]) if state.moments else torch.zeros(shape)
-            self._store.put(key, moment)
         dynamic = program.dynamic_scaling is not None and target.precision == "float16"
         scale = (state.loss_scale or LossScale(program.loss_scaling)) if dynamic else None
         self._counters = dataclasses.replace(state, weights={}, moments={}, loss_scale=scale)
+        self._whole = True
+        try:
+            self.write_weights(state.weights)
+            self._write_moments(state.moments)
+        except BaseException:
+            store.close()
+            raise
 
     def attach(self) -> None:
         """Processes share a CPU or a GPU, so there is nothing to claim."""
@@ -49,46 +59,109 @@ class TorchExecutor(Executor):
         """As for `attach`."""
 
     def run(self, steps: Sequence[Step]) -> list[Outputs]:
-        # Stages seed torch's generator, which the caller may be using too.
-        with torch.random.fork_rng(devices=[]):
-            return [self._run_step(step) for step in steps]
+        processor = self._store.processor
+        # All at once, so that later steps' inputs travel while earlier steps compute.
+        inputs = [
+            {name: processor.upload(torch.tensor(array)) for name, array in step.streams.items()}
+            for step in steps
+        ]
+        with processor.borrow_generator():
+            return [self._run_step(step, arrivals) for step, arrivals in zip(steps, inputs)]
 
     def read_state(self) -> State:
-        weights = LazyTensors(self._shapes, lambda name: self._read(f"weights/{name}"))
-        moments = LazyTensors(self._moment_shapes, self._read)
-        return dataclasses.replace(self._counters, weights=weights, moments=moments)
+        self._check_whole()
+        moments = self._moment_parameters
+        return dataclasses.replace(
+            self._counters,
+            weights=LazyTensors(self._shapes, lambda name: self._read(f"weights/{name}", name)),
+            moments=LazyTensors(moments, lambda key: self._read(key, moments[key])),
+        )
 
     def write_weights(self, weights: Mapping[str, Tensor]) -> None:
-        for name in self._shapes:
-            self._store.put(f"weights/{name}", _own_copy(weights[name]))
+        self._check_whole()
+        _check_complete(weights, self._shapes)
+        self._whole = False
+        # Another session's tensors arrive only if every process reads them all, in order.
+        for name, tensor in weights.items():
+            if name in self._held:
+                self._store.put(f"weights/{name}", _own_copy(tensor))
+        self._whole = True
 
     def close(self) -> None:
-        self._tensors.begin_step()
         self._store.close()
 
-    def _read(self, key: str) -> Tensor:
-        return self._store.get(key).cpu()
+    def _write_moments(self, moments: Mapping[str, Tensor]) -> None:
+        held = {key: name for key, name in self._moment_parameters.items() if name in self._held}
+        if moments and self._program.training:
+            _check_complete(moments, self._moment_parameters)
+            for key, tensor in moments.items():
+                if key in held:
+                    self._store.put(key, _own_copy(tensor))
+        else:
+            for key, name in held.items():
+                self._store.put(key, torch.zeros(self._shapes[name]))
 
-    def _run_step(self, step: Step) -> Outputs:
-        program, counters = self._program, self._counters
-        scale = counters.loss_scale
-        loss_scaling = scale.value if scale else program.loss_scaling
-        backward_scale = program.backward_scale(self._precision, loss_scaling)
-        interpreter = StepInterpreter(
-            program, self._tensors, self._store, step, counters, backward_scale
-        )
-        outputs = interpreter.run(self._operations)
-        if program.training:
-            finite = not outputs["skipped"]
-            if scale and program.dynamic_scaling:
-                scale = program.dynamic_scaling.after_step(scale, finite)
-            self._counters = dataclasses.replace(
-                counters,
-                step=counters.step + 1,
-                updates=counters.updates + finite,
-                loss_scale=scale,
+    def _read(self, key: str, parameter: str) -> Tensor:
+        self._check_whole()
+        return self._peers.fetch(parameter, self._shapes[parameter], lambda: self._store.read(key))
+
+    def _check_whole(self) -> None:
+        if not self._whole:
+            raise UserError(
+                "an update was cut short, so the weights in this run can be neither used nor "
+                "saved: resume from the last checkpoint"
             )
+
+    def _run_step(self, step: Step, inputs: Mapping[str, Arrival]) -> Outputs:
+        self._check_whole()
+        program, counters = self._program, self._counters
+        loss_scaling = counters.loss_scale.value if counters.loss_scale else program.loss_scaling
+        interpreter = StepInterpreter(
+            program,
+            self._tensors,
+            self._peers,
+            step,
+            {name: arrival() for name, arrival in inputs.items()},
+            counters,
+            program.backward_scale(self._precision, loss_scaling),
+        )
+        self._whole = False
+        try:
+            outputs = interpreter.run(self.timeline)
+        except BaseException:
+            self._whole = self._peers.survives_failed_step and not interpreter.updated
+            raise
+        if program.training:
+            self._count_step(finite=not outputs["skipped"])
+            if counters.loss_scale:
+                outputs["loss_scale"] = np.asarray(loss_scaling, np.float32)
+        self._whole = True
         return outputs
+
+    def _count_step(self, finite: bool) -> None:
+        counters, rule = self._counters, self._program.dynamic_scaling
+        scale = counters.loss_scale
+        self._counters = dataclasses.replace(
+            counters,
+            step=counters.step + 1,
+            updates=counters.updates + finite,
+            loss_scale=rule.after_step(scale, finite) if scale and rule else scale,
+        )
+
+
+def _make_store(program: Program, target: Target) -> Store:
+    processor = make_processor(target.backend)
+    if program.offload == "disk":
+        return DiskStore(processor, target.offload_dir)
+    if program.offload == "ram" and processor.has_own_memory:
+        return HostStore(processor)
+    return DeviceStore(processor)
+
+
+def _check_complete(tensors: Mapping[str, Tensor], expected: Mapping[str, object]) -> None:
+    missing = [name for name in expected if name not in tensors]
+    if missing:
+        raise ValueError(f"the state lacks {len(missing)} tensor(s), such as {missing[0]}")
 
 
 def _own_copy(tensor: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -11,9 +11,12 @@ from torch import Tensor
 
 from ipu_lm.backends.executor import Outputs, Step
 from ipu_lm.backends.state import State
-from ipu_lm.backends.torch.adamw import apply_adamw
+from ipu_lm.backends.timeline import Timeline
+from ipu_lm.backends.torch.adamw import Trained, apply_adamw
+from ipu_lm.backends.torch.peers import Peers
 from ipu_lm.backends.torch.stages import run_stages
-from ipu_lm.backends.torch.store import DeviceStore
+from ipu_lm.backends.torch.store import boundary_key
+from ipu_lm.backends.torch.tracing import Tracer
 from ipu_lm.backends.torch.working_set import WorkingSet
 from ipu_lm.program import instructions as ops
 from ipu_lm.program.optimizer import MOMENTS
@@ -21,65 +24,97 @@ from ipu_lm.program.program import Program
 
 
 class StepInterpreter:
+    """`streams` are the step's, on the device. `updated` names the parameters changed so far."""
+
     def __init__(
         self,
         program: Program,
         tensors: WorkingSet,
-        store: DeviceStore,
+        peers: Peers,
         step: Step,
+        streams: Mapping[str, Tensor],
         counters: State,
         backward_scale: float,
     ) -> None:
-        self._program, self._tensors, self._store = program, tensors, store
-        self._step, self._counters, self._backward_scale = step, counters, backward_scale
-        self._streams = {
-            name: torch.tensor(array, device=store.device) for name, array in step.streams.items()
-        }
+        self._program, self._tensors, self._peers = program, tensors, peers
+        self._store, self._processor = tensors.store, tensors.store.processor
+        self._step, self._streams = step, streams
+        self._counters, self._backward_scale = counters, backward_scale
         self._outputs: dict[str, Tensor] = {}
         for name in program.outputs:
-            stream = tensors.model.outputs[name]
+            stream, device = tensors.model.outputs[name], self._processor.device
             shape = (step.rows, *stream.shape)
-            self._outputs[name] = torch.zeros(shape, dtype=stream.dtype, device=store.device)
+            self._outputs[name] = torch.zeros(shape, dtype=stream.dtype, device=device)
         self._replica = 0
+        self._successor: ops.Operation | None = None  # whose inputs to fetch meanwhile
         self._kept: dict[tuple[int, int | None], tuple[Tensor | None, Tensor]] = {}
         self._squared_norms: dict[str, Tensor] = {}
         self._grad_norm = math.nan
-        self._updated: set[str] = set()
-        self._handlers: dict[type, Callable[[Any], None]] = {
-            ops.Load: lambda load: tensors.load(load.block, load.kinds),
-            ops.Store: lambda store: tensors.store(store.block, store.kinds),
+        self.updated: set[str] = set()
+
+    def run(self, timeline: Timeline | None) -> Outputs:
+        handlers: dict[type, Callable[[Any], None]] = {
+            ops.Load: self._load,
+            ops.Store: lambda store: self._tensors.unload(store.block, store.kinds),
             ops.Forward: self._forward,
             ops.Backward: self._backward,
-            # Within a process, the next block takes its input straight from the store.
-            ops.Send: lambda send: None,
-            ops.Receive: lambda receive: None,
+            ops.Send: self._peers.send,
+            ops.Receive: self._peers.receive,
             ops.Reduce: self._reduce,
             ops.Clip: self._clip,
             ops.Update: self._update,
         }
+        tracer = Tracer(timeline, self._program, self._processor, self._peers.devices[0])
+        agenda = list(self._agenda())
+        successors = _successors([operation for _, operation in agenda])
+        try:
+            for (self._replica, operation), self._successor in zip(agenda, successors):
+                with tracer.span(operation, self._replica, self._counters.step + 1):
+                    handlers[type(operation)](operation)
+        finally:
+            self._tensors.release()
+        return self._results()
 
-    def run(self, operations: Sequence[ops.Operation]) -> Outputs:
+    def _agenda(self) -> Iterator[tuple[int, ops.Operation]]:
         """Replicas take turns, adding to the same gradients; only the last goes on to update."""
-        batch = self._program.batch
-        busy_replicas = min(batch.replicas, math.ceil(self._step.rows / batch.micro_batch_size))
-        self._tensors.begin_step()
-        for self._replica in range(busy_replicas):
-            is_last = self._replica == busy_replicas - 1
-            for operation in operations:
+        replicas = self._peers.replicas(self._step.rows)
+        for replica in replicas:
+            is_last = replica == replicas[-1]
+            for operation in self._peers.operations:
                 if not is_last and isinstance(operation, ops.Clip):
                     break
-                if (is_last or not isinstance(operation, ops.Reduce)) and not self._idle(operation):
-                    self._handlers[type(operation)](operation)
-        outputs = {name: tensor.cpu().numpy() for name, tensor in self._outputs.items()}
+                too_soon = not is_last and isinstance(operation, ops.Reduce)
+                if not too_soon and not self._idle(replica, operation):
+                    yield replica, operation
+
+    def _idle(self, replica: int, operation: ops.Operation) -> bool:
+        """Whether this is work on a micro-batch that would hold filler alone."""
+        micro_batch = getattr(operation, "micro_batch", None)
+        if micro_batch is None:
+            return False
+        return self._program.batch.rows_of(replica, micro_batch).start >= self._step.rows
+
+    def _results(self) -> Outputs:
+        on_host = {name: tensor.cpu() for name, tensor in self._outputs.items()}
+        self._peers.end_step(on_host)
+        outputs = {name: tensor.numpy() for name, tensor in on_host.items()}
         if self._program.training:
             outputs["grad_norm"] = np.asarray(self._grad_norm, np.float32)
             outputs["skipped"] = np.asarray(not math.isfinite(self._grad_norm))
         return outputs
 
-    def _idle(self, operation: ops.Operation) -> bool:
-        """Whether this is work on a micro-batch that would hold filler alone."""
-        micro_batch = getattr(operation, "micro_batch", None)
-        return micro_batch is not None and self._rows(micro_batch).start >= self._step.rows
+    def _load(self, load: ops.Load) -> None:
+        self._processor.keep_pace()
+        self._tensors.load(load.block, load.kinds)
+        # A pipeline's next Load is its moments, which would then wait on the device all step.
+        if isinstance(self._successor, ops.Load) and self._program.schedule == "phased":
+            self._tensors.prefetch(self._successor.block, self._successor.kinds)
+
+    def _prefetch_boundaries(self) -> None:
+        if isinstance(self._successor, (ops.Forward, ops.Backward)):
+            place = self._successor.block, self._successor.micro_batch
+            keys = boundary_key("activations", *place), boundary_key("gradients", *place)
+            self._store.prefetch(keys)
 
     def _rows(self, micro_batch: int | None) -> slice:
         assert micro_batch is not None
@@ -93,7 +128,7 @@ class StepInterpreter:
     ) -> tuple[Tensor | None, Any]:
         previous = None
         if block > 0:
-            key = _boundary_key("activations", block, micro_batch)
+            key = boundary_key("activations", block, micro_batch)
             previous = self._store.get(key).detach()
             previous.requires_grad_(differentiable and previous.is_floating_point())
             if differentiable or not self._program.training:
@@ -103,22 +138,25 @@ class StepInterpreter:
         seed = (self._counters.seed, self._counters.step, rows.start)
         self._tensors.bind(block)
         stages = self._program.blocks[block].stages
+        model, generator = self._tensors.model, self._processor.generator
         with torch.set_grad_enabled(differentiable):
-            return previous, run_stages(self._tensors.model, stages, previous, streams, seed)
+            return previous, run_stages(model, stages, previous, streams, generator, seed)
 
     def _forward(self, forward: ops.Forward) -> None:
         block, micro_batch = forward.block, forward.micro_batch
+        self._prefetch_boundaries()
         previous, result = self._compute(block, micro_batch, forward.keep)
         if self._is_last(block):
             for name, output in self._outputs.items():
                 output[self._rows(micro_batch)] = result[name].detach()
         else:
-            self._store.put(_boundary_key("activations", block + 1, micro_batch), result.detach())
+            self._store.put(boundary_key("activations", block + 1, micro_batch), result.detach())
         if forward.keep:
             self._kept[block, micro_batch] = previous, result
 
     def _backward(self, backward: ops.Backward) -> None:
         block, micro_batch = backward.block, backward.micro_batch
+        self._prefetch_boundaries()
         if backward.recompute:
             previous, result = self._compute(block, micro_batch, differentiable=True)
         else:
@@ -127,25 +165,26 @@ class StepInterpreter:
             result = result["loss"]
             gradient = torch.full_like(result, self._backward_scale)
         else:
-            key = _boundary_key("gradients", block, micro_batch)
-            gradient = self._store.get(key)
-            self._store.discard(key)
+            gradient = self._store.take(boundary_key("gradients", block, micro_batch))
         if result.requires_grad:
             result.backward(gradient)
             self._tensors.collect_gradients(block)
         if previous is not None:
             passed = torch.zeros_like(previous) if previous.grad is None else previous.grad
-            self._store.put(_boundary_key("gradients", block - 1, micro_batch), passed)
+            self._store.put(boundary_key("gradients", block - 1, micro_batch), passed)
 
     def _reduce(self, reduce: ops.Reduce) -> None:
         """Measure the gradients now, while they are loaded. A tied one's last measure stands."""
-        for name in self._program.blocks[reduce.block].updates:
-            gradient = self._tensors[f"gradients/{name}"].view(-1)
-            self._squared_norms[name] = torch.dot(gradient, gradient)
+        names = self._program.blocks[reduce.block].updates
+        gradients = {name: self._tensors[f"gradients/{name}"].view(-1) for name in names}
+        self._peers.sum_gradients(gradients)
+        for name in filter(self._peers.owns, names):
+            self._squared_norms[name] = torch.dot(gradients[name], gradients[name])
 
     def _clip(self, clip: ops.Clip) -> None:
-        squares = torch.stack(list(self._squared_norms.values())).sum(dtype=torch.float64)
-        self._grad_norm = math.sqrt(squares) / self._backward_scale
+        squares = list(self._squared_norms.values())
+        own = float(torch.stack(squares).sum(dtype=torch.float64)) if squares else 0.0
+        self._grad_norm = math.sqrt(self._peers.total(own)) / self._backward_scale
 
     def _update(self, update: ops.Update) -> None:
         optimizer = self._program.optimizer
@@ -153,22 +192,23 @@ class StepInterpreter:
         if not math.isfinite(self._grad_norm):
             return
         excess = self._grad_norm / (optimizer.gradient_clipping or math.inf)
-        for name in self._program.blocks[update.block].updates:
-            if name in self._updated:
-                continue
-            self._updated.add(name)
-            first, second = (self._tensors[f"{moment}/{name}"] for moment in MOMENTS)
-            apply_adamw(
-                optimizer,
-                self._tensors[f"weights/{name}"],
-                self._tensors[f"gradients/{name}"],
-                (first, second),
-                earlier_updates=self._counters.updates,
-                learning_rate=self._step.learning_rate,
-                gradient_divisor=self._backward_scale * max(1.0, excess),
-            )
+        names = [n for n in self._program.blocks[update.block].updates if n not in self.updated]
+        self.updated.update(names)
+        kinds = ("weights", "gradients", *MOMENTS)
+        apply_adamw(
+            optimizer,
+            (Trained(*(self._tensors[f"{kind}/{name}"] for kind in kinds)) for name in names),
+            earlier_updates=self._counters.updates,
+            learning_rate=self._step.learning_rate,
+            gradient_divisor=self._backward_scale * max(1.0, excess),
+        )
 
 
-def _boundary_key(payload: ops.Payload, block: int, micro_batch: int | None) -> str:
-    """Names what `block` needs from its neighbour."""
-    return f"boundary/{payload}/{block}/{micro_batch}"
+def _successors(operations: Sequence[ops.Operation]) -> list[ops.Operation | None]:
+    """For each Load the next Load, and for each Forward or Backward the next of those."""
+    successors: list[ops.Operation | None] = [None] * len(operations)
+    for family in (ops.Load,), (ops.Forward, ops.Backward):
+        places = [place for place, other in enumerate(operations) if isinstance(other, family)]
+        for place, following in zip(places, places[1:]):
+            successors[place] = operations[following]
+    return successors

@@ -34,6 +34,7 @@ def run_stages(
     stages: range,
     previous: Tensor | None,
     streams: Mapping[str, Tensor],
+    generator: torch.Generator,
     seed: tuple[int, ...],
 ) -> Any:
     """`seed` identifies the micro-batch. Each stage adds its index, so no split changes a mask."""
@@ -47,14 +48,14 @@ def run_stages(
     ):
         indices = list(group)
         if not per_token:
-            result = _run_seeded(graph, indices, result, streams, seed)
+            result = _run_seeded(graph, indices, result, streams, generator, seed)
             continue
         tokens = RealTokens(streams[segments])
         names = {name for index in indices for name in graph.stage_streams[index]}
         gathered = {name: tokens.gather(streams[name]) for name in names}
         gathered[segments] = tokens.segment_ids
         row = None if result is None else tokens.gather(result)
-        result = tokens.scatter(_run_seeded(graph, indices, row, gathered, seed))
+        result = tokens.scatter(_run_seeded(graph, indices, row, gathered, generator, seed))
     return result
 
 
@@ -63,10 +64,11 @@ def _run_seeded(
     indices: list[int],
     result: Any,
     streams: Mapping[str, Tensor],
+    generator: torch.Generator,
     seed: tuple[int, ...],
 ) -> Any:
     for index in indices:
         stage_seed = np.random.SeedSequence([*seed, index]).generate_state(1, np.uint64)
-        torch.default_generator.manual_seed(int(stage_seed[0]))
+        generator.manual_seed(int(stage_seed[0]))
         result = graph.run_stage(index, result, streams)
     return result

@@ -2,34 +2,117 @@
 
 from __future__ import annotations
 
-from typing import Sequence
+from abc import ABC, abstractmethod
+from typing import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
+from ipu_lm.backends.torch.processors import Arrival, Processor
+from ipu_lm.program.instructions import Payload
 
-class DeviceStore:
+
+def boundary_key(payload: Payload, block: int, micro_batch: int | None) -> str:
+    """Names what `block` needs from its neighbour."""
+    return f"boundary/{payload}/{block}/{micro_batch}"
+
+
+class Store(ABC):
+    def __init__(self, processor: Processor) -> None:
+        self.processor = processor
+
+    @abstractmethod
+    def get(self, key: str) -> Tensor:
+        """The tensor, on the device. Changes to it are sure to last only once it is `put`."""
+
+    @abstractmethod
+    def read(self, key: str) -> Tensor:
+        """The tensor, on the host."""
+
+    @abstractmethod
+    def put(self, key: str, tensor: Tensor) -> None:
+        """The store takes the tensor over, from the host or the device."""
+
+    @abstractmethod
+    def prefetch(self, keys: Iterable[str]) -> None:
+        """Start bringing to the device those of the keys that the store has."""
+
+    @abstractmethod
+    def discard(self, key: str) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def take(self, key: str) -> Tensor:
+        tensor = self.get(key)
+        self.discard(key)
+        return tensor
+
+    def zeros(self, key: str, shape: Sequence[int]) -> Tensor:
+        """A float32 tensor of zeros on the device, in place of whatever `key` holds."""
+        return torch.zeros(tuple(shape), device=self.processor.device)
+
+
+class DeviceStore(Store):
     """Keeps everything where it is computed, so loading and storing copy nothing."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, processor: Processor) -> None:
+        super().__init__(processor)
         self._tensors: dict[str, Tensor] = {}
 
     def get(self, key: str) -> Tensor:
         return self._tensors[key]
 
-    def zeros(self, key: str, shape: Sequence[int]) -> Tensor:
-        """A float32 tensor of zeros, in place of whatever `key` holds."""
-        if key in self._tensors:
-            return self._tensors[key].zero_()
-        return torch.zeros(tuple(shape), device=self.device)
+    def read(self, key: str) -> Tensor:
+        return self._tensors[key].cpu()
 
     def put(self, key: str, tensor: Tensor) -> None:
-        """The store takes the tensor over."""
-        self._tensors[key] = tensor.to(self.device)
+        self._tensors[key] = tensor.to(self.processor.device)
+
+    def prefetch(self, keys: Iterable[str]) -> None:
+        """They are there already."""
 
     def discard(self, key: str) -> None:
         self._tensors.pop(key, None)
 
     def close(self) -> None:
+        self._tensors.clear()
+
+    def zeros(self, key: str, shape: Sequence[int]) -> Tensor:
+        if key in self._tensors:
+            return self._tensors[key].zero_()
+        return super().zeros(key, shape)
+
+
+class HostStore(Store):
+    """Keeps everything in the host's memory, for a device that has too little of its own."""
+
+    def __init__(self, processor: Processor) -> None:
+        super().__init__(processor)
+        self._tensors: dict[str, Tensor] = {}
+        self._arrivals: dict[str, Arrival] = {}
+
+    def get(self, key: str) -> Tensor:
+        arrival = self._arrivals.pop(key, None) or self.processor.upload(self._tensors[key])
+        return arrival()
+
+    def read(self, key: str) -> Tensor:
+        self.processor.finish_transfers()
+        return self._tensors[key]
+
+    def put(self, key: str, tensor: Tensor) -> None:
+        self.discard(key)
+        self._tensors[key] = self.processor.download(tensor)
+
+    def prefetch(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            if key in self._tensors and key not in self._arrivals:
+                self._arrivals[key] = self.processor.upload(self._tensors[key])
+
+    def discard(self, key: str) -> None:
+        self._arrivals.pop(key, None)
+        self._tensors.pop(key, None)
+
+    def close(self) -> None:
+        self._arrivals.clear()
         self._tensors.clear()

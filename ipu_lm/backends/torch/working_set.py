@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from graphs import Graph
-from ipu_lm.backends.torch.kernels import CPU_KERNELS, substitute_kernels
-from ipu_lm.backends.torch.store import DeviceStore
+from ipu_lm.backends.torch.kernels import substitute_kernels
+from ipu_lm.backends.torch.store import Store
 from ipu_lm.program.instructions import Kind
 from ipu_lm.program.optimizer import MOMENTS
 from ipu_lm.program.program import Program
@@ -23,23 +23,21 @@ class WorkingSet:
     `model` is a private copy of the graph, whose parameters are empty while not loaded.
     """
 
-    def __init__(
-        self, graph: Graph, program: Program, store: DeviceStore, dtype: torch.dtype
-    ) -> None:
-        self._blocks, self._store, self._dtype = program.blocks, store, dtype
+    def __init__(self, graph: Graph, program: Program, store: Store, dtype: torch.dtype) -> None:
+        self.store, self._blocks, self._dtype = store, program.blocks, dtype
         self._shapes = {name: tensor.shape for name, tensor in graph.named_parameters()}
         self._loaded: dict[str, Tensor] = {}
         self._holders: dict[str, set[int]] = defaultdict(set)
         self._stored_gradients: set[str] = set()
         self.model = graph.copy_with(self._placeholder).train(program.training)
-        substitute_kernels(self.model, CPU_KERNELS)
+        substitute_kernels(self.model, store.processor.kernels)
         self._parameters = dict(self.model.named_parameters())
 
     def __getitem__(self, key: str) -> Tensor:
         return self._loaded[key]
 
-    def begin_step(self) -> None:
-        """Forget the last step's gradients, and whatever an interrupted step left loaded."""
+    def release(self) -> None:
+        """End a step: forget its gradients, and whatever an interruption left loaded."""
         self._stored_gradients.clear()
         for key in list(self._loaded):
             self._free(key)
@@ -49,18 +47,23 @@ class WorkingSet:
             self._holders[key].add(block)
             if key in self._loaded:
                 continue
-            if key.startswith("gradients/") and key not in self._stored_gradients:
-                self._loaded[key] = self._store.zeros(key, self._shapes[name])
+            if self._starts_at_zero(key):
+                self._loaded[key] = self.store.zeros(key, self._shapes[name])
             else:
-                self._loaded[key] = self._store.get(key)
+                self._loaded[key] = self.store.get(key)
 
-    def store(self, block: int, kinds: Sequence[Kind]) -> None:
+    def prefetch(self, block: int, kinds: Sequence[Kind]) -> None:
+        keys = (key for key, _ in self.keys_of(block, kinds) if key not in self._loaded)
+        self.store.prefetch(key for key in keys if not self._starts_at_zero(key))
+
+    def unload(self, block: int, kinds: Sequence[Kind]) -> None:
+        """Write these kinds back, then free all that the block has loaded."""
         for key, name in self.keys_of(block, kinds):
             if key.startswith("gradients/"):
                 self._stored_gradients.add(key)
             elif name not in self._blocks[block].updates:
                 continue
-            self._store.put(key, self._loaded[key])
+            self.store.put(key, self._loaded[key])
         for key, _ in self.keys_of(block, ("weights", "gradients", "moments")):
             self._holders[key].discard(block)
             if key in self._loaded and not self._holders[key]:
@@ -95,6 +98,9 @@ class WorkingSet:
             if "moments" in kinds and name in self._blocks[block].updates:
                 yield from ((f"{moment}/{name}", name) for moment in MOMENTS)
 
+    def _starts_at_zero(self, key: str) -> bool:
+        return key.startswith("gradients/") and key not in self._stored_gradients
+
     def _free(self, key: str) -> None:
         del self._loaded[key]
         self._holders[key].clear()
@@ -107,5 +113,5 @@ class WorkingSet:
     def _placeholder(self, name: str, tensor: Tensor) -> Tensor:
         dtype = self._dtype if tensor.is_floating_point() else tensor.dtype
         if name in self._shapes:
-            return torch.empty(0, dtype=dtype, device=self._store.device)
-        return tensor.to(self._store.device, dtype, copy=True)
+            return torch.empty(0, dtype=dtype, device=self.store.processor.device)
+        return tensor.to(self.store.processor.device, dtype, copy=True)

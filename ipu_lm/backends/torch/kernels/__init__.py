@@ -7,6 +7,7 @@ from torch import nn
 from graphs.attention import PackedAttention
 from ipu_lm.backends.torch.kernels.accumulating import AccumulatingEmbedding, AccumulatingLinear
 from ipu_lm.backends.torch.kernels.attention import PerExampleAttention
+from ipu_lm.backends.torch.kernels.batched_attention import BatchedAttention
 from ipu_lm.backends.torch.kernels.dropout import RawBitsDropout
 
 CPU_KERNELS: dict[type[nn.Module], type[nn.Module]] = {
@@ -15,6 +16,7 @@ CPU_KERNELS: dict[type[nn.Module], type[nn.Module]] = {
     nn.Linear: AccumulatingLinear,
     PackedAttention: PerExampleAttention,
 }
+CUDA_KERNELS: dict[type[nn.Module], type[nn.Module]] = {PackedAttention: BatchedAttention}
 
 
 def substitute_kernels(model: nn.Module, kernels: dict[type[nn.Module], type[nn.Module]]) -> None:

@@ -1,0 +1,60 @@
+"""Tensors of any shape, in order, from one process to another."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+
+from ipu_lm.backends import processes
+from ipu_lm.backends.torch.processors import Processor
+
+_DTYPES = (
+    *(torch.float32, torch.float16, torch.bfloat16, torch.float64),
+    *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool),
+)
+_HEADER_LENGTH = 16
+
+
+class Channel:
+    """One direction between two processes. Every process constructs it, in the same order.
+
+    NCCL has no tags, and runs a group's transfers one after another. Were both directions in one
+    group, two neighbours that each send before they receive would wait for ever. Shapes travel
+    ahead between the hosts, since reading them from a GPU would stall it.
+    """
+
+    def __init__(self, source: int, destination: int, processor: Processor) -> None:
+        self._source, self._destination, self._device = source, destination, processor.device
+        self._pending: list[tuple[Any, Tensor]] = []
+        ends, purpose = (source, destination), f"from {source}"
+        self._headers = processes.group_of(ends, "gloo", purpose)
+        self._data = processes.group_of(ends, processor.transport, purpose)
+        # NCCL connects on first use, and blocks the sender until the receiver is there too.
+        if processes.process_index() == source:
+            self.send(torch.zeros(1, device=self._device))
+            self.finish()
+        elif processes.process_index() == destination:
+            self.receive()
+
+    def send(self, tensor: Tensor) -> None:
+        """Never waits."""
+        fields = [_DTYPES.index(tensor.dtype), tensor.ndim, *tensor.shape]
+        header = torch.tensor(fields + [0] * (_HEADER_LENGTH - len(fields)))
+        for message, group in (header, self._headers), (tensor.contiguous(), self._data):
+            self._pending.append((distributed.isend(message, self._destination, group), message))
+
+    def receive(self) -> Tensor:
+        header = torch.empty(_HEADER_LENGTH, dtype=torch.int64)
+        distributed.recv(header, self._source, self._headers)
+        dtype, dimensions, *sizes = header.tolist()
+        tensor = torch.empty(sizes[:dimensions], dtype=_DTYPES[dtype], device=self._device)
+        distributed.recv(tensor, self._source, self._data)
+        return tensor
+
+    def finish(self) -> None:
+        """Wait until all that was sent has gone."""
+        for work, _ in self._pending:
+            work.wait()
+        self._pending.clear()

@@ -1,0 +1,108 @@
+"""What differs between computing on a CPU and on a GPU."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, ContextManager
+
+import torch
+from torch import Tensor
+
+from ipu_lm.backends.torch.kernels import CPU_KERNELS, CUDA_KERNELS
+
+Arrival = Callable[[], Tensor]  # gives a tensor that was on its way, ready to compute with
+
+
+class Processor:
+    """A CPU. It computes in the host's memory, so it has nothing to transfer or wait for."""
+
+    kernels = CPU_KERNELS
+    transport = "gloo"
+    has_own_memory = False
+
+    def __init__(self) -> None:
+        self.device = torch.device("cpu")
+        self.generator = torch.default_generator
+
+    def borrow_generator(self) -> ContextManager[Any]:
+        """Stages seed torch's generator, which the caller may be using too."""
+        return torch.random.fork_rng(devices=[])
+
+    def upload(self, tensor: Tensor) -> Arrival:
+        return lambda: tensor
+
+    def download(self, tensor: Tensor) -> Tensor:
+        """It can be uploaded again at once, but read on the host only after `finish_transfers`."""
+        return tensor
+
+    def finish_transfers(self) -> None:
+        """Wait for every upload and download."""
+
+    def finish_computing(self) -> None:
+        """Wait for the kernels that are queued."""
+
+    def keep_pace(self) -> None:
+        """Called before each Load, so that the host cannot queue up a whole model's worth."""
+
+
+class CudaProcessor(Processor):
+    """The current GPU. Transfers use pinned memory and a side stream, and so overlap compute.
+
+    One stream serves both directions, which orders an upload after the download that it repeats.
+    """
+
+    kernels = CUDA_KERNELS
+    transport = "nccl"
+    has_own_memory = True
+
+    def __init__(self) -> None:
+        index = torch.cuda.current_device()
+        self.device = torch.device("cuda", index)
+        self.generator = torch.cuda.default_generators[index]
+        self._transfers = torch.cuda.Stream(self.device)
+        self._last_load = self._computing.record_event()
+
+    @property
+    def _computing(self) -> torch.cuda.Stream:
+        return torch.cuda.current_stream(self.device)
+
+    def borrow_generator(self) -> ContextManager[Any]:
+        return torch.random.fork_rng(devices=[self.device.index])
+
+    def upload(self, tensor: Tensor) -> Arrival:
+        pinned = tensor.pin_memory()
+        with torch.cuda.stream(self._transfers):
+            copy = pinned.to(self.device, non_blocking=True)
+        copied = self._transfers.record_event()
+
+        def arrival() -> Tensor:
+            self._computing.wait_event(copied)
+            # The allocator knows only the stream that made it, and would reuse it too soon.
+            copy.record_stream(self._computing)
+            return copy
+
+        return arrival
+
+    def download(self, tensor: Tensor) -> Tensor:
+        if not tensor.is_cuda:
+            return tensor.pin_memory()
+        pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+        self._transfers.wait_stream(self._computing)
+        with torch.cuda.stream(self._transfers):
+            pinned.copy_(tensor, non_blocking=True)
+        tensor.record_stream(self._transfers)
+        return pinned
+
+    def finish_transfers(self) -> None:
+        self._transfers.synchronize()
+
+    def finish_computing(self) -> None:
+        self._computing.synchronize()
+
+    def keep_pace(self) -> None:
+        # The GPU still has the last phase to compute, so this wait never leaves it idle.
+        self._last_load.synchronize()
+        self._last_load = self._computing.record_event()
+
+
+def make_processor(backend: str) -> Processor:
+    return CudaProcessor() if backend == "cuda" else Processor()
