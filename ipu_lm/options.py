@@ -15,10 +15,14 @@ def option(
     maximum: float | None = None,
     below: float | None = None,
     aliases: tuple[str, ...] = (),
+    path: bool = False,
 ) -> Any:
-    """A dataclass field that users can set. The bounds apply to each number in its value."""
+    """A dataclass field that users can set.
+
+    The bounds apply to each number in its value. A `path` that exists is made absolute, so that
+    saved settings mean the same from any folder.
+    """
     bounds = {"at least": minimum, "above": above, "at most": maximum, "below": below}
     given = {words: bound for words, bound in bounds.items() if bound is not None}
-    return dataclasses.field(
-        default=default, metadata={"help": help, "bounds": given, "aliases": aliases}
-    )
+    metadata = {"help": help, "bounds": given, "aliases": aliases, "path": path}
+    return dataclasses.field(default=default, metadata=metadata)

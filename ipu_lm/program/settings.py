@@ -69,3 +69,11 @@ class ExecutionSettings:
     target: Literal["auto", "pod4", "pod16", "pod64", "bow-pod4", "bow-pod16", "bow-pod64"] = (
         option("auto", "the IPU system to plan, compile or emulate for; auto is this machine")
     )
+
+    @property
+    def wants_pipeline(self) -> bool:
+        if self.schedule != "auto":
+            return self.schedule == "pipelined"
+        if self.backend in ("popxl", "poptorch"):
+            return self.backend == "poptorch"
+        return self.layers_per_ipu != "auto"

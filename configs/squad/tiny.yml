@@ -1,0 +1,19 @@
+# A two-layer BERT on SQuAD 1.1, with the training settings of Graphcore's example.
+model:
+  hf_model: google/bert_uncased_L-2_H-128_A-2
+  sequence_length: 384
+  dropout_prob: 0.15
+training:
+  global_batch_size: 16
+  epochs: 3
+learning_rate:
+  maximum: 6.0e-5
+  warmup_proportion: 0.1
+execution:
+  data_parallel: auto
+  phased:
+    micro_batch_size: 2
+    io_tiles: 64
+    available_memory_proportion: [0.2]
+  pipelined:
+    micro_batch_size: 2

@@ -1,0 +1,61 @@
+"""A task's command line, built from its settings."""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any, Mapping, NoReturn, Sequence
+
+from ipu_lm.config.files import preset_names
+from ipu_lm.config.schema import Option, suggestion
+from ipu_lm.errors import UserError
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(message)
+
+
+def parse_flags(
+    task: str, description: str, options: Mapping[str, Option], arguments: Sequence[str]
+) -> dict[str, Any]:
+    """The flags that were given, as text, by option name; `config` is among them."""
+    parser = _Parser(
+        prog=f"ipu-lm {task}",
+        usage="%(prog)s [--config PRESET|FILE] [--SETTING VALUE ...]",
+        description=description,
+        epilog="A flag overrides the preset, which overrides the default shown in brackets.",
+        allow_abbrev=False,
+        argument_default=argparse.SUPPRESS,
+    )
+    presets = ", ".join(preset_names(task))
+    parser.add_argument("--config", metavar="NAME", help=f"a YAML file or a preset: {presets}")
+    sections = dict.fromkeys(option.section for option in options.values())
+    groups = {section: parser.add_argument_group(section) for section in sections}
+    for name, option in options.items():
+        if name == option.name:
+            flags = [f"--{spelling}" for spelling in (name, *option.aliases)]
+            groups[option.section].add_argument(*flags, **_argument(option))
+
+    given, unknown = parser.parse_known_args(arguments)
+    if unknown and unknown[0].startswith("-"):
+        flag = unknown[0].partition("=")[0]
+        hint = suggestion(flag.lstrip("-"), ["config", *options], prefix="--")
+        raise UserError(f"unknown flag {flag}{hint}")
+    if unknown:
+        raise UserError(f"unexpected argument {unknown[0]!r}; settings are given as --name value")
+    return {
+        name: value[0] if isinstance(value, list) and len(value) == 1 else value
+        for name, value in vars(given).items()
+    }
+
+
+def _argument(option: Option) -> dict[str, Any]:
+    default = option.default
+    shown = " ".join(map(str, default)) if isinstance(default, tuple) else default
+    text = f"{option.help} ({option.expected}) [{shown}]".replace("%", "%%")
+    argument: dict[str, Any] = {"dest": option.name, "metavar": "X", "help": text}
+    if option.takes_list:
+        argument["nargs"] = "+"
+    elif bool in option.kinds:
+        argument.update(nargs="?", const="True")
+    return argument

@@ -1,0 +1,38 @@
+"""Precedence: a flag, then the preset's section for the schedule, the preset, the default."""
+
+from __future__ import annotations
+
+from typing import Any, Mapping
+
+from ipu_lm.config.files import find_config, read_config
+from ipu_lm.config.schema import Settings, build_settings, options_of, suggestion
+from ipu_lm.errors import UserError
+from ipu_lm.program.settings import ExecutionSettings
+
+_SPLITS = {"layers_per_phase", "layers_per_ipu"}
+
+
+def resolve_settings(
+    task: str, settings_class: type[Settings], config: str, overrides: Mapping[str, Any]
+) -> Settings:
+    """`config` is a preset's name or a file. `overrides` are by flag name, as text or values."""
+    options = options_of(settings_class)
+    flags = {}
+    for name, value in overrides.items():
+        if name not in options:
+            raise UserError(f"unknown setting {name}{suggestion(name, options)}")
+        flags[options[name].name] = options[name].parse(value, f"--{name}")
+    sections = read_config(find_config(task, config), options)
+    common = sections[None]
+    if _SPLITS & flags.keys():
+        # A split on the command line implies its schedule, whichever one the file had.
+        common = {key: value for key, value in common.items() if key not in {*_SPLITS, "schedule"}}
+    if "epochs" in flags:
+        common = {key: value for key, value in common.items() if key != "steps"}
+
+    chosen = {**common, **flags}
+    execution = ExecutionSettings(
+        **{name: value for name, value in chosen.items() if options[name].section == "execution"}
+    )
+    section = sections["pipelined" if execution.wants_pipeline else "phased"]
+    return build_settings(settings_class, {**common, **section, **flags})

@@ -1,0 +1,166 @@
+"""The options in a task's settings, and how typed-in values become theirs."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import math
+import operator
+import os
+from dataclasses import dataclass
+from typing import (
+    Any,
+    Iterable,
+    Literal,
+    Mapping,
+    TypeVar,
+    Union,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
+
+from ipu_lm.errors import UserError
+
+Settings = TypeVar("Settings")
+
+_BOUNDS = {
+    "at least": operator.ge,
+    "above": operator.gt,
+    "at most": operator.le,
+    "below": operator.lt,
+}
+_BOOLEANS = {
+    **dict.fromkeys(("true", "yes", "on", "1"), True),
+    **dict.fromkeys(("false", "no", "off", "0"), False),
+}
+_DESCRIPTIONS = {
+    bool: "True or False",
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    type(None): "None",
+}
+
+
+@dataclass(frozen=True)
+class Option:
+    """One setting. Its name is both its flag and its YAML key, whatever its section."""
+
+    name: str
+    section: str
+    kinds: tuple[Any, ...]  # the members of its type, if that is a union
+    default: Any
+    help: str
+    bounds: Mapping[str, float]
+    aliases: tuple[str, ...]
+    path: bool
+
+    @property
+    def takes_list(self) -> bool:
+        return any(get_origin(kind) is tuple for kind in self.kinds)
+
+    @property
+    def expected(self) -> str:
+        return " or ".join(_describe(kind) for kind in self.kinds)
+
+    def parse(self, given: Any, source: str) -> Any:
+        """Convert a flag's text or a YAML value. `source` says where it was given."""
+        # None first, since any text is also a valid string.
+        for kind in sorted(self.kinds, key=lambda kind: kind is not type(None)):
+            try:
+                value = _convert(given, kind)
+            except ValueError:
+                continue
+            values = value if isinstance(value, tuple) else (value,)
+            for item in values:
+                self._check_bounds(item, source)
+            if self.path and value is not None:
+                located = tuple(_located(item) for item in values)
+                return located if isinstance(value, tuple) else located[0]
+            return value
+        raise UserError(f"{source} must be {self.expected}, not {str(given)[:80]!r}")
+
+    def _check_bounds(self, value: Any, source: str) -> None:
+        if isinstance(value, (int, float)):
+            for words, bound in self.bounds.items():
+                if not _BOUNDS[words](value, bound):
+                    raise UserError(f"{source} must be {words} {bound}, not {value}")
+
+
+def options_of(settings_class: type) -> dict[str, Option]:
+    """The options of a dataclass whose fields are sections, by name and by alias."""
+    options: dict[str, Option] = {}
+    for section, section_class in get_type_hints(settings_class).items():
+        hints = get_type_hints(section_class)
+        for field in dataclasses.fields(section_class):
+            hint = hints[field.name]
+            kinds = get_args(hint) if get_origin(hint) is Union else (hint,)
+            option = Option(field.name, section, kinds, field.default, **field.metadata)
+            for name in (option.name, *option.aliases):
+                if options.setdefault(name, option) is not option:
+                    raise TypeError(f"{settings_class.__name__} has two options called {name}")
+    return options
+
+
+def build_settings(settings_class: type[Settings], values: Mapping[str, Any]) -> Settings:
+    """Put parsed values into their sections. The rest keep their defaults."""
+    sections = {}
+    for section, section_class in get_type_hints(settings_class).items():
+        names = (field.name for field in dataclasses.fields(section_class))
+        sections[section] = section_class(**{n: values[n] for n in names if n in values})
+    return settings_class(**sections)
+
+
+def suggestion(name: str, known: Iterable[str], prefix: str = "") -> str:
+    """The end of a message about an unknown name."""
+    spelling = name.rpartition(".")[2].lower().replace("-", "_")
+    names = list(known)
+    nearest = difflib.get_close_matches(spelling, names, n=1) or [n for n in names if spelling in n]
+    return f"; did you mean {prefix}{nearest[0]}?" if nearest else ""
+
+
+def _convert(given: Any, kind: Any) -> Any:
+    if get_origin(kind) is tuple:
+        item_kind = get_args(kind)[0]
+        items = list(given) if isinstance(given, (list, tuple)) else [given]
+        if any(isinstance(item, (list, dict)) for item in items):
+            raise ValueError
+        if item_kind is not str:
+            items = " ".join(map(str, items)).strip("[]").replace(",", " ").split()
+            if not items:
+                raise ValueError
+        return tuple(_convert(item, item_kind) for item in items)
+    if isinstance(given, (list, tuple, dict)):
+        raise ValueError
+    text = str(given)
+    word = text.strip().lower()
+    if get_origin(kind) is Literal and word in get_args(kind):
+        return word
+    if kind is type(None) and word in ("none", "null"):
+        return None
+    if kind is bool and word in _BOOLEANS:
+        return _BOOLEANS[word]
+    if kind is str and word and given is not None:
+        return text
+    if kind is int and word.isdigit():
+        return int(word)
+    # YAML reads 6e-5 as text, and people write 1e6 for a count.
+    if kind is float and math.isfinite(float(word)):
+        return float(word)
+    if kind is int and float(word).is_integer():
+        return int(float(word))
+    raise ValueError
+
+
+def _describe(kind: Any) -> str:
+    if get_origin(kind) is Literal:
+        return " or ".join(get_args(kind))
+    if get_origin(kind) is tuple:
+        return "a list"
+    return _DESCRIPTIONS[kind]
+
+
+def _located(name: str) -> str:
+    path = os.path.expanduser(name)
+    return os.path.abspath(path) if os.path.exists(path) else path

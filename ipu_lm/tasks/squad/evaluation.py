@@ -1,0 +1,60 @@
+"""Answering the validation questions, and scoring the answers."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from typing import Mapping, Sequence
+
+from ipu_lm.backends.session import Session
+from ipu_lm.data.packing import pack_rows
+from ipu_lm.data.squad.decoding import AnswerDecoder
+from ipu_lm.data.squad.reader import Question, has_unanswerable
+from ipu_lm.data.squad.rows import fill_rows
+from ipu_lm.data.squad.windows import Windows
+from ipu_lm.tasks.squad import metric
+from ipu_lm.training.inference import infer
+from ipu_lm.training.task import Scores
+
+
+@dataclass
+class SquadEvaluation:
+    questions: Sequence[Question]
+    windows: Windows
+    row_length: int
+    slots: int
+    is_demo: bool = False
+    outputs: tuple[str, ...] = ("start_logits", "end_logits")
+
+    def score(self, session: Session) -> Scores:
+        allow_no_answer = has_unanswerable(self.questions)
+        decoder = AnswerDecoder(self.questions, self.windows, allow_no_answer=allow_no_answer)
+        for rows, outputs in infer(
+            session,
+            pack_rows(self.windows.lengths, self.row_length, self.slots),
+            lambda rows: fill_rows(self.windows, rows, slots=self.slots, label_weight=0.0),
+        ):
+            decoder.add(rows, outputs["start_logits"], outputs["end_logits"])
+        predictions = decoder.predictions()
+        return Scores(
+            metric.score(self.questions, predictions),
+            {"predictions.json": json.dumps(predictions, indent=1) + "\n"},
+            self._demo_answers(predictions) if self.is_demo else "",
+        )
+
+    def _demo_answers(self, predictions: Mapping[str, str]) -> str:
+        shown = [
+            f"  Passage:  {question.context}\n"
+            f"  Question: {question.question}\n"
+            f"  Answer:   {predictions[question.id]}  (expected: {question.answers[0].text})\n"
+            for question in self.questions[:: len(self.questions) // 3][:3]
+        ]
+        return "\n".join(
+            [
+                "\nThese questions are synthetic, so the scores say nothing about real text.",
+                "A few of them, on passages that the model did not train on:\n",
+                *shown,
+                "To fine-tune BERT on real SQuAD:\n",
+                "  python run_squad.py --config base    (or: ipu-lm squad --config base)",
+            ]
+        )

@@ -1,0 +1,39 @@
+"""The settings of `ipu-lm squad`."""
+
+# Annotations here are read at run time, also on Python 3.8, and `--help` must not import torch.
+from dataclasses import dataclass
+from typing import Optional
+
+from ipu_lm.options import option
+from ipu_lm.tasks.model_settings import ModelSettings
+from ipu_lm.training.settings import RunSettings
+
+
+@dataclass(frozen=True)
+class SquadData:
+    dataset: str = option(
+        "rajpurkar/squad", "a hub data set, or `synthetic` for the demo's generated questions"
+    )
+    train_file: Optional[str] = option(
+        None, "SQuAD JSON or JSON lines to train on, instead of the data set's", path=True
+    )
+    window_overlap: Optional[int] = option(
+        None, "passage tokens that neighbouring windows share; 128 at length 384", minimum=0
+    )
+    max_question_length: Optional[int] = option(
+        None, "tokens kept of a question; 64 at length 384", minimum=1
+    )
+
+
+@dataclass(frozen=True)
+class SquadValidation:
+    validation_file: Optional[str] = option(
+        None, "SQuAD JSON or JSON lines to score, instead of the data set's", path=True
+    )
+
+
+@dataclass(frozen=True)
+class SquadSettings(RunSettings):
+    model: ModelSettings
+    data: SquadData
+    validation: SquadValidation

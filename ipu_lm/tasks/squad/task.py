@@ -1,0 +1,103 @@
+"""Fine-tuning for extractive question answering."""
+
+from __future__ import annotations
+
+import hashlib
+from pathlib import Path
+from typing import Literal, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graphs.span import span_graph
+from ipu_lm.data.feed import PackedFeed, Rows
+from ipu_lm.data.squad import synthetic
+from ipu_lm.data.squad.reader import Question, has_unanswerable, load_hub_questions, read_questions
+from ipu_lm.data.squad.rows import fill_rows
+from ipu_lm.data.squad.windows import Windows, make_windows
+from ipu_lm.tasks.encoder_model import EncoderModel
+from ipu_lm.tasks.squad.evaluation import SquadEvaluation
+from ipu_lm.tasks.squad.settings import SquadSettings
+from ipu_lm.training.console import logger
+
+# A row has one slot for this many tokens. Few real windows are shorter.
+_TOKENS_PER_SLOT = 24
+
+
+class SquadTask:
+    def __init__(self, settings: SquadSettings) -> None:
+        self._settings = settings
+        self._is_synthetic = settings.data.dataset == "synthetic"
+        vocabulary = synthetic.vocabulary() if self._is_synthetic else None
+        self._model = EncoderModel(settings.model, vocabulary)
+        self._length = settings.model.sequence_length
+        self._slots = max(1, self._length // _TOKENS_PER_SLOT)
+        with torch.device("meta"):
+            self.graph = span_graph(self._model.config, self._length, self._slots)
+
+    def feed(self) -> PackedFeed:
+        _, windows = self._read("train", self._settings.data.train_file)
+
+        def fill(rows: Rows) -> dict[str, np.ndarray]:
+            label_weight = 1 / sum(map(len, rows))
+            return fill_rows(windows, rows, slots=self._slots, label_weight=label_weight)
+
+        return PackedFeed(
+            windows.lengths,
+            fill,
+            _fingerprint(windows),
+            self._length,
+            self._slots,
+            self._settings.training.global_batch_size,
+            self._settings.training.seed,
+        )
+
+    def evaluation(self) -> SquadEvaluation:
+        path = self._settings.validation.validation_file
+        questions, windows = self._read("validation", path)
+        is_demo = self._is_synthetic and path is None
+        return SquadEvaluation(questions, windows, self._length, self._slots, is_demo)
+
+    def initial_weights(self, source: str | None) -> Mapping[str, Tensor]:
+        return self._model.weights(self.graph, self._settings.training.seed, source)
+
+    def export(self, folder: Path, weights: Mapping[str, Tensor], write: bool) -> None:
+        self._model.export(folder, weights, write)
+
+    def _read(
+        self, split: Literal["train", "validation"], path: str | None
+    ) -> tuple[list[Question], Windows]:
+        data, for_training = self._settings.data, split == "train"
+        if path:
+            questions = read_questions(path, for_training=for_training)
+        elif self._is_synthetic:
+            questions = synthetic.generate_questions(split)
+        else:
+            questions = load_hub_questions(data.dataset, split, for_training=for_training)
+        windows = make_windows(
+            questions,
+            self._model.tokenizer,
+            sequence_length=self._length,
+            overlap=data.window_overlap,
+            max_question_length=data.max_question_length,
+        )
+        logger.info(
+            f"{split.capitalize()} data: {len(questions)} questions in {len(windows)} windows, in "
+            f"the style of SQuAD {'2.0' if has_unanswerable(questions) else '1.1'}, from "
+            f"{path or data.dataset}"
+        )
+        if windows.truncated_questions:
+            logger.warning(f"Questions cut to --max_question_length: {windows.truncated_questions}")
+        return questions, windows
+
+
+def _fingerprint(windows: Windows) -> str:
+    """Of the very tokens and labels that the model sees."""
+    digest = hashlib.sha256()
+    for first in range(0, len(windows), 1024):
+        rows = [[window] for window in range(first, min(first + 1024, len(windows)))]
+        streams = fill_rows(windows, rows, slots=1, label_weight=1.0)
+        for name in ("input_ids", "start_positions", "end_positions"):
+            digest.update(streams[name].astype("<i4").tobytes())
+    return digest.hexdigest()

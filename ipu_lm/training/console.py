@@ -1,0 +1,62 @@
+"""Log lines and progress bars."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+from typing import Any
+
+from tqdm.auto import tqdm
+
+logger = logging.getLogger("ipu_lm")
+
+_SECONDS_BETWEEN_LOGGED_BARS = 60
+
+
+class _AboveTheBars(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if _is_interactive():
+            tqdm.write(self.format(record), file=sys.stdout)
+        else:
+            print(self.format(record), flush=True)
+
+
+class _BarsAsLines:
+    """In a log file, a bar that redraws itself would run into the other lines."""
+
+    def write(self, text: str) -> None:
+        if text.strip():
+            logger.info(text.strip())
+
+    def flush(self) -> None:
+        """The handler does."""
+
+
+def set_up_console(level: str | None, is_leader: bool) -> None:
+    name = (level or os.environ.get("APP_LOG_LEVEL", "info")).upper()
+    handler = _AboveTheBars()
+    handler.setFormatter(
+        logging.Formatter("%(asctime)s %(levelname)s: %(message)s", "%Y-%m-%d %H:%M:%S")
+    )
+    others = [other for other in logger.handlers if not isinstance(other, _AboveTheBars)]
+    logger.handlers = [*others, handler]
+    logger.setLevel(getattr(logging, name, logging.INFO) if is_leader else logging.ERROR)
+    logger.propagate = False
+
+
+def progress_bar(description: str, total: int, unit: str, initial: int = 0) -> tqdm[Any]:
+    style: dict[str, Any] = {"dynamic_ncols": True}
+    if not _is_interactive():
+        style = {
+            "file": _BarsAsLines(),
+            "mininterval": _SECONDS_BETWEEN_LOGGED_BARS,
+            "maxinterval": 10 * _SECONDS_BETWEEN_LOGGED_BARS,
+            "bar_format": "{desc}: {n_fmt}/{total_fmt} {unit}s, {elapsed} spent, {remaining} left",
+        }
+    hidden = not logger.isEnabledFor(logging.INFO)
+    return tqdm(desc=description, total=total, initial=initial, unit=unit, disable=hidden, **style)
+
+
+def _is_interactive() -> bool:
+    return sys.stderr.isatty() or "ipykernel" in sys.modules

@@ -1,0 +1,67 @@
+"""Tells the console, log.jsonl and Weights & Biases about each update."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ipu_lm.training.console import logger, progress_bar
+from ipu_lm.training.loop import Update
+from ipu_lm.training.run_folder import RunFolder
+from ipu_lm.training.tracking import Tracker
+
+_UPDATES_BEFORE_FORECAST = 2
+_LONG_RUN_HOURS = 1.5
+_OPTIONAL_SCALARS = ("grad_norm", "loss_scale")
+
+
+class Reporter:
+    def __init__(
+        self, folder: RunFolder, tracker: Tracker, steps: range, log_steps: int, quicker: str
+    ) -> None:
+        """`quicker` is the advice to give if the run turns out to be long."""
+        self._folder, self._tracker, self._steps = folder, tracker, steps
+        self._log_steps, self._quicker = log_steps, quicker
+        folder.rewind_log(steps.start)
+        self._bar = progress_bar("Training", steps.stop, "step", steps.start)
+
+    def report(self, update: Update) -> None:
+        speed = update.samples_per_second
+        record: dict[str, Any] = {
+            "step": update.step,
+            "loss": update.loss,
+            "learning_rate": update.learning_rate,
+            **{
+                name: float(update.outputs[name])
+                for name in _OPTIONAL_SCALARS
+                if name in update.outputs
+            },
+            "samples_per_second": speed,
+            "samples": update.fed.samples,
+            "seconds": update.seconds,
+            "skipped": update.skipped,
+        }
+        self._folder.append_log(record)
+        self._tracker.log(
+            {"Loss": update.loss, "LR": update.learning_rate, "Throughput": speed}, update.step
+        )
+        if update.step % self._log_steps == 0 or update.step == self._steps.stop:
+            logger.info(
+                f"Step: {update.step} Loss: {update.loss:5.3f} Duration: {update.seconds:6.4f} s "
+                f"throughput: {speed:6.1f} samples/sec "
+            )
+        if update.skipped:
+            logger.warning(f"Update {update.step} was skipped: its gradient was not finite")
+        if update.step == self._steps.start + _UPDATES_BEFORE_FORECAST:
+            self._forecast(update)
+        self._bar.update()
+
+    def close(self) -> None:
+        self._bar.close()
+
+    def _forecast(self, update: Update) -> None:
+        hours = (self._steps.stop - update.step) * update.seconds / 3600
+        if hours >= _LONG_RUN_HOURS:
+            logger.warning(
+                f"At this speed, training will take about {hours:.1f} hours more. The same command "
+                f"resumes it from its last checkpoint. For a quicker run, try {self._quicker}"
+            )

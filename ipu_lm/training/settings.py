@@ -1,0 +1,69 @@
+"""The settings that every task has."""
+
+# Annotations here are read at run time, also on Python 3.8, and `--help` must not import torch.
+from dataclasses import dataclass
+from typing import Literal, Optional
+
+from ipu_lm.options import option
+from ipu_lm.program.optimizer import Optimizer
+from ipu_lm.program.settings import ExecutionSettings
+
+
+@dataclass(frozen=True)
+class Actions:
+    do_train: bool = option(True, "train, or continue the run in the output folder")
+    do_eval: bool = option(True, "score the validation data")
+    plan: bool = option(False, "print the plan, draw its timeline and stop")
+    compile_only: bool = option(False, "fill the executable cache and stop, attaching to no IPU")
+    profile: bool = option(False, "write the first updates' timeline to trace.json, for Perfetto")
+
+
+@dataclass(frozen=True)
+class TrainingSettings:
+    global_batch_size: int = option(32, "examples in each update", minimum=1)
+    epochs: int = option(1, "passes over the training data", minimum=1)
+    steps: Optional[int] = option(None, "updates in all; overrides epochs", minimum=1)
+    seed: int = option(42, "decides new weights, data order and dropout", minimum=0, below=2**32)
+    load: Optional[str] = option(
+        None,
+        "start from the weights of this checkpoint, run folder or Transformers model",
+        path=True,
+    )
+    resume_from: Optional[str] = option(
+        None, "continue this checkpoint in a new folder; the rate and steps may change", path=True
+    )
+
+
+@dataclass(frozen=True)
+class RateSettings:
+    function: Literal["linear", "constant"] = option("linear", "the rate after warm-up")
+    maximum: float = option(6e-5, "the peak learning rate", minimum=0, aliases=("learning_rate",))
+    warmup_proportion: float = option(0.0, "share of updates that warm up", minimum=0, maximum=1)
+
+
+@dataclass(frozen=True)
+class OutputSettings:
+    output_dir: Optional[str] = option(
+        None, "where results go; by default a folder under runs/ named from the settings"
+    )
+    save_steps: Optional[int] = option(
+        None, "updates between checkpoints; there is also one every 30 minutes", minimum=1
+    )
+    keep_checkpoints: int = option(2, "how many of the newest checkpoints stay", minimum=1)
+    log_steps: int = option(1, "updates between printed lines; log.jsonl has them all", minimum=1)
+    log_level: Optional[Literal["debug", "info", "warning", "error"]] = option(
+        None, "how much to print; by default APP_LOG_LEVEL, or info"
+    )
+    wandb: bool = option(True, "report to Weights & Biases, if logged in")
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    """Each field is a section. A task adds its own."""
+
+    actions: Actions
+    training: TrainingSettings
+    optimizer: Optimizer
+    learning_rate: RateSettings
+    execution: ExecutionSettings
+    output: OutputSettings

@@ -1,0 +1,45 @@
+"""What a task gives the run."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Mapping, Protocol
+
+from torch import Tensor
+
+from graphs import Graph
+from ipu_lm.backends.session import Session
+from ipu_lm.data.feed import Feed
+
+
+@dataclass(frozen=True)
+class Scores:
+    metrics: dict[str, float]
+    files: Mapping[str, str] = field(default_factory=dict)  # more results: file name to text
+    closing_words: str = ""
+
+
+class Evaluation(Protocol):
+    outputs: tuple[str, ...]  # the output streams that it reads
+
+    def score(self, session: Session) -> Scores:
+        """Run all validation data through an attached inference session."""
+
+
+class Task(Protocol):
+    """Constructing one reads neither weights nor data, so that `--plan` is quick."""
+
+    graph: Graph  # on the meta device
+
+    def feed(self) -> Feed:
+        """Read and check the training data."""
+
+    def evaluation(self) -> Evaluation:
+        """Read and check the validation data."""
+
+    def initial_weights(self, source: str | None) -> Mapping[str, Tensor]:
+        """Those of the model `source`, or without one, those that the settings name."""
+
+    def export(self, folder: Path, weights: Mapping[str, Tensor], write: bool) -> None:
+        """Write the model for use elsewhere. Without `write`, only read the weights in order."""

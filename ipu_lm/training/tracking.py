@@ -1,0 +1,70 @@
+"""Weights & Biases, which never prompts and never stops a run."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import os
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Iterator, Mapping
+
+from ipu_lm.training.console import logger
+from ipu_lm.training.settings import RunSettings
+
+
+class Tracker:
+    """Does nothing until started, nor after a failure."""
+
+    def __init__(self) -> None:
+        self._run: Any = None
+        self.run_id: str | None = None
+
+    def start(self, settings: RunSettings, folder: Path, run_id: str | None) -> None:
+        with self._giving_up_on_failure():
+            import wandb
+
+            if not _can_report(wandb):
+                logger.info("Not reporting to Weights & Biases: no login (see `wandb login`)")
+                return
+            self._run = wandb.init(
+                project=os.environ.get("WANDB_PROJECT", "ipu-lm"),
+                name=os.environ.get("WANDB_NAME", folder.resolve().name),
+                dir=str(folder),
+                config=dataclasses.asdict(settings),
+                id=run_id,
+                resume="allow" if run_id else None,
+            )
+            self.run_id = self._run.id
+
+    def log(self, values: Mapping[str, float], step: int) -> None:
+        if self._run:
+            with self._giving_up_on_failure():
+                self._run.log(dict(values), step=step)
+
+    def summarise(self, metrics: Mapping[str, float]) -> None:
+        if self._run:
+            with self._giving_up_on_failure():
+                self._run.summary.update(dict(metrics))
+
+    def finish(self, succeeded: bool) -> None:
+        if self._run:
+            with self._giving_up_on_failure():
+                self._run.finish(exit_code=0 if succeeded else 1)
+
+    @contextmanager
+    def _giving_up_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._run = None
+            logger.warning(f"Going on without Weights & Biases, which failed: {error}")
+
+
+def _can_report(wandb: Any) -> bool:
+    if wandb.setup().settings.mode in ("offline", "dryrun", "disabled"):
+        return True
+    # The last release for Python 3.8 has no `prompt`, and later ones deprecate `wandb.api`.
+    if "prompt" in inspect.signature(wandb.login).parameters:
+        return bool(wandb.login(prompt=False, verify=False))
+    return bool(wandb.api.api_key)
