@@ -32,7 +32,12 @@ class _SdkImporter(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
     def exec_module(self, module: ModuleType) -> None:
         # The import system hands out whatever is in sys.modules once this returns.
-        sys.modules[module.__name__] = sys.modules[f"{__package__}.{module.__name__}"]
+        # Submodules are entered now: importing one later would bind it on its parent,
+        # and so replace a function of the same name, such as popxl.ops.call.
+        emulated = f"{__package__}.{module.__name__}"
+        for name, loaded in list(sys.modules.items()):
+            if name == emulated or name.startswith(f"{emulated}."):
+                sys.modules[module.__name__ + name[len(emulated) :]] = loaded
 
 
 def install() -> None:

@@ -1,0 +1,68 @@
+"""The little of PopART that PopXL programs touch: its exception and its session options."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from .location import caller_line
+from .unsupported import missing_names, not_emulated
+
+
+class popart_exception(Exception):
+    """An error that the SDK raises from its C++ side."""
+
+
+exception = popart_exception
+
+
+@dataclass
+class SessionOptions:
+    """The options behind `ir._pb_ir.getSessionOptions()`."""
+
+    # These change what the emulator does.
+    enableStochasticRounding: bool = False
+    enableStableNorm: bool = False
+    partialsTypeMatMuls: str = ""
+    numIOTiles: int = 0
+    enableEngineCaching: bool = False
+    cachePath: str = "session_cache"
+    replicatedGraphCount: int = 1
+    enableReplicatedGraphs: bool = False
+
+    # These tune speed, layout or reports on an IPU, and only enter the program's hash.
+    engineOptions: dict[str, str] = field(default_factory=dict)
+    convolutionOptions: dict[str, str] = field(default_factory=dict)
+    matmulOptions: dict[str, str] = field(default_factory=dict)
+    gclOptions: dict[str, str] = field(default_factory=dict)
+    reportOptions: dict[str, str] = field(default_factory=dict)
+    bufferingDepthMap: dict[str, int] = field(default_factory=dict)
+    defaultBufferingDepth: int = 1
+    aliasZeroCopy: bool = True
+    enableOutlining: bool = True
+    enablePrefetchDatastreams: bool = True
+    rearrangeAnchorsOnHost: bool = True
+    rearrangeStreamsOnHost: bool = False
+    groupHostSync: bool = False
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        declared = {option.name: str(option.type) for option in fields(self)}.get(name)
+        if declared is None:
+            raise not_emulated(f"The session option {name}")
+        if not _has_type(value, declared):
+            raise TypeError(f"{name} takes {declared}, not {value!r}. (at {caller_line()})")
+        super().__setattr__(name, value)
+
+    def getGlobalReplicationFactor(self) -> int:
+        return self.replicatedGraphCount if self.enableReplicatedGraphs else 1
+
+
+def _has_type(value: Any, declared: str) -> bool:
+    if declared == "dict[str, str]":
+        # The bindings turn each value of these maps into text.
+        return isinstance(value, dict)
+    kinds = {"bool": int, "int": int, "str": str, "dict[str, int]": dict}
+    return isinstance(value, kinds[declared])
+
+
+__getattr__ = missing_names("popart")

@@ -1,0 +1,89 @@
+"""Checks a finished Ir as the SDK's compiler would, and schedules its graphs."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+from .. import dtypes
+from ..errors import refusal
+from .control import Call
+from .op import Op
+from .races import check_races
+
+if TYPE_CHECKING:
+    from ..graph import Graph
+    from ..ir import Ir
+
+_HOST_ONLY = (dtypes.int64, dtypes.uint64, dtypes.float64, dtypes.complex64, dtypes.complex128)
+_IO_TILE_COUNTS = range(32, 1472, 2)
+
+
+class Step(NamedTuple):
+    """An operation, with the slots that it reads and writes, and those dead afterwards."""
+
+    op: Op
+    inputs: list[int]
+    outputs: list[int]
+    dead: list[int]
+
+
+class Program(NamedTuple):
+    ir: Ir
+    schedules: dict[Graph, list[Step]]
+    ipus: int
+
+
+def compile_ir(ir: Ir) -> Program:
+    graphs = ir._graphs_in_use()
+    ops = [op for graph in graphs for op in graph._ops]
+    if not ops and not ir._resident_shards:
+        raise refusal("The main graph has no operations.", RuntimeError)
+    for op in ops:
+        _check_op(op)
+    _check_variables(ir)
+    _check_io_tiles(ir, ops)
+    check_races(graphs)
+    ir._compiled = True
+    per_replica = 1 + max((t._ipu or 0 for graph in graphs for t in graph.tensors), default=0)
+    ipus = 1 << (per_replica * ir.replication_factor - 1).bit_length()
+    return Program(ir, {graph: _schedule(graph) for graph in graphs}, ipus)
+
+
+def _check_op(op: Op) -> None:
+    for tensor in (*op.inputs, *op.outputs):
+        if tensor.dtype in _HOST_ONLY:
+            raise refusal(f"An IPU cannot hold {tensor}: use 32 bits.", line=tensor._line)
+    if isinstance(op, Call) and len(op.inputs) != len(op.callees[0].inputs):
+        raise refusal(f"{op.callees[0].name} gained inputs after this call.", line=op.line)
+
+
+def _check_variables(ir: Ir) -> None:
+    for variable in ir.main_graph.variables:
+        if len(variable.replica_grouping.assignment) != ir.replication_factor:
+            problem = f"The replication factor changed after {variable} was created."
+            raise refusal(problem, line=variable._line)
+        if variable._remote and not 0 <= variable._remote[1] < variable._remote[0].entries:
+            buffer, entry = variable._remote
+            raise refusal(f"{buffer} has no entry {entry}.", line=variable._line)
+
+
+def _check_io_tiles(ir: Ir, ops: list[Op]) -> None:
+    count = ir._options.numIOTiles
+    if count and count not in _IO_TILE_COUNTS:
+        raise refusal(f"numIOTiles must be even, at least 32 and below 1472, not {count}.")
+    for op in ops:
+        if not count and op.tile_set == "io":
+            raise refusal(f"{op.kind} is on the I/O tiles, but numIOTiles is 0.", line=op.line)
+
+
+def _schedule(graph: Graph) -> list[Step]:
+    """With races ruled out, the order of creation gives the same result as any other."""
+    needed_later = {tensor._slot for tensor in graph.outputs}
+    steps = []
+    for op in reversed(graph._ops):
+        inputs = [tensor._slot for tensor in op.inputs]
+        outputs = [tensor._slot for tensor in op.outputs]
+        dead = {*inputs, *outputs} - needed_later
+        needed_later |= dead
+        steps.append(Step(op, inputs, outputs, list(dead)))
+    return steps[::-1]

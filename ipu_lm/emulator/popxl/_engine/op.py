@@ -1,0 +1,217 @@
+"""The kinds of operation that graphs are made of, apart from control flow."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Callable, NamedTuple, Sequence
+
+from ...location import caller_line
+from ..context import current, gcg
+from ..errors import refusal
+from ..tensor import Constant, Tensor, TensorSpec, Variable, check_in_graph
+from .values import Cell, Fault, Replicated, ViewCell, per_replica
+
+if TYPE_CHECKING:
+    from ..graph import Graph
+    from .device import Device
+
+Kernel = Callable[..., Any]
+
+
+class Access(NamedTuple):
+    """A use of a stream or a remote buffer. `entry` is None unless known when compiling."""
+
+    resource: Any
+    entry: int | None
+    writes: bool
+
+
+class Gradient(NamedTuple):
+    """How to compute the gradient of one input of an operation.
+
+    The kernel takes the gradients of the outputs and then the `saved` forward tensors, where
+    a number stands for that output of the operation. Broadcast axes are summed afterwards.
+    """
+
+    kernel: Kernel
+    saved: tuple[Tensor | int, ...] = ()
+
+
+class Op:
+    """A node of the current graph. Making one adds it."""
+
+    callees: tuple[Graph, ...] = ()
+    accesses: tuple[Access, ...] = ()
+    modified: tuple[int, ...] = ()  # The inputs that are written in place.
+    kernel: Kernel | None = None
+    tuning: Any = None  # Arguments that only affect speed or layout on an IPU.
+    # One for each input, with None where no gradient flows by design.
+    # None as a whole means that PopXL defines no gradient for the operation.
+    gradients: Sequence[Gradient | None] | None = None
+    graded_outputs = 1
+
+    def __init__(self, kind: str, inputs: Sequence[Tensor]) -> None:
+        self.graph = gcg()
+        self.graph.ir._check_not_compiled()
+        check_in_graph(self.graph, *inputs)
+        self.kind = kind
+        self.inputs = tuple(inputs)
+        self.outputs: list[Tensor] = []
+        self.line = caller_line()
+        self.ipu, self.tile_set = current.ipu, current.tile_set
+        for tensor in inputs:
+            if isinstance(tensor, Variable) and tensor._remote:
+                raise refusal(f"{tensor} is in a remote buffer: use it through ops.remote_load.")
+        self.place_inputs()
+        self.index = len(self.graph._ops)
+        self.after = current.sequence(self)
+        self.graph._ops.append(self)
+
+    def place_inputs(self) -> None:
+        tile_sets = {tensor._tile_set for tensor in self.inputs} - {None}
+        if len(tile_sets) > 1:
+            problem = f"The operands of {self.kind} are on different tile sets: use io_tile_copy."
+            raise refusal(problem, ValueError)
+        self.claim(self.inputs)
+
+    def claim(self, tensors: Sequence[Tensor]) -> None:
+        for tensor in tensors:
+            if tensor._ipu is None:
+                tensor._ipu, tensor._tile_set = self.ipu, self.tile_set
+            elif tensor._ipu != self.ipu:
+                problem = f"{self.kind} is on IPU {self.ipu}, but {tensor} is on IPU {tensor._ipu}."
+                raise refusal(problem, ValueError)
+
+    def add_output(self, spec: TensorSpec, name: str | None = None) -> Tensor:
+        tensor = Tensor._create(self.graph, spec, name or f"{self.kind}_out")
+        tensor._producer = self
+        tensor._ipu, tensor._tile_set = self.ipu, self.tile_set
+        self.outputs.append(tensor)
+        return tensor
+
+    def modify(self, index: int) -> None:
+        tensor = self.inputs[index]
+        if any(isinstance(owner, Constant) for owner in tensor._owners):
+            raise refusal(f"{self.kind} would overwrite the constant {tensor}: use ops.init.")
+        self.modified = tuple(sorted({*self.modified, index}))
+
+    def add_updated_output(self, index: int = 0) -> Tensor:
+        """Write an input in place, and add an output that is the same memory afterwards."""
+        self.modify(index)
+        output = self.add_output(self.inputs[index].spec)
+        output._aliased = self.inputs[index]._owners
+        return output
+
+    def execute(self, device: Device, cells: list[Cell]) -> Sequence[Cell]:
+        raise NotImplementedError
+
+
+class Compute(Op):
+    """Each replica applies a kernel to its own operands."""
+
+    kernel: Kernel
+    exact = False  # The kernel only moves elements, so its result needs no rounding.
+
+    def execute(self, device: Device, cells: list[Cell]) -> Sequence[Cell]:
+        def apply(*operands: Any) -> Sequence[Any]:
+            result = self.kernel(*operands)
+            results = result if isinstance(result, (tuple, list)) else (result,)
+            if self.exact:
+                return results
+            return [device.round(value, t._spec.dtype) for value, t in zip(results, self.outputs)]
+
+        if cells:
+            by_replica = per_replica(apply, [cell.read() for cell in cells])
+        else:
+            by_replica = [apply()] * len(device.replicas)
+        outputs = [list(values) for values in zip(*by_replica)]
+        if self.modified:
+            cells[0].write(outputs[0])
+            return cells[:1]
+        return [Cell(values) for values in outputs]
+
+
+class View(Op):
+    """The output is a rearrangement of the inputs that shares their memory."""
+
+    kernel: Kernel
+
+    def execute(self, device: Device, cells: list[Cell]) -> Sequence[Cell]:
+        return [ViewCell(self.kernel, cells)]
+
+
+class Collective(Op):
+    """The kernel turns the values of a group's replicas into one result for each."""
+
+    kernel: Kernel
+    groups: list[list[int]]
+    # Adds the collective that turns the output's gradient into the input's, if there is one.
+    reverse: Callable[[Tensor], Tensor] | None = None
+
+    def execute(self, device: Device, cells: list[Cell]) -> Sequence[Cell]:
+        values = dict(zip(device.replicas, cells[0].read()))
+        results = {}
+        for members in self.groups:
+            present = [values[replica] for replica in members if replica in values]
+            if present and len(present) < len(members):
+                raise Fault("Only some replicas of a group reach it, so the others would hang.")
+            if present:
+                results.update(zip(members, self.kernel(present)))
+        dtype = self.outputs[0].dtype
+        ordered: Replicated = [results[replica] for replica in device.replicas]
+        rounded = per_replica(lambda value: device.round(value, dtype), [ordered])
+        if self.modified:
+            cells[0].write(rounded)
+            return cells
+        return [Cell(rounded)]
+
+
+class Transfer(Op):
+    """The kernel takes the device and the input cells, and returns the output cells."""
+
+    kernel: Kernel
+
+    def place_inputs(self) -> None:
+        # An offset may be on either tile set.
+        self.claim([t for t in self.inputs if not isinstance(t, Constant)])
+
+    def execute(self, device: Device, cells: list[Cell]) -> Sequence[Cell]:
+        return self.kernel(device, *cells)
+
+
+def compute(
+    kind: str,
+    kernel: Kernel,
+    inputs: Sequence[Tensor],
+    spec: TensorSpec,
+    gradients: Sequence[Gradient | None] | None = None,
+    *,
+    exact: bool = False,
+    name: str | None = None,
+    tuning: Any = None,
+) -> Tensor:
+    """Add an operation with one new output."""
+    op = Compute(kind, inputs)
+    op.kernel, op.gradients, op.exact, op.tuning = kernel, gradients, exact, tuning
+    return op.add_output(spec, name)
+
+
+def update(kind: str, kernel: Kernel, inputs: Sequence[Tensor]) -> Tensor:
+    """Add an operation whose result overwrites its first input."""
+    op = Compute(kind, inputs)
+    op.kernel = kernel
+    return op.add_updated_output()
+
+
+def view(
+    kind: str,
+    kernel: Kernel,
+    inputs: Sequence[Tensor],
+    spec: TensorSpec,
+    gradients: Sequence[Gradient | None] | None = None,
+) -> Tensor:
+    """Add an operation whose output shares the memory of its inputs."""
+    op = View(kind, inputs)
+    op.kernel, op.gradients = kernel, gradients
+    output = op.add_output(spec)
+    output._aliased = tuple(dict.fromkeys(owner for t in inputs for owner in t._owners))
+    return output

@@ -1,0 +1,102 @@
+"""Random operations. Each is a pure function of its seed tensor."""
+
+from __future__ import annotations
+
+import math
+import zlib
+from typing import Callable, Iterable
+
+import numpy as np
+import torch
+
+from .. import dtypes
+from .._engine.op import Gradient, compute
+from ..context import gcg
+from ..errors import refusal
+from ..tensor import Tensor, TensorSpec, static_shape
+from ._rules import broadcast_shapes, check_floats, check_operands
+
+_LEVELS = 2**16
+
+
+def _source(seed: Tensor) -> Callable[[torch.Tensor], np.random.Generator]:
+    """Return what turns the seed's value into a generator, for an op in the current graph."""
+    _check_seed(seed)
+    # On an IPU the numbers also depend on the tile layout, which another graph need not share.
+    layout = zlib.crc32(gcg().name.encode())
+    return lambda value: np.random.default_rng([*value.tolist(), layout])
+
+
+def _check_seed(seed: Tensor) -> None:
+    check_operands(seed)
+    if seed.shape != (2,) or seed.dtype is not dtypes.uint32:
+        raise refusal(f"A seed is a uint32 tensor of the shape (2,), not {seed}.", ValueError)
+
+
+def split_random_seed(seed: Tensor, n: int = 2) -> tuple[Tensor, ...]:
+    def derive(branch: int) -> Tensor:
+        def kernel(value: torch.Tensor) -> torch.Tensor:
+            words = np.random.SeedSequence([*value.tolist(), branch]).generate_state(2)
+            return torch.tensor(words.tolist())
+
+        return compute("split_random_seed", kernel, [seed], seed.spec, [None], exact=True)
+
+    _check_seed(seed)
+    return tuple(derive(branch) for branch in range(n))
+
+
+def _dropout(kind: str, t: Tensor, seed: Tensor, shape: tuple[int, ...], p: float) -> Tensor:
+    check_floats(kind, t)
+    if not 0 <= p < 1:
+        raise refusal(f"A dropout probability is at least 0 and below 1, not {p}.")
+    if broadcast_shapes(kind, [shape, t.shape]) != t.shape:
+        raise refusal(f"A mask of the shape {shape} does not fit {t}.")
+    source, count = _source(seed), math.prod(shape)
+
+    def drop(x: torch.Tensor, seed_value: torch.Tensor) -> torch.Tensor:
+        draws = source(seed_value).bit_generator.random_raw(count // 4 + 1).view(np.uint16)
+        mask = (draws[:count] >= min(round(p * _LEVELS), _LEVELS - 1)) * np.float32(1 / (1 - p))
+        return x * torch.from_numpy(mask).view(shape)
+
+    return compute(kind, drop, [t, seed], t.spec, [Gradient(drop, (seed,)), None])
+
+
+def dropout(t: Tensor, seed_tensor: Tensor, p: float) -> Tensor:
+    check_operands(t)
+    return _dropout("dropout", t, seed_tensor, t.shape, p)
+
+
+def shaped_dropout(t: Tensor, seed_tensor: Tensor, shape: Iterable[int], ratio: float) -> Tensor:
+    return _dropout("shaped_dropout", t, seed_tensor, static_shape(shape), ratio)
+
+
+def _sample(method: str, seed: Tensor, spec: TensorSpec, *parameters: float) -> Tensor:
+    if not spec.dtype.is_floating_point:
+        raise refusal(f"Random values are floating-point, not {spec.dtype}.")
+    source = _source(seed)
+
+    def draw(seed_value: torch.Tensor) -> torch.Tensor:
+        values = getattr(source(seed_value), method)(*parameters, spec.shape)
+        return torch.as_tensor(values, dtype=torch.float32)
+
+    return compute(f"random_{method}", draw, [seed], spec, [None])
+
+
+def random_uniform(
+    seed_tensor: Tensor,
+    shape: Iterable[int],
+    low: float = 0.0,
+    high: float = 1.0,
+    dtype: dtypes.dtype = dtypes.float32,
+) -> Tensor:
+    return _sample("uniform", seed_tensor, TensorSpec(tuple(shape), dtype), low, high)
+
+
+def random_normal(
+    seed_tensor: Tensor,
+    shape: Iterable[int],
+    mean: float = 0.0,
+    std: float = 1.0,
+    dtype: dtypes.dtype = dtypes.float32,
+) -> Tensor:
+    return _sample("normal", seed_tensor, TensorSpec(tuple(shape), dtype), mean, std)
