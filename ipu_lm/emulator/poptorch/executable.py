@@ -67,9 +67,7 @@ class Executable:
         training = self._options.Training
         mean = training.accumulation_and_replication_reduction_type is ReductionType.Mean
         strategy = training.meanAccumulationAndReplicationReductionStrategy
-        self._running_mean = mean and (
-            strategy is MeanReductionStrategy.Running or spec.algorithm.accum_type == torch.float16
-        )
+        self._running_mean = mean and strategy is MeanReductionStrategy.Running
         divisor = self._accumulation * self._replicas if mean and not self._running_mean else 1
         return Updater(spec, self._variables, self._trained, loss_dtype, divisor, self._round)
 

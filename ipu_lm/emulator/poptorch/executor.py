@@ -13,7 +13,7 @@ from ipu_lm.emulator.machine import Attachment
 from . import hardware, lazy_weights, optim
 from .arguments import Call, bind, first_micro_batch, matching_tensors, replace_tensors, tensors_in
 from .capture import capture, host_variables
-from .enums import ConnectionType, OutputMode
+from .enums import ConnectionType, MeanReductionStrategy, OutputMode
 from .errors import located, logger, missing_name, refusal, require
 from .executable import Executable
 from .hyperparameters import OptimizerSpec, read_optimizer
@@ -246,6 +246,8 @@ class PoplarExecutor:
         if not self._training:
             raise refusal("An inference model has no optimiser.")
         spec = read_optimizer(optimizer)
+        if spec.algorithm.accum_type == torch.float16:
+            self._use_running_mean()
         if self._executable and self._executable.updater:
             self._executable.updater.spec.check_replacement(spec)
         if self.isCompiled() and optimizer is not self._optimizer:
@@ -260,6 +262,18 @@ class PoplarExecutor:
         if self._attachment:
             self._send_hyperparameters()
             self._write_optimizer_state()
+
+    def _use_running_mean(self) -> None:
+        """PopTorch chooses this for float16 accumulators, where a sum could overflow."""
+        running, training = MeanReductionStrategy.Running, self._options.Training
+        if (
+            self.isCompiled()
+            and training.meanAccumulationAndReplicationReductionStrategy != running
+        ):
+            raise ValueError(located("A float16 accum_type must be chosen before compiling."))
+        self._options._freeze(False)
+        training.setMeanAccumulationAndReplicationReductionStrategy(running)
+        self._options._freeze()
 
     def _send_hyperparameters(self) -> None:
         updater = self._compiled.updater

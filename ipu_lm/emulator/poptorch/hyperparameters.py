@@ -61,6 +61,7 @@ class OptimizerSpec:
 _ADAM = ("lr", "betas", "eps", "weight_decay")
 _GROUP_KEYS = {
     "SGD": ("lr", "momentum", "dampening", "weight_decay", "nesterov"),
+    "RMSprop": ("lr", "alpha", "eps", "weight_decay", "momentum", "centered"),
     "Adam": _ADAM,
     "AdamW": _ADAM,
     "LAMB": (*_ADAM, "max_weight_norm"),
@@ -72,16 +73,19 @@ def read_optimizer(optimizer: Any) -> OptimizerSpec:
         return getattr(optimizer, name, optim.IPU_DEFAULTS[name])
 
     name = _algorithm_name(optimizer)
-    if setting("use_combined_accum"):
-        raise not_emulated("SGD with use_combined_accum")
+    for variant in ("use_combined_accum", "use_tf_variant"):
+        if setting(variant):
+            raise not_emulated(f"{name} with {variant}")
+    if len({group.get("centered") for group in optimizer.param_groups}) > 1:
+        raise AssertionError(located("RMSprop must be centered in every group, or in none."))
     if math.isnan(setting("max_grad_norm")):
         raise refusal("max_grad_norm cannot be NaN.")
     moments = ["velocity"] if name == "SGD" else ["first_order_momentum", "second_order_momentum"]
     algorithm = Algorithm(
         name,
         # PopTorch 3.4 takes bias_correction=False for AdamW, and then corrects all the same.
-        bias_correction=name != "LAMB" or setting("bias_correction"),
-        max_grad_norm=math.inf if name == "LAMB" else setting("max_grad_norm"),
+        bias_correction=setting("bias_correction") if name == "LAMB" else "Adam" in name,
+        max_grad_norm=math.inf if name in ("LAMB", "RMSprop") else setting("max_grad_norm"),
         accum_type=setting("accum_type"),
         moment_types=tuple(setting(f"{moment}_accum_type") for moment in moments),
     )
@@ -94,11 +98,10 @@ def read_optimizer(optimizer: Any) -> OptimizerSpec:
 
 def _algorithm_name(optimizer: Any) -> str:
     # AdamW comes first because a current torch derives it from Adam.
-    for kind in (torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD, optim.LAMB):
+    kinds = (torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD, torch.optim.RMSprop, optim.LAMB)
+    for kind in kinds:
         if isinstance(optimizer, kind):
             return kind.__name__
-    if isinstance(optimizer, torch.optim.RMSprop):
-        raise not_emulated("RMSprop")
     raise AssertionError(
         located(f"An IPU runs SGD, Adam, AdamW, RMSprop or LAMB, not {type(optimizer).__name__}.")
     )
@@ -114,6 +117,7 @@ def _read_group(values: dict[str, Any], algorithm: str, optimizer: Any) -> Group
     for key in (*_GROUP_KEYS[algorithm], "loss_scaling"):
         value = values.get(key)
         constant = marks.isConstant(key) if marks else _torch_constant(key, value, algorithm)
+        constant = constant or key == "centered"
         if key == "betas":
             require(isinstance(value, tuple) and len(value) == 2, "betas must be a tuple of two.")
         parts = dict(zip(("beta1", "beta2"), values[key])) if key == "betas" else {key: value}
@@ -125,7 +129,7 @@ def _read_group(values: dict[str, Any], algorithm: str, optimizer: Any) -> Group
 
 def _torch_constant(key: str, value: Any, algorithm: str) -> bool:
     """For a torch optimiser, PopTorch takes a value left at its default to be constant."""
-    if key in ("betas", "nesterov"):
+    if key in ("alpha", "betas", "nesterov"):
         return True
     defaults = {"momentum": 0, "dampening": 0, "eps": 1e-8, "loss_scaling": 1}
     defaults["weight_decay"] = 1e-2 if algorithm == "AdamW" else 0

@@ -68,8 +68,8 @@ def is_primitive(op: Any, constant: bool) -> bool:
     known = name in SUPPORTED or name in _REDUCIBLE or (name == "triu" and constant)
     if known and name not in _CONVERSIONS and op._schema.name.startswith("aten::"):
         return True
-    composite = torch._C.DispatchKey.CompositeImplicitAutograd
-    if name in _UNRELIABLE or not op.has_kernel_for_dispatch_key(composite):
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    if name in _UNRELIABLE or not torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key):
         advice = _UNRELIABLE.get(name, "")
         raise refusal(
             f"Unsupported op: PopTorch cannot compile {op._schema.name}. {advice}".strip()

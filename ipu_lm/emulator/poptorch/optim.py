@@ -22,6 +22,7 @@ IPU_DEFAULTS: dict[str, Any] = {
     "max_grad_norm": float("inf"),
     "bias_correction": True,
     "use_combined_accum": False,
+    "use_tf_variant": False,
 }
 
 
@@ -30,7 +31,7 @@ class VariableAttributes:
 
     def __init__(self, variable_attributes: list[str], allowed_attributes: list[str]) -> None:
         self._variable = set(variable_attributes)
-        self._allowed = allowed_attributes
+        self._allowed_attributes = allowed_attributes
 
     def isConstant(self, attr: str) -> bool:
         return attr not in self._variable
@@ -42,7 +43,9 @@ class VariableAttributes:
         self._variable.add(self._known(attr))
 
     def _known(self, attr: str) -> str:
-        require(attr in self._allowed, f"Unknown attribute {attr}: choose from {self._allowed}.")
+        require(
+            attr in self._allowed_attributes, f"{attr} is not one of {self._allowed_attributes}."
+        )
         return attr
 
 
@@ -171,6 +174,28 @@ class AdamW(Optimizer, torch.optim.AdamW):  # type: ignore[misc]
         max_grad_norm: float | None = None,
     ) -> None:
         self._construct(torch.optim.AdamW.__init__, locals())
+
+
+class RMSprop(Optimizer, torch.optim.RMSprop):  # type: ignore[misc]
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float | None = None,
+        alpha: float | None = None,
+        eps: float | None = None,
+        weight_decay: float | None = None,
+        momentum: float | None = None,
+        centered: bool | None = None,
+        foreach: bool | None = None,
+        maximize: bool | None = None,
+        differentiable: bool | None = None,
+        loss_scaling: float | None = None,
+        accum_type: torch.dtype | None = None,
+        first_order_momentum_accum_type: torch.dtype | None = None,
+        second_order_momentum_accum_type: torch.dtype | None = None,
+        use_tf_variant: bool | None = None,
+    ) -> None:
+        self._construct(torch.optim.RMSprop.__init__, locals())
 
 
 class LAMB(Optimizer, torch.optim.Optimizer):  # type: ignore[misc]

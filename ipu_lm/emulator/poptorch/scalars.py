@@ -16,15 +16,27 @@ def derive_scalars(algorithm: str, group: Group, divisor: int) -> Group:
         return Hyperparameter(value, all(group[source].constant for source in sources))
 
     rate, decay, scale = (group[key].value for key in ("lr", "weight_decay", "loss_scaling"))
+    unscale = derived(1 / (scale * divisor), "loss_scaling")
+    shared = {
+        "learningRate": group["lr"],
+        "weightDecay": group["weight_decay"],
+        "lossScaling": group["loss_scaling"],
+    }
+    if algorithm == "RMSprop":
+        return {
+            **shared,
+            "adaptiveAlpha": group["alpha"],
+            "adaptiveEps": group["eps"],
+            "adaptiveMomentum": group["momentum"],
+            "adaptiveGradientScaling": unscale,
+        }
     if algorithm != "SGD":
         return {
-            "learningRate": group["lr"],
-            "weightDecay": group["weight_decay"],
+            **shared,
             "adamBeta1": group["beta1"],
             "adamBeta2": group["beta2"],
             "adamEps": group["eps"],
-            "lossScaling": group["loss_scaling"],
-            "adamGradientScaling": derived(1 / (scale * divisor), "loss_scaling"),
+            "adamGradientScaling": unscale,
             **({"maxWeightNorm": group["max_weight_norm"]} if algorithm == "LAMB" else {}),
         }
     kept = 1 - group["dampening"].value

@@ -140,7 +140,8 @@ class Tracer(TorchDispatchMode):
             base = self._bindings[_storage_id(args[0])]
             for binding in bindings:
                 binding.base, binding.view, binding.base_writes = base, node, base.writes
-        handles = [binding.handle for binding in bindings]
+        # torch 2.0 copies a factory's result if anything else holds it, so hand out an alias.
+        handles = [binding.handle.detach() for binding in bindings]
         return handles[0] if isinstance(result, torch.Tensor) else type(result)(handles)
 
     def _node(self, name: str, kernel: Callable[..., Any], args: Any, kwargs: Any) -> Node:

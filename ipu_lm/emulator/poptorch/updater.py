@@ -76,13 +76,21 @@ class Updater:
     def _zero_state(self) -> Tensors:
         algorithm, state = self.spec.algorithm, {}
         for name in self._group_of:
-            if algorithm.name == "SGD" and not has_velocity(self._group(name)):
-                continue
-            for order, dtype in enumerate(algorithm.moment_types, 1):
+            for order, dtype in self._accumulators(self._group(name)).items():
                 state[f"Accl{order}___{name}"] = torch.zeros(self._weights[name].shape, dtype=dtype)
-            if algorithm.name != "SGD" and algorithm.bias_correction:
+            if algorithm.bias_correction:
                 state[f"Step___{name}"] = torch.zeros(())
         return state
+
+    def _accumulators(self, group: Group) -> dict[int, torch.dtype]:
+        name, dtypes = self.spec.algorithm.name, self.spec.algorithm.moment_types
+        wanted = [True, True]
+        if name == "SGD":
+            wanted = [has_velocity(group)]
+        elif name == "RMSprop":
+            wanted = [True, bool(group["centered"].value), has_velocity(group)]
+        orders = enumerate((*dtypes, torch.float32), 1)
+        return {order: dtype for (order, dtype), kept in zip(orders, wanted) if kept}
 
     def read_state(self) -> dict[str, Tensors]:
         dtypes = {self._loss_scale_key: self._loss_dtype}
@@ -115,10 +123,13 @@ class Updater:
         """Update from gradients that are summed over the step and still carry the loss scale."""
         if self.spec.algorithm.name == "SGD":
             self._apply_sgd(gradients)
-            return
-        prepared = {name: self._unscale(name, gradient) for name, gradient in gradients.items()}
-        for name, gradient in self._clip(prepared).items():
-            self._apply_adam(name, gradient)
+        elif self.spec.algorithm.name == "RMSprop":
+            for name, gradient in gradients.items():
+                self._apply_rmsprop(name, gradient)
+        else:
+            unscaled = {name: self._unscale(name, scaled) for name, scaled in gradients.items()}
+            for name, gradient in self._clip(unscaled).items():
+                self._apply_adam(name, gradient)
 
     def _clip(self, tensors: Tensors) -> Tensors:
         """Return the tensors in float32, with a global norm of at most max_grad_norm."""
@@ -136,6 +147,9 @@ class Updater:
     def _keep(self, key: str, value: torch.Tensor) -> torch.Tensor:
         self._state[key] = self._round(value, self._state[key].dtype)
         return self._state[key].float()
+
+    def _average(self, key: str, decay: float, sample: torch.Tensor) -> torch.Tensor:
+        return self._keep(key, decay * self._state[key].float() + (1 - decay) * sample)
 
     def _weight(self, name: str) -> torch.Tensor:
         return self._weights[name].float()
@@ -158,8 +172,8 @@ class Updater:
             self._state[f"Step___{name}"] += 1
         moments = []
         for order, sample in ((1, gradient), (2, gradient.square())):
-            key, beta = f"Accl{order}___{name}", self._scalar(f"adamBeta{order}", name)
-            moment = self._keep(key, beta * self._state[key].float() + (1 - beta) * sample)
+            beta = self._scalar(f"adamBeta{order}", name)
+            moment = self._average(f"Accl{order}___{name}", beta, sample)
             if algorithm.bias_correction:
                 moment = moment / (1 - beta ** float(self._state[f"Step___{name}"]))
             moments.append(moment)
@@ -170,6 +184,20 @@ class Updater:
         if algorithm.name == "LAMB":
             rate *= trust_ratio(weight, update, self._scalar("maxWeightNorm", name))
         self._set_weight(name, weight - rate * update)
+
+    def _apply_rmsprop(self, name: str, scaled: torch.Tensor) -> None:
+        group, weight = self._group(name), self._weight(name)
+        gradient = scaled.float() * self._scalar("adaptiveGradientScaling", name)
+        gradient += self._scalar("weightDecay", name) * weight
+        alpha = self._scalar("adaptiveAlpha", name)
+        variance = self._average(f"Accl1___{name}", alpha, gradient.square())
+        if group["centered"].value:
+            variance = variance - self._average(f"Accl2___{name}", alpha, gradient).square()
+        update = gradient / (variance.sqrt() + self._scalar("adaptiveEps", name))
+        if has_velocity(group):
+            key, momentum = f"Accl3___{name}", self._scalar("adaptiveMomentum", name)
+            update = self._keep(key, momentum * self._state[key] + update)
+        self._set_weight(name, weight - self._scalar("learningRate", name) * update)
 
     def _apply_sgd(self, gradients: Tensors) -> None:
         # PopART clips what the final step reads: for SGD that is still multiplied by the loss
