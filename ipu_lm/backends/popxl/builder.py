@@ -1,0 +1,124 @@
+"""An Ir under construction, and the few idioms that every part of a program is built from."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+from typing import Any, Callable, Collection, Dict, Iterator, Mapping
+
+import numpy as np
+
+from ipu_lm.backends.sdk import import_sdk
+from ipu_lm.program.target import Target
+
+# The SDK is imported at run time, so its classes cannot be named in annotations.
+DeviceTensor = Any
+Tensors = Dict[str, DeviceTensor]
+
+
+class Builder:
+    """`replication` is a number of replicas, or "popdist" to take it from `poprun`."""
+
+    def __init__(self, target: Target, replication: int | str = 1) -> None:
+        self.target = target
+        self.popxl = import_sdk("popxl", target.emulated)
+        self.ops = import_sdk("popxl.ops", target.emulated)
+        self.transforms = import_sdk("popxl.transforms", target.emulated)
+        self.ir = self.popxl.Ir(replication=replication)
+        self.replicas: int = self.ir.replication_factor
+        self.precision = getattr(self.popxl, target.precision)
+
+    def constant(self, value: Any, dtype: Any) -> DeviceTensor:
+        """A constant named after its data.
+
+        The executable cache hashes tensors' names and shapes but not their values, so under a
+        plain name a changed constant would bring back a stale program.
+        """
+        data = np.asarray(value, dtype.as_numpy())
+        digest = hashlib.sha256(data.tobytes()).hexdigest()[:12]
+        return self.popxl.constant(data, dtype, name=f"constant_{digest}")
+
+    def int32(self, value: Any) -> DeviceTensor:
+        return self.constant(value, self.popxl.int32)
+
+    def float32(self, value: Any) -> DeviceTensor:
+        return self.constant(value, self.popxl.float32)
+
+    def cast(self, tensor: DeviceTensor, dtype: Any) -> DeviceTensor:
+        return tensor if tensor.dtype == dtype else self.ops.cast(tensor, dtype)
+
+    def reshape(self, tensor: DeviceTensor, shape: Collection[int]) -> DeviceTensor:
+        return tensor if tensor.shape == tuple(shape) else self.ops.reshape(tensor, tuple(shape))
+
+    def narrow(self, tensor: DeviceTensor, axis: int, start: int, stop: int) -> DeviceTensor:
+        if (start, stop) == (0, tensor.shape[axis]):
+            return tensor
+        return self.ops.slice(tensor, start=start, stop=stop, axis=axis)
+
+    def concat(self, tensors: list[DeviceTensor], axis: int = 0) -> DeviceTensor:
+        return tensors[0] if len(tensors) == 1 else self.ops.concat(tensors, axis)
+
+    def sum_over_replicas(self, tensor: DeviceTensor) -> DeviceTensor:
+        return self.ops.collectives.replicated_all_reduce(tensor) if self.replicas > 1 else tensor
+
+    def join_replicas(self, shard: DeviceTensor) -> DeviceTensor:
+        """Every replica's flat tensor, end to end."""
+        return self.ops.collectives.replicated_all_gather(shard) if self.replicas > 1 else shard
+
+    @contextlib.contextmanager
+    def one_exchange(self) -> Iterator[None]:
+        """Merge independent transfers, which then share one synchronisation with the host."""
+        with self.transforms.merge_exchange(), self.popxl.in_sequence(False):
+            yield
+
+    def subgraph(
+        self,
+        name: str,
+        body: Callable[[Tensors], Collection[DeviceTensor]],
+        like: Mapping[str, DeviceTensor],
+        modified: Collection[str] = (),
+    ) -> Any:
+        """A graph with inputs shaped like `like`, whose operations run in the order written."""
+        graph = self.ir.create_empty_graph(name)
+        with graph, self.popxl.in_sequence():
+            inputs = {
+                key: self.popxl.graph_input(
+                    tensor.shape, tensor.dtype, identifier(key), by_ref=key in modified
+                )
+                for key, tensor in like.items()
+            }
+            for output in body(inputs):
+                self.popxl.graph_output(output)
+        return graph
+
+    def loop(
+        self,
+        name: str,
+        count: int,
+        body: Callable[[DeviceTensor, Tensors], Tensors | None],
+        shared: Mapping[str, DeviceTensor],
+        *,
+        carried: Mapping[str, DeviceTensor] | None = None,
+        modified: Collection[str] = (),
+    ) -> Tensors:
+        """Repeat `body(index, tensors)` on the device, building it once.
+
+        A graph cannot use its parent's tensors, so `body` gets its own for `shared` and `carried`.
+        It returns the next value of each carried one, and may change those in `modified` in place.
+        """
+        carried = carried or {}
+
+        def iteration(inputs: Tensors) -> list[DeviceTensor]:
+            index = inputs.pop("loop_index")
+            results = body(index, inputs) or {}
+            return [index + self.int32(1), *(results[key] for key in carried)]
+
+        inputs = {"loop_index": self.int32(0), **carried, **shared}
+        graph = self.subgraph(f"{name}_x{count}", iteration, inputs, modified)
+        _, *results = self.ops.repeat(graph, count, *inputs.values())
+        return dict(zip(carried, results))
+
+
+def identifier(name: str) -> str:
+    """A name without the separators that PopXL reads as scopes."""
+    return "".join(character if character.isalnum() else "_" for character in name)

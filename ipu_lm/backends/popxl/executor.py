@@ -1,0 +1,193 @@
+"""Compiles a phased Program with PopXL and runs it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from typing import Any, Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graphs import Graph
+from ipu_lm.backends.executor import Executor, Outputs, Step
+from ipu_lm.backends.popxl.builder import Builder
+from ipu_lm.backends.popxl.devices import instance_position
+from ipu_lm.backends.popxl.host import HostLayout
+from ipu_lm.backends.popxl.parameters import WEIGHTS
+from ipu_lm.backends.popxl.stages import SEED
+from ipu_lm.backends.popxl.step import CONTROLS, REPORTS, DeviceProgram
+from ipu_lm.backends.sdk import import_sdk
+from ipu_lm.backends.state import LazyTensors, State
+from ipu_lm.errors import UserError
+from ipu_lm.program.optimizer import MOMENTS
+from ipu_lm.program.program import Program
+from ipu_lm.program.target import Target
+
+
+class PopxlExecutor(Executor):
+    def __init__(self, graph: Graph, program: Program, target: Target, state: State) -> None:
+        _check_supported(program, target)
+        self._graph, self._program, self._target = graph, program, target
+        self._seed, self._step, self._updates = state.seed, state.step, state.updates
+        builder = _make_builder(program, target)
+        self._layout = HostLayout(program.batch, *instance_position(target.emulated))
+        self._device = DeviceProgram(builder, graph, program, state)
+        self._session = _compile(builder, program)
+        self._attachment = contextlib.ExitStack()
+
+    @property
+    def ir(self) -> Any:
+        """The compiled `popxl.Ir`."""
+        return self._session.ir
+
+    def attach(self) -> None:
+        try:
+            self._attachment.enter_context(self._session)
+        except RuntimeError as error:
+            raise UserError(f"cannot attach to the IPUs: {error}") from error
+
+    def detach(self) -> None:
+        # Always a clean exit, since only that brings the state back to the host.
+        self._attachment.close()
+
+    def run(self, steps: Sequence[Step]) -> list[Outputs]:
+        device, layout = self._device, self._layout
+        inputs = {
+            stream: layout.rows_in(stream, self._stream_data(name, steps))
+            for name, stream in device.traffic.inputs.items()
+        }
+        if self._program.training:
+            inputs[device.controls] = layout.per_step_in(device.controls, self._controls(steps))
+        arrays = self._session.run(inputs)
+
+        results: list[Outputs] = [{} for _ in steps]
+        for name, stream in device.traffic.outputs.items():
+            declared = self._graph.outputs[name]
+            dtype = torch.empty(0, dtype=declared.dtype).numpy().dtype
+            rows = layout.rows_out(arrays[stream], declared.shape)
+            for result, step, values in zip(results, steps, rows):
+                result[name] = values[: step.rows].astype(dtype)
+        if self._program.training:
+            for result, values in zip(results, layout.per_step_out(arrays[device.reports])):
+                report = dict(zip(REPORTS, values))
+                result["grad_norm"] = np.asarray(report["grad_norm"])
+                result["skipped"] = np.asarray(not report["applies"])
+                self._updates += int(report["applies"])
+            self._step += len(steps)
+        return results
+
+    def read_state(self) -> State:
+        self._fetch_variables()
+        store, session = self._device.store, self._session
+
+        def moment(key: str) -> Tensor:
+            kind, _, name = key.partition("/")
+            return store.read(session, kind, name)
+
+        return State(
+            weights=LazyTensors(store.names, lambda name: store.read(session, WEIGHTS, name)),
+            moments=LazyTensors((f"{m}/{name}" for m in MOMENTS for name in store.trained), moment),
+            seed=self._seed,
+            step=self._step,
+            updates=self._updates,
+        )
+
+    def write_weights(self, weights: Mapping[str, Tensor]) -> None:
+        # PopXL uploads the host's copy of every variable, which would roll the moments back.
+        self._fetch_variables()
+        self._device.store.write_weights(self._session, weights)
+
+    def close(self) -> None:
+        self.detach()
+        self.__dict__.pop("_session", None)
+        self.__dict__.pop("_device", None)
+
+    def _fetch_variables(self) -> None:
+        """At once and not on first use, because all `poprun` instances must take part."""
+        if self._program.training and self._session.is_attached:
+            self._session.weights_to_host()
+
+    def _stream_data(self, name: str, steps: Sequence[Step]) -> list[np.ndarray]:
+        batch = self._program.batch
+        if name != SEED:
+            return [step.padded(name, batch.rows) for step in steps]
+        # A seed for each micro-batch, from the run's seed and the step alone, so a resumed run
+        # draws what the first would have.
+        words = 2 * batch.micro_batches * batch.replicas
+        return [
+            np.random.SeedSequence([self._seed % 2**64, self._step + index]).generate_state(words)
+            for index in range(len(steps))
+        ]
+
+    def _controls(self, steps: Sequence[Step]) -> list[list[float]]:
+        """A row for every device iteration. Spare ones run on filler and are not applied."""
+        program = self._program
+        scale = program.backward_scale(self._target.precision, program.loss_scaling)
+        rows = []
+        for index in range(program.batch.device_iterations):
+            active = index < len(steps)
+            controls = {
+                "learning_rate": steps[index].learning_rate if active else 0.0,
+                "backward_scale": scale,
+                "active": float(active),
+                "earlier_updates": float(self._updates),
+            }
+            rows.append([controls[name] for name in CONTROLS])
+        return rows
+
+
+def _check_supported(program: Program, target: Target) -> None:
+    if program.schedule != "phased":
+        raise UserError(
+            "the popxl back end runs phased programs; pipelines need --backend poptorch"
+        )
+    if target.precision not in ("float16", "float32"):
+        raise UserError(f"an IPU has no {target.precision}: use float16, or --backend cpu or cuda")
+    if program.training and program.dynamic_scaling:
+        raise UserError(
+            "the popxl back end has no dynamic loss scaling: set --loss_scaling, or use "
+            "--backend cpu or cuda"
+        )
+    if program.batch.replicas > target.devices:
+        raise UserError(
+            f"{program.batch.replicas} replicas need as many IPUs, and there are "
+            f"{target.devices}: lower --data_parallel"
+        )
+
+
+def _make_builder(program: Program, target: Target) -> Builder:
+    replicas = program.batch.replicas
+    under_poprun = import_sdk("popdist", target.emulated).isPopdistEnvSet()
+    builder = Builder(target, "popdist" if under_poprun else replicas)
+    if builder.replicas != replicas:
+        raise UserError(
+            f"poprun started {builder.replicas} replicas, but the program has {replicas}: "
+            "give --data_parallel the same number, or auto"
+        )
+
+    # PopXL has no public way to set these; its own examples reach them like this.
+    options = builder.ir._pb_ir.getSessionOptions()
+    options.numIOTiles = target.ipu.io_tiles
+    options.enableStableNorm = True
+    if program.training and target.precision == "float16":
+        options.enableStochasticRounding = target.ipu.stochastic_rounding
+        # By default an IPU saturates float16, which would hide an overflow from the gradient norm.
+        options.engineOptions = {**options.engineOptions, "debug.nanOverflowMode": "true"}
+    options.enableEngineCaching = target.ipu.cache_dir is not None
+    if target.ipu.cache_dir is not None:
+        options.cachePath = os.path.expanduser(target.ipu.cache_dir)
+    return builder
+
+
+def _compile(builder: Builder, program: Program) -> Any:
+    try:
+        return builder.popxl.Session(builder.ir, "ipu_hw", weights_to_host_on_exit=program.training)
+    except RuntimeError as error:
+        if "acquire" not in str(error):
+            raise
+        raise UserError(
+            f"found no device of {builder.replicas} IPU(s) to compile for. Check `gc-monitor`; on "
+            "a host without IPUs, name the system in POPXL_OFFLINE_DEVICE"
+        ) from error

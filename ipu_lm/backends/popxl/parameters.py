@@ -1,0 +1,145 @@
+"""Weights, gradients and moments in Streaming Memory, sharded across the replicas.
+
+A tensor is flattened and cut into slices, and each slice into a shard for every replica. The shards
+are ordinary variables that differ by replica. PopXL's own sharded tensors reorder their elements
+and allow only a few operations, of which `where`, needed to skip an update, is not one.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Iterator, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graphs import Graph
+from ipu_lm.backends.popxl.builder import Builder, DeviceTensor, Tensors, identifier
+from ipu_lm.backends.state import State
+from ipu_lm.program.optimizer import MOMENTS
+
+WEIGHTS, GRADIENTS = "weights", "gradients"
+
+# Elements that a replica updates at once. AdamW holds about ten float32 tensors of this size.
+LARGEST_SHARD = 2**21
+
+
+class Shelf:
+    """Remote buffers for all parameters of one shape, so that an offset alone tells them apart.
+
+    A parameter's slices lie in consecutive entries, at the same offset in each buffer.
+    """
+
+    def __init__(self, builder: Builder, shape: tuple[int, ...], count: int, trained: bool) -> None:
+        self._builder, self.shape, self.trained = builder, shape, trained
+        self.size = math.prod(shape)
+        self.slices = math.ceil(self.size / (builder.replicas * LARGEST_SHARD))
+        self.shard = math.ceil(self.size / (builder.replicas * self.slices))
+        dtypes = {WEIGHTS: builder.precision}
+        if trained:
+            dtypes.update(dict.fromkeys((GRADIENTS, *MOMENTS), builder.popxl.float32))
+        self.buffers = {
+            kind: builder.popxl.remote_buffer((self.shard,), dtype, count * self.slices)
+            for kind, dtype in dtypes.items()
+        }
+
+    def entries(self, offset: DeviceTensor) -> list[DeviceTensor]:
+        return [offset, *(offset + self._builder.int32(index) for index in range(1, self.slices))]
+
+    def assemble(self, shards: list[DeviceTensor]) -> DeviceTensor:
+        """The whole tensor, from this replica's shard of each slice."""
+        builder = self._builder
+        flat = builder.concat([builder.join_replicas(shard) for shard in shards])
+        return builder.reshape(builder.narrow(flat, 0, 0, self.size), self.shape)
+
+    def scatter_sum(self, tensor: DeviceTensor) -> Iterator[DeviceTensor]:
+        """This replica's shard of each slice of a tensor's sum over the replicas."""
+        builder, ops = self._builder, self._builder.ops
+        flat, length = builder.reshape(tensor, (self.size,)), self.shard * builder.replicas
+        for start in range(0, self.slices * length, length):
+            stop = min(start + length, self.size)
+            piece = builder.narrow(flat, 0, start, stop)
+            if stop - start < length:
+                piece = ops.concat([piece, ops.init((length - stop + start,), piece.dtype)])
+            yield (
+                ops.collectives.replicated_reduce_scatter(piece) if builder.replicas > 1 else piece
+            )
+
+    def to_host_slices(self, kind: str, tensor: Tensor | None) -> np.ndarray:
+        """The data of a tensor's variables, or zeros for None. A lone replica has no axis."""
+        replicas = self._builder.replicas
+        shape = (self.slices, replicas, self.shard) if replicas > 1 else (self.slices, self.shard)
+        data = np.zeros(shape, self.buffers[kind].tensor_dtype.as_numpy())
+        if tensor is not None:
+            if tuple(tensor.shape) != self.shape:
+                raise ValueError(
+                    f"expected {kind} of shape {self.shape}, got {tuple(tensor.shape)}"
+                )
+            torch.from_numpy(data).view(-1)[: self.size] = tensor.detach().reshape(-1)
+        return data
+
+
+class ParameterStore:
+    """Every parameter's place on a shelf, and the variables through which the host reaches it."""
+
+    def __init__(self, builder: Builder, graph: Graph, training: bool, state: State) -> None:
+        self._builder = builder
+        alike: dict[tuple[tuple[int, ...], bool], list[str]] = {}
+        for name, tensor in graph.named_parameters():
+            key = (tuple(tensor.shape), training and tensor.requires_grad)
+            alike.setdefault(key, []).append(name)
+        self.shelves: dict[str, Shelf] = {}
+        self.offsets: dict[str, int] = {}
+        for (shape, trained), names in alike.items():
+            shelf = Shelf(builder, shape, len(names), trained)
+            for position, name in enumerate(names):
+                self.shelves[name], self.offsets[name] = shelf, position * shelf.slices
+
+        self.names = [name for name, _ in graph.named_parameters()]
+        self.trained = [name for name in self.names if self.shelves[name].trained]
+        self._variables: dict[tuple[str, str], list[Any]] = {}
+        for name in self.names:
+            self._add_variables(WEIGHTS, name, state.weights[name])
+        for moment in MOMENTS:
+            for name in self.trained:
+                tensor = state.moments[f"{moment}/{name}"] if state.moments else None
+                self._add_variables(moment, name, tensor)
+
+    def load_weights(self, offsets: Mapping[str, DeviceTensor]) -> Tensors:
+        """Whole weights, for the parameters on the same shelves as those named."""
+        builder, shelves = self._builder, self.shelves
+        entries = {name: shelves[name].entries(offset) for name, offset in offsets.items()}
+        if not entries:
+            return {}
+        with builder.one_exchange():
+            shards = {
+                name: [builder.ops.remote_load(shelves[name].buffers[WEIGHTS], at) for at in places]
+                for name, places in entries.items()
+            }
+        return {name: shelves[name].assemble(shards[name]) for name in offsets}
+
+    def read(self, session: Any, kind: str, name: str) -> Tensor:
+        variables, shelf = self._variables[kind, name], self.shelves[name]
+        flat = np.concatenate([session.get_tensor_data(each).reshape(-1) for each in variables])
+        return torch.from_numpy(flat[: shelf.size]).reshape(shelf.shape).float()
+
+    def write_weights(self, session: Any, weights: Mapping[str, Tensor]) -> None:
+        data: dict[Any, np.ndarray] = {}
+        for name in self.names:
+            slices = self.shelves[name].to_host_slices(WEIGHTS, weights[name])
+            data.update(zip(self._variables[WEIGHTS, name], slices))
+        session.write_variables_data(data)
+
+    def _add_variables(self, kind: str, name: str, tensor: Tensor | None) -> None:
+        builder, shelf = self._builder, self.shelves[name]
+        self._variables[kind, name] = [
+            builder.popxl.remote_variable(
+                data,
+                shelf.buffers[kind],
+                self.offsets[name] + index,
+                name=identifier(f"{kind}_{name}_{index}"),
+                replica_grouping=builder.ir.replica_grouping(group_size=1),
+            )
+            for index, data in enumerate(shelf.to_host_slices(kind, tensor))
+        ]

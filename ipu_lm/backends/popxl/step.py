@@ -1,0 +1,109 @@
+"""A whole Program as one Ir: a loop over steps, and in it a loop over each run of like phases."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any, Iterator, Sequence
+
+from graphs import Graph
+from ipu_lm.backends.popxl.adamw import AdamW, BlockUpdate
+from ipu_lm.backends.popxl.builder import Builder, DeviceTensor, Tensors, identifier
+from ipu_lm.backends.popxl.parameters import ParameterStore
+from ipu_lm.backends.popxl.phases import Phase
+from ipu_lm.backends.popxl.stages import SEED, lower_stages, stream_specs, stream_type
+from ipu_lm.backends.popxl.traffic import Traffic
+from ipu_lm.backends.popxl.visits import Visit, visits
+from ipu_lm.backends.state import State
+from ipu_lm.program.instructions import Clip
+from ipu_lm.program.program import Program
+
+# What the host tells each training step, and hears back. None of it is compiled in.
+CONTROLS = ("learning_rate", "backward_scale", "active", "earlier_updates")
+REPORTS = ("grad_norm", "applies")
+
+
+class DeviceProgram:
+    """Builds the Ir. The host then needs `store`, `traffic` and, to train, the two streams."""
+
+    controls: Any
+    reports: Any
+
+    def __init__(self, builder: Builder, graph: Graph, program: Program, state: State) -> None:
+        self._builder, self._program = builder, program
+        self._stages = lower_stages(builder, graph, program)
+        popxl, batch = builder.popxl, program.batch
+        builder.ir.num_host_transfers = batch.device_iterations * batch.micro_batches
+        with builder.ir.main_graph, popxl.in_sequence():
+            self.store = ParameterStore(builder, graph, program.training, state)
+            self.traffic = Traffic(builder, batch.micro_batches)
+            for name, spec in stream_specs(graph, program).items():
+                if any(name in stage.graph.streams for stage in self._stages):
+                    self.traffic.add_input(name, spec.shape, stream_type(builder, spec))
+            if any(SEED in stage.graph.inputs for stage in self._stages):
+                self.traffic.add_input(SEED, (2,), popxl.uint32)
+            carried = {}
+            if program.optimizer:
+                self._adamw = AdamW(builder, program.optimizer)
+                self.controls = popxl.h2d_stream((len(CONTROLS),), popxl.float32, "controls")
+                self.reports = popxl.d2h_stream((len(REPORTS),), popxl.float32, "reports")
+                carried["updates"] = builder.float32(0)
+            builder.loop("steps", batch.device_iterations, self._step, {}, carried=carried)
+
+    def _step(self, _: DeviceTensor, tensors: Tensors) -> Tensors:
+        builder, ops = self._builder, self._builder.ops
+        self.traffic.fetch_inputs()
+        if self._program.training:
+            tensors.update(self._unpack(CONTROLS, ops.host_load(self.controls)))
+            tensors["squared_norm"] = ops.init((), builder.popxl.float32, init_type="zero")
+        for run in self._runs():
+            if run is None:
+                tensors.update(self._adamw.clip(tensors))
+                reports = [builder.cast(tensors[name], builder.popxl.float32) for name in REPORTS]
+                ops.host_store(self.reports, ops.concat([each.reshape((1,)) for each in reports]))
+            else:
+                tensors.update(self._loop_over(run, tensors))
+        return tensors
+
+    def _runs(self) -> Iterator[list[Phase | BlockUpdate] | None]:
+        """Consecutive visits that one graph can serve, and None for the Clip."""
+        parts = (
+            None if isinstance(visit, Clip) else self._part(visit)
+            for visit in visits(self._program)
+            if isinstance(visit, Clip) or self._is_needed(visit)
+        )
+        for signature, run in itertools.groupby(parts, lambda part: part and part.signature()):
+            yield None if signature is None else [part for part in run if part]
+
+    def _is_needed(self, visit: Visit) -> bool:
+        """Frozen blocks need no update, and no gradient unless an earlier block learns."""
+        blocks = self._program.blocks
+        if visit.update:
+            return bool(blocks[visit.block].updates)
+        return visit.forward or any(block.updates for block in blocks[: visit.block + 1])
+
+    def _part(self, visit: Visit) -> Phase | BlockUpdate:
+        if visit.update:
+            return BlockUpdate(self._adamw, self.store, self._program.blocks[visit.block])
+        return Phase(self._builder, self._program, self._stages, self.store, self.traffic, visit)
+
+    def _loop_over(self, run: Sequence[Phase | BlockUpdate], tensors: Tensors) -> Tensors:
+        """The first part's graph, repeated with each part's row of a constant table."""
+        builder, first = self._builder, run[0]
+        table = [list(part.numbers().values()) for part in run]
+
+        def visit(index: DeviceTensor, inputs: Tensors) -> Tensors:
+            if table[0]:
+                row = builder.ops.gather(builder.int32(table), index)
+                inputs.update(self._unpack(list(first.numbers()), row))
+            return first.build(inputs)
+
+        shared = {name: tensors[name] for name in first.controls}
+        carried = {name: tensors[name] for name in first.carried}
+        return builder.loop(identifier(first.name), len(run), visit, shared, carried=carried)
+
+    def _unpack(self, names: Sequence[str], vector: DeviceTensor) -> Tensors:
+        builder = self._builder
+        return {
+            name: builder.reshape(builder.narrow(vector, 0, index, index + 1), ())
+            for index, name in enumerate(names)
+        }
