@@ -85,14 +85,15 @@ def take_turns(contenders: Mapping[str, Contender], rounds: int) -> dict[str, tu
             elapsed, peaks[name] = pipe.recv()
             seconds[name].append(elapsed)
             print(f"{f'round {step}' if step else 'warm-up'}: {name} {elapsed:.2f} s", flush=True)
+    for pipe in pipes.values():
+        pipe.send(None)
     return {name: (statistics.median(seconds[name][1:]), peaks[name]) for name in contenders}
 
 
 def _serve(contender: Contender, pipe: Any) -> None:
     run_step = contender()
     pipe.send(None)
-    while True:
-        step = pipe.recv()
+    for step in iter(pipe.recv, None):
         began = time.perf_counter()
         run_step(step)
         pipe.send((time.perf_counter() - began, peak_memory()))

@@ -33,10 +33,14 @@ class TaskCommand:
         settings = resolve_settings(self.name, self.settings_class, config, flags)
 
         from ipu_lm.training.run import run_task
+        from ipu_lm.training.stopping import Stopped
 
         module = importlib.import_module(f"ipu_lm.tasks.{self.name}.task")
         make_task = getattr(module, self.task_class)
-        run_task(lambda: make_task(settings), settings, self.name, Path(config).stem.lower())
+        try:
+            run_task(lambda: make_task(settings), settings, self.name, Path(config).stem.lower())
+        except Stopped as stopped:
+            return stopped.exit_status
         return 0
 
 

@@ -55,6 +55,8 @@ def read_config(path: Path, options: Mapping[str, Option]) -> dict[str | None, d
     values: dict[str | None, dict[str, Any]] = {schedule: {} for schedule in (None, *SCHEDULES)}
     for keys, given in _leaves(tree or {}, (), options, path):
         option = options[keys[-1]]
+        if option.name == "on_save":
+            raise UserError(f"{path}: on_save runs a command, so it is only taken as a flag")
         schedule = next((key for key in keys[:-1] if key in SCHEDULES), None)
         value = option.parse(given, f"{path}: {'.'.join(keys)}")
         if values[schedule].setdefault(option.name, value) != value:

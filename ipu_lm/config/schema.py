@@ -116,7 +116,8 @@ def suggestion(name: str, known: Iterable[str], prefix: str = "") -> str:
     """The end of a message about an unknown name."""
     spelling = name.rpartition(".")[2].lower().replace("-", "_")
     names = list(known)
-    nearest = difflib.get_close_matches(spelling, names, n=1) or [n for n in names if spelling in n]
+    completions = sorted((name for name in names if name.startswith(spelling)), key=len)
+    nearest = completions or difflib.get_close_matches(spelling, names, n=1)
     return f"; did you mean {prefix}{nearest[0]}?" if nearest else ""
 
 

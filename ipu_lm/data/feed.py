@@ -22,8 +22,13 @@ class FedStep:
 
 
 class Feed(Protocol):
-    fingerprint: str  # changes when the examples do
-    epoch_steps: int
+    @property
+    def fingerprint(self) -> str:
+        """Changes when the examples do."""
+
+    @property
+    def epoch_steps(self) -> int:
+        """Asked for only when needed, since a streamed corpus must be read through to know."""
 
     def most_rows(self, steps: int) -> int:
         """How many rows the fullest of the first `steps` steps needs."""
@@ -44,8 +49,9 @@ class PackedFeed:
     batch_size: int
     seed: int
 
-    def __post_init__(self) -> None:
-        self.epoch_steps = -(-len(self.lengths) // self.batch_size)
+    @property
+    def epoch_steps(self) -> int:
+        return -(-len(self.lengths) // self.batch_size)
 
     def most_rows(self, steps: int) -> int:
         return max(len(rows) for rows in itertools.islice(self._packed_steps(0), steps))

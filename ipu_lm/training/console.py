@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import sys
-from typing import Any
+from typing import Any, Mapping
 
 from tqdm.auto import tqdm
 
@@ -56,6 +56,10 @@ def progress_bar(description: str, total: int, unit: str, initial: int = 0) -> t
         }
     hidden = not logger.isEnabledFor(logging.INFO)
     return tqdm(desc=description, total=total, initial=initial, unit=unit, disable=hidden, **style)
+
+
+def format_figures(figures: Mapping[str, float]) -> str:
+    return " ".join(f"{name}: {value:.6g}" for name, value in figures.items())
 
 
 def _is_interactive() -> bool:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Callable, Iterator, Sequence
+from typing import Callable, Generator, Iterator, Sequence
 
 from ipu_lm.backends.executor import Outputs
 from ipu_lm.backends.session import Session
@@ -19,6 +20,7 @@ class Update:
     learning_rate: float
     outputs: Outputs
     seconds: float
+    waiting_seconds: float  # of `seconds`, those spent waiting for data
 
     @property
     def loss(self) -> float:
@@ -35,22 +37,28 @@ class Update:
 
 def train(
     session: Session, feed: Iterator[FedStep], rate: Callable[[int], float], steps: range
-) -> Iterator[Sequence[Update]]:
+) -> Generator[Sequence[Update], None, None]:
     """Yield the updates of each call to the device; between calls the state may be saved.
 
     `steps` counts from 0, as does the argument of `rate`.
     """
     per_call = session.program.batch.device_iterations
-    for first in steps[::per_call]:
-        began = time.perf_counter()
-        numbers = range(first, min(first + per_call, steps.stop))
-        fed = list(itertools.islice(feed, len(numbers)))
-        rates = [rate(number) for number in numbers]
-        results = session.run_steps(
-            [{**step.streams, "learning_rate": value} for step, value in zip(fed, rates)]
-        )
-        seconds = (time.perf_counter() - began) / len(numbers)
-        yield [
-            Update(number + 1, step, value, outputs, seconds)
-            for number, step, value, outputs in zip(numbers, fed, rates, results)
-        ]
+    calls = (range(first, min(first + per_call, steps.stop)) for first in steps[::per_call])
+    # One thread prepares the next call's data while the device runs this one.
+    with ThreadPoolExecutor(1, "feed") as reader:
+        upcoming = reader.submit(list, itertools.islice(feed, min(per_call, len(steps))))
+        for numbers in calls:
+            began = time.perf_counter()
+            fed: list[FedStep] = upcoming.result()
+            waiting = (time.perf_counter() - began) / len(numbers)
+            remaining = steps.stop - numbers.stop
+            upcoming = reader.submit(list, itertools.islice(feed, min(per_call, remaining)))
+            rates = [rate(number) for number in numbers]
+            results = session.run_steps(
+                [{**step.streams, "learning_rate": value} for step, value in zip(fed, rates)]
+            )
+            seconds = (time.perf_counter() - began) / len(numbers)
+            yield [
+                Update(number + 1, step, value, outputs, seconds, waiting)
+                for number, step, value, outputs in zip(numbers, fed, rates, results)
+            ]

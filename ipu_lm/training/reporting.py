@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Mapping
 
-from ipu_lm.training.console import logger, progress_bar
+from ipu_lm.training.console import format_figures, logger, progress_bar
 from ipu_lm.training.loop import Update
 from ipu_lm.training.run_folder import RunFolder
 from ipu_lm.training.tracking import Tracker
 
+LOG = "log.jsonl"
 _UPDATES_BEFORE_FORECAST = 2
 _LONG_RUN_HOURS = 1.5
 _OPTIONAL_SCALARS = ("grad_norm", "loss_scale")
@@ -21,10 +22,11 @@ class Reporter:
         """`quicker` is the advice to give if the run turns out to be long."""
         self._folder, self._tracker, self._steps = folder, tracker, steps
         self._log_steps, self._quicker = log_steps, quicker
-        folder.rewind_log(steps.start)
+        folder.rewind_log(LOG, steps.start)
         self._bar = progress_bar("Training", steps.stop, "step", steps.start)
 
-    def report(self, update: Update) -> None:
+    def report(self, update: Update, figures: Mapping[str, float]) -> None:
+        """`figures` are the task's own."""
         speed = update.samples_per_second
         record: dict[str, Any] = {
             "step": update.step,
@@ -38,16 +40,19 @@ class Reporter:
             "samples_per_second": speed,
             "samples": update.fed.samples,
             "seconds": update.seconds,
+            "waiting_seconds": update.waiting_seconds,
             "skipped": update.skipped,
+            **figures,
         }
-        self._folder.append_log(record)
+        self._folder.append_log(LOG, record)
         self._tracker.log(
-            {"Loss": update.loss, "LR": update.learning_rate, "Throughput": speed}, update.step
+            {"Loss": update.loss, "LR": update.learning_rate, "Throughput": speed, **figures},
+            update.step,
         )
         if update.step % self._log_steps == 0 or update.step == self._steps.stop:
             logger.info(
                 f"Step: {update.step} Loss: {update.loss:5.3f} Duration: {update.seconds:6.4f} s "
-                f"throughput: {speed:6.1f} samples/sec "
+                f"throughput: {speed:6.1f} samples/sec {format_figures(figures)}"
             )
         if update.skipped:
             logger.warning(f"Update {update.step} was skipped: its gradient was not finite")

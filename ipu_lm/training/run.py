@@ -1,12 +1,13 @@
-"""One command: plan, train, save, export and evaluate a task."""
+"""One command: plan, train, export and evaluate a task."""
 
 from __future__ import annotations
 
 import dataclasses
 import json
-import time
-from contextlib import closing
-from typing import Any, Callable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Callable
 
 from ipu_lm.backends import processes
 from ipu_lm.backends.discovery import open_target
@@ -14,197 +15,178 @@ from ipu_lm.backends.session import Session
 from ipu_lm.backends.state import State
 from ipu_lm.data.feed import Feed
 from ipu_lm.errors import UserError
-from ipu_lm.program.plan import describe_plan
-from ipu_lm.program.planner import plan_program
 from ipu_lm.program.program import Program
 from ipu_lm.program.target import Target
-from ipu_lm.training import checkpoints
-from ipu_lm.training.console import logger, set_up_console
-from ipu_lm.training.identity import identity_of
-from ipu_lm.training.loop import Update, train
-from ipu_lm.training.rates import learning_rate
-from ipu_lm.training.reporting import Reporter
+from ipu_lm.training import checkpoints, save_hook
+from ipu_lm.training.console import format_figures, logger, set_up_console
+from ipu_lm.training.evaluator import Evaluator
+from ipu_lm.training.programs import Programs
 from ipu_lm.training.run_folder import RunFolder
 from ipu_lm.training.settings import RunSettings
-from ipu_lm.training.start import Start, find_start
-from ipu_lm.training.task import Evaluation, Task
+from ipu_lm.training.start import find_start
+from ipu_lm.training.stopping import Deadline
+from ipu_lm.training.task import Monitor, Scores, Task
 from ipu_lm.training.tracking import Tracker
+from ipu_lm.training.trainer import Trainer
+from ipu_lm.training.validation import Validator
 
-_SECONDS_BETWEEN_CHECKPOINTS = 30 * 60
-# Fixed, so that one compiled program evaluates any data.
-_EVALUATION_ROWS = 32
 _SMALLER_PRESETS = {"large": "base", "tiny": "demo"}
+
+
+@dataclass(frozen=True)
+class RunResult:
+    folder: Path
+    metrics: dict[str, float]  # empty if nothing was evaluated
 
 
 def run_task(
     make_task: Callable[[], Task], settings: RunSettings, task_name: str, preset: str
-) -> dict[str, float]:
-    """Do what the settings ask, and return the validation metrics, if any."""
+) -> RunResult:
+    """Do what the settings ask. `preset` only names the default folder."""
     actions = settings.actions
+    deadline = Deadline(actions.max_hours)
     set_up_console(settings.output.log_level, processes.process_index() == 0)
     if not (actions.do_train or actions.do_eval):
         raise UserError("--do_train and --do_eval are both False, which leaves nothing to do")
-    folder = RunFolder(settings, f"{task_name}-{preset}")
+    save_hook.parse_command(actions.on_save)
     with open_target(settings.execution, only_planning=actions.plan) as target:
         if actions.compile_only and not target.is_ipu:
             raise UserError(f"--compile_only is for popxl and poptorch, not {target.backend}")
         logger.info(f"Back end: {target}")
+        folder = RunFolder(settings, f"{task_name}-{preset}")
         target = dataclasses.replace(target, offload_dir=str(folder.path))
-        run = _Run(make_task(), settings, target, folder, preset)
+        programs = Programs(make_task(), settings, target)
         if actions.plan:
-            run.show_plan()
-            return {}
-        return run.execute()
+            if folder.is_writer:
+                folder.make()
+                programs.show_plan(folder.path / "timeline.png")
+            return RunResult(folder.path, {})
+        programs.check_placement()
+        with folder:
+            run = _Run(programs, folder)
+            if actions.compile_only:
+                run.compile()
+                return RunResult(folder.path, {})
+            quicker = f"--config {_SMALLER_PRESETS.get(preset, 'tiny')}, or fewer --steps"
+            return RunResult(folder.path, run.execute(deadline, quicker))
+
+
+@dataclass(frozen=True)
+class _Training:
+    feed: Feed
+    total_steps: int
+    program: Program
+    monitor: Monitor | None
 
 
 class _Run:
-    def __init__(
-        self, task: Task, settings: RunSettings, target: Target, folder: RunFolder, preset: str
-    ) -> None:
-        self._task, self._settings, self._target, self._folder = task, settings, target, folder
-        self._quicker = f"--config {_SMALLER_PRESETS.get(preset, 'tiny')}, or fewer --steps"
+    """Constructing it reads and checks everything, so that nothing is refused once it trains."""
+
+    def __init__(self, programs: Programs, folder: RunFolder) -> None:
+        self._task, self._settings, self._folder = programs.task, programs.settings, folder
+        self._target: Target = programs.target
+        actions = self._settings.actions
+        self._start = find_start(self._task, self._settings, folder)
+        self._evaluation = self._task.evaluation() if actions.do_eval else None
+        self._training = self._prepare_training(programs) if actions.do_train else None
+        monitor = self._training and self._training.monitor
+        scored = self._evaluation or (monitor.evaluation if monitor else None)
+        self._evaluator = None
+        if scored:
+            program = programs.inference(scored.outputs)
+            self._evaluator = Evaluator(self._task.graph, program, self._target)
         self._tracker = Tracker()
 
-    def show_plan(self) -> None:
-        rows = self._settings.execution.rows_per_step
-        if rows == "auto":
-            rows = self._settings.training.global_batch_size
-            logger.info("Planning for one example a row; with packing, --rows_per_step is lower")
-        program = self._training_program(rows, must_fit=False)
-        plan = describe_plan(self._task.graph, program, self._target)
-        if self._folder.is_writer:
-            print(plan)
-            self._folder.path.mkdir(parents=True, exist_ok=True)
-            plan.draw(self._folder.path / "timeline.png")
-            print(f"Timeline: {self._folder.path / 'timeline.png'}")
+    def compile(self) -> None:
+        for part in (self._training, self._evaluator):
+            if part:
+                self._session(part.program).close()
+        logger.info(f"Compiled; the executable cache is {self._target.ipu.cache_dir}")
 
-    def execute(self) -> dict[str, float]:
-        """Everything that can be refused is checked before the first update."""
-        actions, graph = self._settings.actions, self._task.graph
-        # An impossible placement is refused before the data is read.
-        self._training_program(1) if actions.do_train else self._inference_program(())
-        start = find_start(self._task, self._settings, self._folder)
-        feed = self._task.feed() if actions.do_train else None
-        evaluation = self._task.evaluation() if actions.do_eval else None
-        training = self._plan_training(feed, start) if feed else None
-        inference = self._inference_program(evaluation.outputs) if evaluation else None
-        if actions.compile_only:
-            for program in filter(None, (training, inference)):
-                Session(graph, program, self._target, start.state).close()
-            logger.info(f"Compiled into {self._target.ipu.cache_dir}")
-            return {}
+    def execute(self, deadline: Deadline, quicker: str) -> dict[str, float]:
+        folder = self._folder
+        folder.begin()
+        logger.info(f"Output folder: {folder.path}")
+        with ExitStack() as stack:
+            stack.enter_context(self._tracker)
+            if self._settings.output.wandb and folder.is_writer:
+                self._tracker.start(
+                    self._settings, folder.path, self._start.metadata.get("wandb_id")
+                )
+            if self._evaluator:
+                stack.enter_context(closing(self._evaluator))
+            state, scores = self._start.state, None
+            if self._training:
+                state, scores = self._train(self._training, deadline, quicker)
+            if self._task.uses_best and (best := checkpoints.latest_checkpoint(folder.best)):
+                logger.info(f"Taking the best weights, from step {best.state.step}")
+                state, scores = best.state, None
+            if self._training:
+                self._task.export(folder.path / "model", state.weights, folder.is_writer)
+                logger.info(f"Model saved in {folder.path / 'model'}")
+            if not (self._evaluation and self._evaluator):
+                return {}
+            scores = scores or self._evaluator.score(self._evaluation, state)
+            self._publish(scores)
+            return scores.metrics
 
-        self._folder.create()
-        logger.info(f"Output folder: {self._folder.path}")
-        if self._settings.output.wandb and self._folder.is_writer:
-            self._tracker.start(self._settings, self._folder.path, start.metadata.get("wandb_id"))
-        succeeded = False
-        try:
-            state = start.state
-            if feed and training:
-                state = self._train(feed, training, start)
-                model = self._folder.path / "model"
-                self._task.export(model, state.weights, self._folder.is_writer)
-                logger.info(f"Model saved in {model}")
-            metrics = (
-                self._evaluate(evaluation, inference, state) if evaluation and inference else {}
-            )
-            succeeded = True
-            return metrics
-        finally:
-            self._tracker.finish(succeeded)
+    def _session(self, program: Program) -> Session:
+        return Session(self._task.graph, program, self._target, self._start.state)
 
-    def _training_program(self, rows: int, must_fit: bool = True) -> Program:
-        return plan_program(
-            self._task.graph,
-            self._target,
-            self._settings.execution,
-            rows=rows,
-            optimizer=self._settings.optimizer,
-            must_fit=must_fit,
-        )
-
-    def _inference_program(self, outputs: Sequence[str]) -> Program:
-        execution = self._settings.execution
-        rows = _EVALUATION_ROWS if execution.rows_per_step == "auto" else execution.rows_per_step
-        return plan_program(self._task.graph, self._target, execution, rows=rows, outputs=outputs)
-
-    def _total_steps(self, feed: Feed) -> int:
-        return self._settings.training.steps or self._settings.training.epochs * feed.epoch_steps
-
-    def _plan_training(self, feed: Feed, start: Start) -> Program:
-        if start.metadata.get("data", feed.fingerprint) != feed.fingerprint:
+    def _prepare_training(self, programs: Programs) -> _Training:
+        feed, training = self._task.feed(), self._settings.training
+        if self._start.metadata.get("data", feed.fingerprint) != feed.fingerprint:
             raise UserError(
                 "The training data or its tokenizer has changed since the checkpoint; choose "
                 "another --output_dir, with --load to keep the weights"
             )
-        total, rows = self._total_steps(feed), self._settings.execution.rows_per_step
-        needed = feed.most_rows(total)
-        if rows != "auto" and rows < needed:
-            raise UserError(f"--rows_per_step is {rows}, but the fullest step needs {needed}")
-        program = self._training_program(needed if rows == "auto" else rows)
-        logger.info(
-            f"Batch: {self._settings.training.global_batch_size} examples in up to {needed} packed "
-            f"rows; room for {program.batch}; {total} updates, {feed.epoch_steps} an epoch"
+        total = training.steps or training.epochs * feed.epoch_steps
+        if self._start.state.step > total:
+            raise UserError(
+                f"The checkpoint is at step {self._start.state.step}, past this run's {total}; "
+                "raise --steps, which counts from the start of training"
+            )
+        return _Training(feed, total, programs.training(feed, total), self._task.monitor(feed))
+
+    def _train(
+        self, training: _Training, deadline: Deadline, quicker: str
+    ) -> tuple[State, Scores | None]:
+        """The final state and, if the last validation was the evaluation itself, its scores."""
+        folder, start, state = self._folder, self._start, self._start.state
+        validator = None
+        if training.monitor and self._evaluator:
+            validator = Validator(
+                training.monitor, self._evaluator, folder, self._tracker, state.step
+            )
+        trainer = Trainer(
+            self._task,
+            self._settings,
+            folder,
+            self._tracker,
+            training.feed,
+            training.total_steps,
+            validator,
+            deadline,
+            quicker,
         )
-        blocks = ", ".join(block.name for block in program.blocks)
-        logger.info(f"Schedule: {program.schedule} ({blocks}); offload: {program.offload}")
-        return program
+        if validator and validator.last_step < state.step and trainer.is_validated_at(state.step):
+            validator.validate(state, start.metadata)  # the run ended between saving and this
+        if state.step == training.total_steps:
+            logger.info(f"Training is already complete, at step {state.step}")
+        else:
+            folder.remove("metrics.json")  # it would describe earlier weights
+            with closing(self._session(training.program)) as session:
+                last_checkpoint = trainer.run(session, start)
+            # Read from disk, so that the session's memory is free for evaluation.
+            state = checkpoints.open_checkpoint(last_checkpoint).state
+        reusable = validator and validator.monitor.evaluation is self._evaluation
+        return state, validator.last_scores if validator and reusable else None
 
-    def _train(self, feed: Feed, program: Program, start: Start) -> State:
-        """Returns the final state, read from its checkpoint, so that the session can be freed."""
-        settings, total = self._settings, self._total_steps(feed)
-        steps = range(start.state.step, total)
-        if not steps:
-            logger.info(f"Training is already complete, at step {start.state.step}")
-            return start.state
-        session = Session(self._task.graph, program, self._target, start.state)
-        reporter = Reporter(
-            self._folder, self._tracker, steps, settings.output.log_steps, self._quicker
-        )
-        calls = train(
-            session,
-            feed.steps(start.metadata.get("position")),
-            lambda step: learning_rate(settings.learning_rate, step, total),
-            steps,
-        )
-        saved_at = time.monotonic()
-        with closing(session), session, closing(reporter):
-            for updates in calls:
-                for update in updates:
-                    reporter.report(update)
-                if self._checkpoint_is_due(updates, total, saved_at):
-                    metadata = self._metadata(feed, updates[-1])
-                    path = self._folder.save_checkpoint(session.state(), metadata)
-                    saved_at = time.monotonic()
-                    logger.info(f"Checkpoint saved in {path}")
-        return checkpoints.open_checkpoint(path).state
-
-    def _checkpoint_is_due(self, updates: Sequence[Update], total: int, saved_at: float) -> bool:
-        interval = self._settings.output.save_steps or total
-        if any(update.step % interval == 0 or update.step == total for update in updates):
-            return True
-        after_next_call = time.monotonic() + sum(update.seconds for update in updates)
-        return bool(processes.share(after_next_call - saved_at >= _SECONDS_BETWEEN_CHECKPOINTS))
-
-    def _metadata(self, feed: Feed, update: Update) -> dict[str, Any]:
-        return {
-            "settings": identity_of(self._settings),
-            "data": feed.fingerprint,
-            "position": update.fed.position,
-            "loss_scaling": self._settings.execution.loss_scaling,
-            "wandb_id": self._tracker.run_id,
-        }
-
-    def _evaluate(self, evaluation: Evaluation, program: Program, state: State) -> dict[str, float]:
-        session = Session(self._task.graph, program, self._target, State(state.weights))
-        with closing(session), session:
-            scores = evaluation.score(session)
+    def _publish(self, scores: Scores) -> None:
         files = {**scores.files, "metrics.json": json.dumps(scores.metrics, indent=2) + "\n"}
         for name, text in files.items():
             self._folder.write_text(name, text)
         self._tracker.summarise(scores.metrics)
-        logger.info(" ".join(f"{name}: {value:.6g}" for name, value in scores.metrics.items()))
+        logger.info(format_figures(scores.metrics))
         if scores.closing_words and self._folder.is_writer:
             print(scores.closing_words)
-        return scores.metrics

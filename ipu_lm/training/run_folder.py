@@ -11,9 +11,11 @@ from pathlib import Path
 from typing import Any, Iterator, Mapping
 
 import yaml
+from filelock import FileLock, Timeout
+from torch import Tensor
 
 from ipu_lm.backends import processes
-from ipu_lm.backends.state import State
+from ipu_lm.backends.state import LazyTensors, State
 from ipu_lm.errors import UserError
 from ipu_lm.training import checkpoints
 from ipu_lm.training.identity import short_hash
@@ -21,7 +23,7 @@ from ipu_lm.training.settings import RunSettings
 
 _CONFIG_HEADER = "# The settings of this ipu-lm run. Pass the file to --config to repeat it.\n"
 # These say what one command does, or where, and would mislead in a recipe.
-_NOT_SAVED = ("plan", "compile_only", "profile", "output_dir")
+_NOT_SAVED = ("plan", "compile_only", "profile", "max_hours", "on_save", "output_dir")
 
 
 class RunFolder:
@@ -31,9 +33,24 @@ class RunFolder:
         default = Path("runs", f"{name}-{short_hash(settings)}")
         self.path = Path(settings.output.output_dir or default).expanduser()
         self.checkpoints = self.path / "checkpoints"
+        self.best = self.path / "best"
         self.is_writer = processes.process_index() == 0
+        self._lock = FileLock(self.path / ".lock", timeout=0)
 
-    def create(self) -> None:
+    def __enter__(self) -> RunFolder:
+        # A new folder is made only once the inputs are known to be good.
+        if self.path.is_dir():
+            self._claim()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._lock.release(force=True)
+
+    def make(self) -> None:
+        with self._writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+
+    def begin(self) -> None:
         """Make the folder and write config.yml."""
         config = self.path / "config.yml"
         with self._writing(config):
@@ -42,6 +59,7 @@ class RunFolder:
                     f"{config} is not from a run, and would be overwritten; choose another "
                     "--output_dir"
                 )
+        self._claim()
         processes.barrier()
         sections = {
             name: {key: value for key, value in section.items() if key not in _NOT_SAVED}
@@ -58,22 +76,34 @@ class RunFolder:
         if self.is_writer:
             partial = self.path / f".{name}.partial"
             with self._writing(self.path / name):
-                self.path.mkdir(parents=True, exist_ok=True)
                 partial.write_bytes(text.encode())
                 os.replace(partial, self.path / name)
 
-    def rewind_log(self, step: int) -> None:
-        """Drop the lines of updates after `step`, which are about to be made again."""
-        path = self.path / "log.jsonl"
+    def remove(self, name: str) -> None:
+        if self.is_writer:
+            with self._writing(self.path / name):
+                (self.path / name).unlink(missing_ok=True)
+
+    def rewind_log(self, name: str, step: int) -> int:
+        """Drop the lines after `step`, which are about to be made again. Returns the last kept."""
+        path, kept = self.path / name, []
         if self.is_writer and path.exists():
             with self._writing(path):
-                lines = path.read_text(encoding="utf-8").splitlines(keepends=True)
+                lines = path.read_text("utf-8", errors="replace").splitlines(keepends=True)
             kept = [line for line in lines if _logged_step(line) <= step]
-            self.write_text(path.name, "".join(kept))
+            self.write_text(name, "".join(kept))
+        return processes.share(int(_logged_step(kept[-1])) if kept else 0)
 
-    def append_log(self, record: Mapping[str, Any]) -> None:
+    def sync_log(self, name: str) -> None:
+        """So that after a power cut the log is never behind the checkpoint."""
+        path = self.path / name
         if self.is_writer:
-            path = self.path / "log.jsonl"
+            with self._writing(path), path.open("ab") as file:
+                os.fsync(file.fileno())
+
+    def append_log(self, name: str, record: Mapping[str, Any]) -> None:
+        if self.is_writer:
+            path = self.path / name
             # JSON has no NaN.
             line = {
                 key: None if isinstance(value, float) and not math.isfinite(value) else value
@@ -82,12 +112,36 @@ class RunFolder:
             with self._writing(path), path.open("a", encoding="utf-8") as file:
                 file.write(json.dumps(line) + "\n")
 
-    def save_checkpoint(self, state: State, metadata: dict[str, Any]) -> Path:
-        path = checkpoints.save_checkpoint(self.checkpoints, state, metadata, write=self.is_writer)
+    def save_checkpoint(self, state: State, metadata: Mapping[str, Any]) -> Path:
+        return self._save(self.checkpoints, self._settings.output.keep_checkpoints, state, metadata)
+
+    def save_best(self, state: State, metadata: Mapping[str, Any]) -> Path:
+        return self._save(self.best, 1, state, metadata)
+
+    def _save(self, folder: Path, keep: int, state: State, metadata: Mapping[str, Any]) -> Path:
+        finite = dataclasses.replace(
+            state,
+            weights=_finite(state.weights, state.step),
+            moments=_finite(state.moments, state.step),
+        )
+        path = checkpoints.save_checkpoint(folder, finite, metadata, write=self.is_writer)
         if self.is_writer:
-            checkpoints.prune_checkpoints(self.checkpoints, self._settings.output.keep_checkpoints)
+            checkpoints.prune_checkpoints(folder, keep)
         processes.barrier()
         return path
+
+    def _claim(self) -> None:
+        """The system frees the lock when its process dies, however it does."""
+        if self.is_writer:
+            self.make()
+            with self._writing(self.path):
+                try:
+                    self._lock.acquire()
+                except Timeout:
+                    raise UserError(
+                        f"Another run is using {self.path}; wait for it, or choose another "
+                        "--output_dir"
+                    ) from None
 
     @contextmanager
     def _writing(self, path: Path) -> Iterator[None]:
@@ -95,6 +149,19 @@ class RunFolder:
             yield
         except OSError as error:
             raise UserError(f"Cannot write {path}: {error.strerror}") from error
+
+
+def _finite(tensors: Mapping[str, Tensor], step: int) -> Mapping[str, Tensor]:
+    def checked(name: str) -> Tensor:
+        tensor = tensors[name]
+        if not all(bound.isfinite() for bound in tensor.aminmax()):
+            raise UserError(
+                f"{name} is not finite after update {step}, so no checkpoint was saved; the last "
+                "one stands. Continue it with --resume_from and a lower --maximum"
+            )
+        return tensor
+
+    return LazyTensors(tensors, checked)
 
 
 def _logged_step(line: str) -> float:

@@ -16,6 +16,12 @@ class Actions:
     plan: bool = option(False, "print the plan, draw its timeline and stop")
     compile_only: bool = option(False, "fill the executable cache and stop, attaching to no IPU")
     profile: bool = option(False, "write the first updates' timeline to trace.json, for Perfetto")
+    max_hours: Optional[float] = option(
+        None, "save and stop before this much time has passed; the same command resumes", above=0
+    )
+    on_save: Optional[str] = option(
+        None, "a command to run with each new checkpoint's path; a flag only, never from a file"
+    )
 
 
 @dataclass(frozen=True)

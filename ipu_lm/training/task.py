@@ -11,6 +11,7 @@ from torch import Tensor
 from graphs import Graph
 from ipu_lm.backends.session import Session
 from ipu_lm.data.feed import Feed
+from ipu_lm.training.loop import Update
 
 
 @dataclass(frozen=True)
@@ -23,14 +24,36 @@ class Scores:
 class Evaluation(Protocol):
     outputs: tuple[str, ...]  # the output streams that it reads
 
-    def score(self, session: Session) -> Scores:
-        """Run all validation data through an attached inference session."""
+    def score(self, session: Session, step: int) -> Scores:
+        """Run all validation data through an attached session, whose weights are from `step`."""
+
+
+@dataclass(frozen=True)
+class Monitor:
+    """Validation during training. The weights that score highest are kept in `best/`."""
+
+    evaluation: Evaluation
+    interval: int  # in updates; the last update is validated too
+    metric: str
 
 
 class Task(Protocol):
     """Constructing one reads neither weights nor data, so that `--plan` is quick."""
 
     graph: Graph  # on the meta device
+    training_outputs: tuple[str, ...] = ("loss",)
+    uses_best: bool = False  # export and evaluate the monitor's best weights, not the last
+
+    def describe(self, update: Update) -> dict[str, float]:
+        """Figures of its own to log with an update."""
+        return {}
+
+    def monitor(self, feed: Feed) -> Monitor | None:
+        return None
+
+    def most_rows(self, batch_size: int) -> int:
+        """The most rows that a step could need, for planning without data."""
+        return batch_size
 
     def feed(self) -> Feed:
         """Read and check the training data."""

@@ -30,7 +30,7 @@ class Tracker:
             self._run = wandb.init(
                 project=os.environ.get("WANDB_PROJECT", "ipu-lm"),
                 name=os.environ.get("WANDB_NAME", folder.resolve().name),
-                dir=str(folder),
+                dir=str(folder.resolve()),
                 config=dataclasses.asdict(settings),
                 id=run_id,
                 resume="allow" if run_id else None,
@@ -47,10 +47,13 @@ class Tracker:
             with self._giving_up_on_failure():
                 self._run.summary.update(dict(metrics))
 
-    def finish(self, succeeded: bool) -> None:
+    def __enter__(self) -> Tracker:
+        return self
+
+    def __exit__(self, error_type: object, *details: object) -> None:
         if self._run:
             with self._giving_up_on_failure():
-                self._run.finish(exit_code=0 if succeeded else 1)
+                self._run.finish(exit_code=1 if error_type else 0)
 
     @contextmanager
     def _giving_up_on_failure(self) -> Iterator[None]:

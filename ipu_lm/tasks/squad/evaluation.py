@@ -26,7 +26,7 @@ class SquadEvaluation:
     is_demo: bool = False
     outputs: tuple[str, ...] = ("start_logits", "end_logits")
 
-    def score(self, session: Session) -> Scores:
+    def score(self, session: Session, step: int) -> Scores:
         allow_no_answer = has_unanswerable(self.questions)
         decoder = AnswerDecoder(self.questions, self.windows, allow_no_answer=allow_no_answer)
         for rows, outputs in infer(

@@ -20,12 +20,13 @@ from ipu_lm.tasks.encoder_model import EncoderModel
 from ipu_lm.tasks.squad.evaluation import SquadEvaluation
 from ipu_lm.tasks.squad.settings import SquadSettings
 from ipu_lm.training.console import logger
+from ipu_lm.training.task import Task
 
 # A row has one slot for this many tokens. Few real windows are shorter.
 _TOKENS_PER_SLOT = 24
 
 
-class SquadTask:
+class SquadTask(Task):
     def __init__(self, settings: SquadSettings) -> None:
         self._settings = settings
         self._is_synthetic = settings.data.dataset == "synthetic"

@@ -1,0 +1,28 @@
+"""The user's --on_save command."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import subprocess
+from pathlib import Path
+
+from ipu_lm.errors import UserError
+from ipu_lm.training.console import logger
+
+
+def parse_command(command: str | None) -> list[str]:
+    try:
+        return shlex.split(command or "", posix=os.name != "nt")
+    except ValueError as error:
+        raise UserError(f"--on_save {command}: {error}") from None
+
+
+def run_command(command: list[str], checkpoint: Path) -> None:
+    """With no shell, so the path stays one argument. It is awaited, so pruning can't race it."""
+    try:
+        subprocess.run([*command, str(checkpoint.resolve())], check=True, stdin=subprocess.DEVNULL)
+    except subprocess.CalledProcessError as error:
+        logger.warning(f"--on_save exited with status {error.returncode} for {checkpoint}")
+    except OSError as error:
+        logger.warning(f"--on_save could not start {command[0]}: {error.strerror}")

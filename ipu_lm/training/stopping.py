@@ -1,0 +1,51 @@
+"""Ending a run early, at a point from which it can resume."""
+
+from __future__ import annotations
+
+import os
+import signal
+import threading
+import time
+from typing import Any
+
+
+class Stopped(KeyboardInterrupt):
+    """Training ended early with a checkpoint saved. As an interrupt, it stops a notebook too."""
+
+    def __init__(self, signal_number: int | None) -> None:
+        """With no signal, it was --max_hours that ended it."""
+        super().__init__("Training was stopped and saved; the same settings resume it")
+        self.exit_status = 128 + signal_number if signal_number else 0
+
+
+class StopSignals:
+    """Inside `with`, Ctrl-C and SIGTERM are only noted, until a second Ctrl-C."""
+
+    def __init__(self) -> None:
+        self.received: int | None = None
+        self._handlers: dict[int, Any] = {}
+
+    def __enter__(self) -> StopSignals:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                self._handlers[number] = signal.signal(number, self._note)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)
+
+    def _note(self, number: int, frame: object) -> None:
+        if self.received and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        self.received = number
+        # Not through the logger, which the signal may have interrupted.
+        os.write(2, b"\nStopping after this update, with a checkpoint. Ctrl-C stops at once.\n")
+
+
+class Deadline:
+    def __init__(self, hours: float | None) -> None:
+        self._end = time.monotonic() + (hours * 3600 if hours else float("inf"))
+
+    def is_within(self, seconds: float) -> bool:
+        return time.monotonic() + seconds >= self._end

@@ -1,0 +1,33 @@
+import logging
+import os
+from pathlib import Path
+
+import pytest
+
+os.environ["WANDB_MODE"] = "offline"
+os.environ["WANDB_ERROR_REPORTING"] = "false"
+
+
+@pytest.fixture(scope="session")
+def test_data():
+    """The folder of real data sets, which the project doesn't ship."""
+    if "IPU_LM_TEST_DATA" not in os.environ:
+        pytest.skip("IPU_LM_TEST_DATA is not set")
+    return Path(os.environ["IPU_LM_TEST_DATA"])
+
+
+@pytest.fixture(autouse=True)
+def _default_logging():
+    """A run takes the logger over, which would hide later tests' records from caplog."""
+    yield
+    logger = logging.getLogger("ipu_lm")
+    logger.handlers, logger.propagate = [], True
+    logger.setLevel(logging.NOTSET)
+
+
+@pytest.fixture
+def in_tmp_path(tmp_path, monkeypatch):
+    """An empty working folder, with a cache of its own."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return tmp_path
