@@ -39,6 +39,9 @@ class _Collective(NamedTuple):
     name: str
     devices: tuple[int, ...]
 
+    def __str__(self) -> str:
+        return self.name
+
 
 _Meeting = Union[Send, Receive, _Collective]
 
@@ -53,7 +56,8 @@ def check_program(program: Program, graph: Graph) -> None:
         batch = dataclasses.replace(program.batch, micro_batches=few)
         program = dataclasses.replace(program, batch=batch)
     meetings = [_Device(program, device).follow() for device in range(len(program.devices))]
-    _check_meetings(meetings)
+    _check_pairs(meetings)
+    _check_progress(meetings)
 
 
 def _check_blocks(program: Program, graph: Graph) -> None:
@@ -206,17 +210,33 @@ class _Device:
         self.held.remove((block, payload, micro_batch))
 
 
-def _check_meetings(meetings: list[list[_Meeting]]) -> None:
+def _delivery(device: int, send: Send) -> tuple[int, Receive]:
+    """The device that a Send is for, and the Receive that takes it there."""
+    return send.peer, Receive(send.block, send.payload, device, send.micro_batch)
+
+
+def _check_pairs(meetings: list[list[_Meeting]]) -> None:
+    unmatched: Counter[tuple[int, Receive]] = Counter()
+    for device, own in enumerate(meetings):
+        unmatched.update(_delivery(device, send) for send in own if isinstance(send, Send))
+        unmatched.subtract((device, step) for step in own if isinstance(step, Receive))
+    for (device, receive), surplus in unmatched.items():
+        if surplus > 0:
+            raise ProgramError(f"a Send has no {receive} on device {device}")
+        if surplus < 0:
+            raise ProgramError(f"device {device}, {receive}: nothing sends it")
+
+
+def _check_progress(meetings: list[list[_Meeting]]) -> None:
     """Let every device go as far as it can. No step disables another, so one order proves all."""
     queues = [deque(own) for own in meetings]
-    posted: set[tuple[int, Receive]] = set()  # the device that a message is for, and how it asks
+    posted: set[tuple[int, Receive]] = set()
 
     def advance(device: int) -> bool:
         meeting = queues[device][0]
         passing: tuple[int, ...] = (device,)
         if isinstance(meeting, Send):
-            receive = Receive(meeting.block, meeting.payload, device, meeting.micro_batch)
-            posted.add((meeting.peer, receive))
+            posted.add(_delivery(device, meeting))
         elif isinstance(meeting, Receive):
             if (device, meeting) not in posted:
                 return False
@@ -237,8 +257,6 @@ def _check_meetings(meetings: list[list[_Meeting]]) -> None:
                 moved = True
     waits = [f"device {device} waits in {queue[0]}" for device, queue in enumerate(queues) if queue]
     _require(not waits, f"deadlock: {'; '.join(waits)}")
-    for device, receive in posted:
-        raise ProgramError(f"a Send has no {receive} on device {device}")
 
 
 def _require(condition: bool, fault: str) -> None:

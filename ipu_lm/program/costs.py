@@ -75,6 +75,7 @@ class GraphCosts:
         return sum(self.stages[stage].work for stage in stages)
 
 
+@torch.inference_mode(False)
 def _measure_stages(graph: Graph) -> list[Cost]:
     # Meta tensors would do too, but their kernels take seconds to import. Here all parameters view
     # one array, whose pages the system never maps, since nothing writes to them.
@@ -92,7 +93,7 @@ def _measure_stages(graph: Graph) -> list[Cost]:
     parameters = dict(graph.named_parameters())
     measured: dict[Hashable, tuple[Cost, Any]] = {}
     costs, result = [], None
-    with torch.device("cpu"), torch.random.fork_rng(devices=[]), torch.inference_mode(False):
+    with torch.device("cpu"), torch.random.fork_rng(devices=[]):
         model = graph.copy_with(stand_in).eval()
         row = {name: torch.zeros(1, *s.shape, dtype=s.dtype) for name, s in graph.inputs.items()}
         for index, stage in enumerate(model.stages):

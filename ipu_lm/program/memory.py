@@ -14,6 +14,8 @@ from ipu_lm.program.target import IPU_TILES, STREAMING_MEMORY, Target
 KINDS = ("weights", "gradients", "moments", "activations", "temporaries", "reserved")
 # An assumption: only the compiler knows what code, exchange buffers and uneven tiles take.
 IPU_RESERVE = 0.15
+# Freed memory that an allocator holds on to, as a share of the tensors; seen on a CPU with glibc.
+ALLOCATOR_RESERVE = 0.10
 _FLOAT32 = 4
 
 
@@ -190,8 +192,10 @@ class MemoryModel:
         target = self._target
         if target.is_ipu:
             io_share = target.ipu.io_tiles / IPU_TILES if target.backend == "popxl" else 0
-            kinds = {**kinds, "reserved": int(target.memory * (IPU_RESERVE + io_share))}
-        return Usage(place, kinds, target.memory)
+            reserved = target.memory * (IPU_RESERVE + io_share)
+        else:
+            reserved = _total(kinds) * ALLOCATOR_RESERVE
+        return Usage(place, {**kinds, "reserved": int(reserved)}, target.memory)
 
     def _in_store(self, kinds: Mapping[str, int]) -> Usage:
         if self._target.is_ipu:
