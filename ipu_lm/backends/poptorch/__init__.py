@@ -1,0 +1,1 @@
+"""Runs a pipelined Program on IPUs through PopTorch."""

@@ -1,0 +1,36 @@
+"""What PopTorch cannot run, refused before anything is compiled."""
+
+from __future__ import annotations
+
+from typing import Callable
+
+from ipu_lm.backends.sdk import import_sdk
+from ipu_lm.errors import UserError
+from ipu_lm.program.program import counted
+from ipu_lm.program.target import Target
+
+_WAYS_OUT = "--device_iterations 1, or --backend popxl"
+
+
+def check_updates(steps: range, rate: Callable[[int], float], device_iterations: int) -> None:
+    """Each call to the device makes exactly `device_iterations` updates, all at one rate."""
+    for first in steps[::device_iterations] if device_iterations > 1 else ():
+        if len(set(map(rate, range(first, min(first + device_iterations, steps.stop))))) > 1:
+            raise UserError(
+                f"poptorch has one learning rate for all {device_iterations} updates of a call, "
+                f"but this rate varies; use a constant rate with no warm-up, {_WAYS_OUT}"
+            )
+    if len(steps) % device_iterations:
+        whole = steps.stop + -len(steps) % device_iterations
+        raise UserError(
+            f"poptorch makes exactly {device_iterations} updates a call, so it cannot make "
+            f"{counted(len(steps), 'update')}; use --steps {whole}, {_WAYS_OUT}"
+        )
+
+
+def refuse_poprun(target: Target) -> None:
+    if import_sdk("popdist", target.emulated).isPopdistEnvSet():
+        raise UserError(
+            "poptorch runs as one process, on up to 64 IPUs; start it without poprun, "
+            "or use --backend popxl"
+        )

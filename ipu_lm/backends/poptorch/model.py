@@ -1,0 +1,89 @@
+"""A Pipeline wrapped by PopTorch: compiling it, and taking and giving back its IPUs."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from typing import Any
+
+from torch import Tensor
+
+from ipu_lm.backends.poptorch.optimizers import make_optimizer
+from ipu_lm.backends.poptorch.options import make_options
+from ipu_lm.backends.poptorch.pipeline import Pipeline
+from ipu_lm.backends.poptorch.tracing import one_line
+from ipu_lm.errors import UserError
+from ipu_lm.program.program import Program
+from ipu_lm.program.target import Target
+
+
+class CompiledModel:
+    """PopTorch attaches as it compiles, unless its target is offline, and then it cannot run.
+
+    So construction compiles offline, into the cache, and the first `attach` loads from there.
+    """
+
+    def __init__(
+        self,
+        poptorch: Any,
+        pipeline: Pipeline,
+        program: Program,
+        target: Target,
+        example: tuple[Tensor, ...],
+    ) -> None:
+        self._poptorch, self._pipeline, self._example = poptorch, pipeline, example
+        self._program, self._target = program, target
+        self._scratch = None if target.ipu.cache_dir else tempfile.TemporaryDirectory()
+        self._cache_dir = self._scratch.name if self._scratch else _made(str(target.ipu.cache_dir))
+        self.optimizer: Any = None
+        self.wrapped = self._wrap(offline=True)
+        try:
+            self.wrapped.compile(example)
+        except poptorch.Error as error:
+            raise pipeline.tracer.explain(error) from error
+        self.wrapped.destroy()
+        self.wrapped = self._wrap(offline=False)
+
+    def attach(self) -> None:
+        try:
+            if self.wrapped.isCompiled():
+                self.wrapped.attachToDevice()
+            else:
+                self.wrapped.compile(self._example)
+        except self._poptorch.Error as error:
+            raise UserError(f"poptorch cannot take its IPUs: {one_line(error)}") from error
+
+    def detach(self) -> None:
+        """The SDK first fetches the weights and the optimiser's state."""
+        if self.wrapped.isAttachedToDevice():
+            self.wrapped.detachFromDevice()
+
+    def set_rate(self, rate: float) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = rate
+        self.wrapped.setOptimizer(self.optimizer)
+
+    def close(self) -> None:
+        self.wrapped.destroy()
+        if self._scratch:
+            self._scratch.cleanup()
+
+    def _wrap(self, offline: bool) -> Any:
+        poptorch, program = self._poptorch, self._program
+        options = make_options(poptorch, program, self._target, self._cache_dir)
+        if offline:
+            options.useOfflineIpuTarget()
+        if not program.training:
+            return poptorch.inferenceModel(self._pipeline, options)
+        self.optimizer = make_optimizer(poptorch, self._pipeline, program, self._target.precision)
+        return poptorch.trainingModel(self._pipeline, options, self.optimizer)
+
+
+def _made(folder: str) -> str:
+    try:
+        os.makedirs(folder, exist_ok=True)
+    except OSError as error:
+        raise UserError(
+            f"cannot create --executable_cache_dir {folder}: {error.strerror}"
+        ) from error
+    return folder

@@ -1,0 +1,95 @@
+"""The Program's update rule as one of `poptorch.optim`, and its state in and out."""
+
+from __future__ import annotations
+
+from typing import Any, Iterator, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from ipu_lm.backends.state import LazyTensors
+from ipu_lm.program.optimizer import MOMENTS, Optimizer
+from ipu_lm.program.program import Program
+
+# PopART names a state tensor PREFIX___PARAMETER.
+_MOMENT_PREFIXES = dict(zip(MOMENTS, ("Accl1", "Accl2")))
+_COUNT_PREFIX = "Step"
+_ANY_RATE = 1e-3  # each call to the device sets its own
+
+
+def make_optimizer(poptorch: Any, model: nn.Module, program: Program, precision: str) -> Any:
+    """What is passed here stays variable, so only the clipping norm is compiled in."""
+    rule = program.optimizer
+    assert rule is not None
+    return poptorch.optim.AdamW(
+        _decay_groups(model, rule),
+        lr=_ANY_RATE,
+        betas=(rule.beta1, rule.beta2),
+        eps=rule.epsilon,
+        weight_decay=0.0,
+        bias_correction=True,
+        max_grad_norm=rule.gradient_clipping or None,
+        loss_scaling=program.backward_scale(precision, program.loss_scaling),
+        accum_type=_accumulator_type(program, precision),
+        first_order_momentum_accum_type=torch.float32,
+        second_order_momentum_accum_type=torch.float32,
+    )
+
+
+def _decay_groups(model: nn.Module, rule: Optimizer) -> list[dict[str, Any]]:
+    groups: dict[float, list[Tensor]] = {}
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            groups.setdefault(rule.decay_for(parameter.shape), []).append(parameter)
+    return [{"params": members, "weight_decay": decay} for decay, members in groups.items()]
+
+
+def _accumulator_type(program: Program, precision: str) -> torch.dtype:
+    """With one micro-batch there is no accumulator, and the gradient has the weights' type.
+
+    PopART widens it before removing the loss scale only if it is told that this is float16.
+    """
+    return getattr(torch, precision) if program.batch.micro_batches == 1 else torch.float32
+
+
+class MomentNames:
+    """Translates between a State's moments and the `ipu_state` in an optimiser's state dict."""
+
+    def __init__(self, graph: nn.Module, prefix: str) -> None:
+        """`prefix` comes before the graph's parameter names in the model that PopTorch wraps."""
+        self._prefix = prefix
+        trainable = {n: t.shape for n, t in graph.named_parameters() if t.requires_grad}
+        self.shapes = {f"{m}/{name}": shape for name, shape in trainable.items() for m in MOMENTS}
+
+    def from_device(self, ipu_state: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """A parameter that the loss doesn't reach has no state there, and so moments of zero."""
+        found = dict(self._pairs(ipu_state))
+        return LazyTensors(
+            self.shapes,
+            lambda key: ipu_state[found[key]] if key in found else torch.zeros(self.shapes[key]),
+        )
+
+    def to_device(
+        self, ipu_state: Mapping[str, Tensor], moments: Mapping[str, Tensor], updates: int
+    ) -> dict[str, Tensor]:
+        """The SDK copies bytes without looking, so each tensor is made like the device's own."""
+        written = dict(ipu_state)
+        for name, tensor in ipu_state.items():
+            if name.startswith(f"{_COUNT_PREFIX}___"):
+                written[name] = torch.full_like(tensor, updates)
+        for key, name in self._pairs(ipu_state) if moments else ():
+            written[name] = torch.empty_like(ipu_state[name]).copy_(moments[key])
+        return written
+
+    def _pairs(self, ipu_state: Mapping[str, Tensor]) -> Iterator[tuple[str, str]]:
+        """Each moment that the device holds: the State's key for it, and the device's name."""
+        keys = {self._device_name(key): key for key in self.shapes}
+        for name in ipu_state:
+            if name in keys:
+                yield keys[name], name
+            elif name.startswith("Accl"):
+                raise RuntimeError(f"the SDK holds optimiser state {name}, which fits no parameter")
+
+    def _device_name(self, key: str) -> str:
+        moment, _, parameter = key.partition("/")
+        return f"{_MOMENT_PREFIXES[moment]}___{self._prefix}{parameter}"

@@ -1,0 +1,67 @@
+"""Watches the stages while PopTorch traces them: substitutes functions, and explains failures."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import re
+import traceback
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any, Iterable, Iterator
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from graphs import Graph
+from ipu_lm.backends.poptorch.substitutes import SUBSTITUTES
+from ipu_lm.errors import UserError
+
+
+class StageTracer(TorchFunctionMode):
+    def __init__(self, poptorch: Any) -> None:
+        super().__init__()
+        folders = (os.path.dirname(file) for file in (torch.__file__, poptorch.__file__, __file__))
+        self._not_the_model = (*(folder + os.sep for folder in folders), inspect.getfile(Graph))
+        self._stage = ""
+        self._first_calls: dict[str, str] = {}
+
+    @contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        self._stage = name
+        try:
+            with self:
+                yield
+        except Exception as error:
+            frames = reversed(list(traceback.walk_tb(error.__traceback__)))
+            raise _refusal(self._place(frames), error) from error
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        name = getattr(func, "__name__", "")
+        if name not in self._first_calls:
+            self._first_calls[name] = self._place(traceback.walk_stack(inspect.currentframe()))
+        return SUBSTITUTES.get(func, func)(*args, **(kwargs or {}))
+
+    def explain(self, error: Exception) -> UserError:
+        """For a failure after the trace, when the SDK names an operator but not its caller."""
+        operators = re.findall(r"aten::(\w+)", str(error))
+        places = (self._first_calls[name] for name in operators if name in self._first_calls)
+        return _refusal(next(places, "this program"), error)
+
+    def _place(self, innermost_first: Iterable[tuple[FrameType, int]]) -> str:
+        for frame, line in innermost_first:
+            file = frame.f_code.co_filename
+            if not file.startswith(self._not_the_model):
+                return f"stage {self._stage!r} ({file}:{line})"
+        return f"stage {self._stage!r}"
+
+
+def one_line(error: Exception) -> str:
+    """A `poptorch.Error` has a `message` without its C++ trace."""
+    return " ".join((getattr(error, "message", "") or str(error) or repr(error)).split())
+
+
+def _refusal(place: str, error: Exception) -> UserError:
+    return UserError(f"poptorch cannot compile {place}: {one_line(error)}")
