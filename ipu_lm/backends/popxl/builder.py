@@ -8,6 +8,7 @@ from typing import Any, Callable, Collection, Dict, Iterator, Mapping
 
 import numpy as np
 
+from ipu_lm.backends.popxl.devices import instance_position
 from ipu_lm.backends.sdk import import_sdk
 from ipu_lm.program.target import Target
 
@@ -26,6 +27,7 @@ class Builder:
         self.transforms = import_sdk("popxl.transforms", target.emulated)
         self.ir = self.popxl.Ir(replication=replication)
         self.replicas: int = self.ir.replication_factor
+        _, self.instances = instance_position(target.emulated)
         self.precision = getattr(self.popxl, target.precision)
 
     def constant(self, value: Any, dtype: Any) -> DeviceTensor:

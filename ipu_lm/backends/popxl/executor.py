@@ -185,7 +185,8 @@ def _compile(builder: Builder, program: Program) -> Any:
     try:
         return builder.popxl.Session(builder.ir, "ipu_hw", weights_to_host_on_exit=program.training)
     except RuntimeError as error:
-        if "acquire" not in str(error):
+        # The SDK has no class of its own for this error.
+        if "IPUs" not in str(error):
             raise
         raise UserError(
             f"found no device of {builder.replicas} IPU(s) to compile for. Check `gc-monitor`; on "

@@ -100,9 +100,10 @@ def _evaluate(node: fx.Node, values: Mapping[fx.Node, Any]) -> tuple[Any, bool]:
 
 def _varies(node: fx.Node, value: Any, specs: Mapping[fx.Node, Any]) -> bool:
     name = operation_name(node)
+    sources = node.all_input_nodes
     if name in _READS_NO_DATA or (name in _DESCRIBES and not isinstance(value, Tensor)):
-        return False
-    return any(source in specs for source in node.all_input_nodes)
+        sources = sources[1:]
+    return any(source in specs for source in sources)
 
 
 def _plain(value: Any) -> Any:

@@ -114,7 +114,7 @@ class Stage:
 
 def lower_stages(builder: Builder, graph: Graph, program: Program) -> list[Stage]:
     """Stages that compute the same on the same shapes share one StageGraph."""
-    # Tracing leaves its constants on the modules, so it works on a copy.
+    # A copy without data of its own, so that setting the mode leaves the caller's graph alone.
     model = graph.copy_with(lambda name, tensor: tensor).train(program.training)
     specs = stream_specs(graph, program)
     shared: dict[Any, StageGraph] = {}

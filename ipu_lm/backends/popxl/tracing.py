@@ -13,8 +13,8 @@ from torch import Tensor, fx, nn
 
 from ipu_lm.errors import UserError
 
-PREVIOUS = "previous stage"  # names a stage's first argument; no stream can have this name
-RESULT = "result"  # names the output of a stage that returns a single tensor
+# What a stage takes from the one before and passes to the next. No argument can have these names.
+PREVIOUS, RESULT = "previous stage", "stage result"
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _LIBRARIES = ("torch", "_operator", "builtins", "math")

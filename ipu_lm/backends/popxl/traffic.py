@@ -72,7 +72,7 @@ class Traffic:
         """Send a tensor to the host, flat. Each `poprun` instance gets every replica's."""
         builder = self._builder
         flat = builder.reshape(tensor, (tensor.nelms,))
-        if builder.ir.instance_replication_factor < builder.replicas:
+        if builder.instances > 1:
             flat = builder.join_replicas(flat)
         stream = builder.popxl.d2h_stream(flat.shape, flat.dtype, identifier(f"output_{name}"))
         self.outputs[name] = stream

@@ -1,0 +1,151 @@
+"""The compiled program: its size, the cache, what is refused, and `poprun`."""
+
+import dataclasses
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from ipu_lm.backends.popxl import count_ipus, instance_position
+from ipu_lm.backends.popxl.builder import Builder
+from ipu_lm.backends.popxl.host import HostLayout
+from ipu_lm.backends.session import Session
+from ipu_lm.backends.state import State
+from ipu_lm.emulator import popxl
+from ipu_lm.errors import UserError
+from ipu_lm.program.loss_scale import DynamicScaling
+from ipu_lm.program.program import Batch
+from tests.backends.popxl.common import ipus
+from tests.support import (
+    ADAMW,
+    assert_same_tensors,
+    make_session,
+    random_steps,
+    small_graph,
+    tied_graph,
+    train,
+    train_unsplit,
+)
+
+
+def operations(graph, **arguments):
+    ir = make_session(graph, ipus(io_tiles=32), data_parallel=2, **arguments).executor.ir
+    return sum(len(each._ops) for each in ir._graphs_in_use())
+
+
+@pytest.mark.parametrize("arguments", [{}, {"optimizer": None}, {"layers_per_phase": 2}], ids=str)
+def test_size_is_the_same_at_any_depth(arguments):
+    shallow, deep = (operations(small_graph(layers, 0.1), **arguments) for layers in (4, 12))
+    assert shallow == deep
+
+
+def test_size_is_the_same_at_any_depth_with_shared_layers():
+    shallow, deep = (operations(tied_graph(layers, share_layers=True)) for layers in (3, 12))
+    assert shallow == deep
+
+
+def test_size_is_the_same_for_any_accumulation_and_device_iterations():
+    graph = small_graph(dropout=0.1)
+    assert operations(graph, rows=4) == operations(graph, rows=400, device_iterations=8)
+
+
+def test_layers_that_differ_do_not_share_a_graph():
+    graph = small_graph()
+    graph.layer1.output_norm.eps = 0.5
+    steps = random_steps(graph)[:1]
+    assert_same_tensors(train(graph, steps, ipus())[0].weights, train_unsplit(graph, steps)[0])
+
+
+def test_replicas_hold_one_copy_of_the_state_between_them():
+    graph = small_graph()
+    ir = make_session(graph, ipus(), data_parallel=4).executor.ir
+    held = 4 * sum(variable.nelms for variable in ir.main_graph.variables)
+    # Weights and two moments, with a little padding.
+    assert held == pytest.approx(3 * sum(t.numel() for t in graph.parameters()), rel=0.01)
+
+
+def test_seed_step_weights_and_loss_scale_leave_the_program_as_it_is(tmp_path):
+    graph = small_graph(layers=1, dropout=0.1)
+    target = ipus(precision="float16", cache_dir=str(tmp_path))
+    state, _ = train(graph, random_steps(graph), target)
+    make_session(graph, target, state=dataclasses.replace(state, seed=7), loss_scaling=128.0)
+    make_session(graph, target, state=State(state.weights, seed=-1))
+    assert len(list(tmp_path.iterdir())) == 1
+    make_session(graph, target, optimizer=dataclasses.replace(ADAMW, beta2=0.98))
+    make_session(
+        graph, ipus(4, "float16", cache_dir=str(tmp_path), available_memory_proportion=(0.1,))
+    )
+    assert len(list(tmp_path.iterdir())) == 3
+
+
+def test_constants_carry_their_values_in_their_names():
+    """The SDK's cache hashes names, and would otherwise miss a changed constant."""
+    builder = Builder(ipus())
+    with builder.ir.create_empty_graph():
+        one = builder.float32(0.999)
+    with builder.ir.create_empty_graph():
+        other, same = builder.float32(0.98), builder.float32(0.999)
+    assert one.name == same.name != other.name
+
+
+@pytest.mark.parametrize(
+    "program_changes, target_changes, message",
+    [
+        ({"schedule": "pipelined"}, {}, "--backend poptorch"),
+        ({"dynamic_scaling": DynamicScaling()}, {}, "dynamic loss scaling"),
+        ({}, {"precision": "bfloat16"}, "no bfloat16"),
+        ({"batch": Batch(1, 1, replicas=8)}, {}, "8 replicas need as many IPUs, and there are 4"),
+    ],
+)
+def test_what_popxl_cannot_do_is_refused(program_changes, target_changes, message):
+    graph = small_graph(layers=1)
+    program = dataclasses.replace(make_session(graph, ipus()).program, **program_changes)
+    with pytest.raises(UserError, match=message):
+        Session(graph, program, dataclasses.replace(ipus(), **target_changes))
+
+
+def test_poprun_decides_the_replicas(monkeypatch):
+    monkeypatch.setenv("POPDIST_NUM_TOTAL_REPLICAS", "2")
+    assert (count_ipus(emulated=True), instance_position(emulated=True)) == (2, (0, 1))
+    graph = small_graph(layers=1)
+    steps = random_steps(graph)
+    state, _ = train(graph, steps, ipus(), data_parallel=2)
+    assert_same_tensors(state.weights, train_unsplit(graph, steps)[0])
+    with pytest.raises(UserError, match="poprun started 2 replicas"):
+        make_session(graph, ipus(), data_parallel=4)
+
+
+@pytest.mark.parametrize("instances", [1, 2, 4])
+def test_each_instance_feeds_its_own_replicas_rows(instances):
+    batch = Batch(micro_batch_size=2, micro_batches=3, replicas=4, device_iterations=2)
+    stream = SimpleNamespace(shape=(2,), dtype=popxl.int32)
+    steps = [np.arange(batch.rows), 100 + np.arange(batch.rows)]
+    local = batch.replicas // instances
+    for instance in range(instances):
+        array = HostLayout(batch, instance, instances).rows_in(stream, steps)
+        assert array.shape == ((6, local, 2) if local > 1 else (6, 2))
+        for step, micro_batch, replica in np.ndindex(2, 3, local):
+            rows = batch.rows_of(instance * local + replica, micro_batch)
+            fed = array.reshape(2, 3, local, 2)[step, micro_batch, replica]
+            np.testing.assert_array_equal(fed, steps[step][rows])
+
+
+def test_under_several_instances_every_replica_returns_all_rows(monkeypatch):
+    """The emulator plays one instance, so this runs both instances' replicas in one session."""
+    graph = small_graph(layers=1)
+    step = random_steps(graph)[0]
+    expected = train(graph, [step], ipus(), data_parallel=4, micro_batch_size=1)[1][0]["loss"]
+
+    monkeypatch.setattr("ipu_lm.backends.popxl.builder.instance_position", lambda emulated: (0, 2))
+    rows_out, seen = HostLayout.rows_out, []
+
+    def as_each_instance(layout, array, row_shape):
+        for instance, own in enumerate(np.split(array, 2, axis=1)):
+            seen.append(rows_out(HostLayout(layout.batch, instance, 2), own, row_shape))
+        return seen[0]
+
+    monkeypatch.setattr(HostLayout, "rows_out", as_each_instance)
+    train(graph, [step], ipus(), data_parallel=4, micro_batch_size=1)
+    assert len(seen) == 2
+    for rows in seen:
+        np.testing.assert_array_equal(rows[0, :7], expected)
