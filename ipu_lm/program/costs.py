@@ -51,6 +51,7 @@ class GraphCosts:
         self.names = graph.stage_names
         self.stages = _measure_stages(graph)
         self.reads = [set(graph.stage_parameters(i).values()) for i in range(len(self.names))]
+        self.recurrent = any(isinstance(module, nn.RNNBase) for module in graph.modules())
         self._tensors = dict(graph.named_parameters())
         self._counted: dict[tuple[range, ...], Parameters] = {}
 

@@ -115,11 +115,14 @@ class MemoryModel:
             return
         peaks = []
         for index, phase in enumerate(phases):
-            # The torch back end loads the next phase while this one runs.
-            ahead = 0 if self._target.is_ipu else 1
-            loaded = self._costs.parameters(*phases[index : index + 1 + ahead])
+            if self._target.is_ipu:
+                # PopXL updates a small slice at a time, so its update pass is never the peak.
+                loaded = self._costs.parameters(phase)
+            else:
+                # The torch back end loads the next phase while this one runs or is updated.
+                loaded = self._costs.parameters(*phases[index : index + 2])
+                peaks.append(self._at_rest(loaded))
             peaks.append(self._computing(phase, loaded, self._boundary(phase.start), moments=False))
-            peaks.append(self._at_rest(loaded))
         yield self._on_device(place, max(peaks, key=_total))
         yield self._in_store({**self._at_rest(everything), "activations": sum(stored)})
 

@@ -47,8 +47,8 @@ def draw_timeline(
     numbered = "   (numbers are micro-batches)" if axes.texts else ""
     axes.set_xlabel(f"estimated time →{numbered}", loc="left", size=9, c=_FAINT_TEXT)
     axes.set_title(_plain(title), loc="left", weight="bold", c=_TEXT, pad=22)
-    above = {"xycoords": "axes fraction", "xytext": (0, 6), "textcoords": "offset points"}
-    axes.annotate(_plain(subtitle), (0, 1), size=9, c=_FAINT_TEXT, **above)
+    note = _plain(subtitle)
+    axes.annotate(note, (0, 1), (0, 6), "axes fraction", "offset points", size=9, c=_FAINT_TEXT)
     kinds = {span.kind for _, spans in rows for span in spans}
     keys = [Patch(color=fill, label=kind) for kind, fill in _FILLS.items() if kind in kinds]
     keys.append(Patch(color=_IDLE, label=idle_label))

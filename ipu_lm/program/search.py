@@ -81,7 +81,8 @@ def _steps(request: Request, layout: Layout) -> Iterator[Changes]:
         yield {"micro_batch_size": size}
     if target.is_ipu and target.precision == "float32":
         yield {"precision": "float16"}
-    if layout.order:
+    # PopXL has no LSTM.
+    if layout.order and not (target.is_ipu and request.costs.recurrent):
         phased = {"backend": "popxl"} if target.is_ipu else {}
         yield {**phased, "schedule": "phased"}
     if target.is_ipu:

@@ -35,7 +35,7 @@ class ExecutionSettings:
         "auto", "whether a pipeline recomputes activations; auto does on an IPU, or to fit"
     )
     offload: Literal["auto", "ram", "disk"] = option(
-        "auto", "where the CPU and CUDA back ends keep idle phases"
+        "auto", "where idle phases wait; on PopTorch, ram keeps the optimiser state off chip"
     )
     micro_batch_size: int = option(4, "packed rows that a device computes at once", minimum=1)
     data_parallel: Union[Auto, int] = option(

@@ -4,6 +4,7 @@ import dataclasses
 import re
 
 import pytest
+import torch
 
 from ipu_lm.errors import UserError
 from ipu_lm.program.target import NAMED_SYSTEMS, IpuOptions, Target
@@ -48,6 +49,14 @@ def test_shipped_phased_programs_fit(config):
 def test_bert_large_does_not_fit_on_one_ipu_unsplit(backend, unsplit):
     with pytest.raises(UserError, match=r"IPU 0 needs an estimated .* GB but has 941 MB; it would"):
         planned(squad_graph(LARGE), ipus(backend, 1), micro_batch_size=1, **{unsplit: 24})
+
+
+def test_an_embedding_table_is_updated_in_slices_on_popxl():
+    """Whole, with its gradient and moments, this table would take 1.1 GB."""
+    wide = dataclasses.replace(BASE, vocab_size=100_000, layers=1)
+    plan = described(squad_graph(wide), ipus("popxl", 1), micro_batch_size=1)
+    assert plan.problem is None
+    assert plan.memory[0].kinds["moments"] == 0
 
 
 def test_bert_large_fills_64_ipus():
@@ -145,6 +154,13 @@ def test_the_remedy_fits(case, expected):
         devices=NAMED_SYSTEMS.get(changes.get("target"), target.devices),
     )
     assert planned(SIX, target, **{**settings, **changes}).problem is None
+
+
+def test_popxl_is_not_suggested_for_an_lstm():
+    graph = small_graph(layers=6)
+    graph.head.lstm = torch.nn.LSTM(1, 1)
+    target, settings = tight(ipus("poptorch", 1), 0.3, micro_batch_size=1)
+    assert "popxl" not in described(graph, target, **settings).problem
 
 
 def test_full_streaming_memory_is_relieved_by_larger_phases():
