@@ -1,0 +1,1 @@
+"""Models in the Transformers format: reading them, exporting to it, and random weights."""

@@ -1,0 +1,99 @@
+"""Reads a Transformers model, by hub name or folder, into a graph's terms."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Mapping
+
+import torch
+from torch import Tensor
+
+from graphs import Graph
+from graphs.encoder import EncoderConfig
+from ipu_lm.backends.state import LazyTensors
+from ipu_lm.errors import UserError
+from ipu_lm.pretrained.families import FAMILIES
+from ipu_lm.pretrained.files import ModelFiles, read_json
+from ipu_lm.pretrained.initial import random_weights
+from ipu_lm.pretrained.tokenizer import read_tokenizer
+from ipu_lm.pretrained.weight_files import open_weight_files
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    """A model whose settings are known. Its tokenizer and weights are fetched on request."""
+
+    family: str
+    encoder: EncoderConfig
+    _files: ModelFiles
+
+    def tokenizer(self) -> Any:
+        """The model's fast tokenizer."""
+        tokenizer = read_tokenizer(self._files)
+        size = max(tokenizer.get_vocab().values()) + 1
+        if size > self.encoder.vocab_size:
+            raise UserError(
+                f"The tokenizer of {self._files.name} has {size} tokens, but the vocab_size in "
+                f"its config.json is {self.encoder.vocab_size}"
+            )
+        return tokenizer
+
+    def weights(self, graph: Graph, seed: int) -> tuple[Mapping[str, Tensor], list[str]]:
+        """Lazy float32 weights for `graph`, and the names of those that start at random.
+
+        Only the last stage, the task's head, may start at random, and only as a whole.
+        """
+        stored = open_weight_files(self._files)
+        spellings = {self._plain(name): name for name in stored}
+        parameters = dict(graph.named_parameters())
+        parts = {name: FAMILIES[self.family].tensor_names(name) for name in parameters}
+        head = [name for name in parameters if name.startswith(f"{graph.stage_names[-1]}.")]
+        has_head = any(self._plain(part) in spellings for name in head for part in parts[name])
+        new_names = [] if has_head else head
+
+        def checked_spelling(part: str, expected: list[int]) -> str:
+            spelling = spellings.get(self._plain(part))
+            if spelling is None:
+                raise UserError(f"The model {self._files.name} lacks the tensor {part}")
+            if list(stored.shapes[spelling]) != expected:
+                raise UserError(
+                    f"The tensor {spelling} of {self._files.name} has the shape "
+                    f"{list(stored.shapes[spelling])}, but the model needs {expected}"
+                )
+            return spelling
+
+        sources = {}
+        for name, parameter in parameters.items():
+            if name not in new_names:
+                shape = [parameter.shape[0] // len(parts[name]), *parameter.shape[1:]]
+                sources[name] = [checked_spelling(part, shape) for part in parts[name]]
+        fresh = random_weights(graph, seed)
+
+        def convert(name: str) -> Tensor:
+            if name not in sources:
+                return fresh[name]
+            tensors = [stored[source].detach().float().contiguous() for source in sources[name]]
+            return torch.cat(tensors) if len(tensors) > 1 else tensors[0]
+
+        return LazyTensors(parameters, convert), new_names
+
+    def _plain(self, name: str) -> str:
+        """A tensor's name without the family's prefix, and without TensorFlow's gamma and beta."""
+        name = re.sub(rf"^{self.family}\.", "", name)
+        return re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", name))
+
+
+def open_pretrained(name_or_folder: str | Path) -> Pretrained:
+    """Read a model's config.json, and nothing else yet."""
+    files = ModelFiles(name_or_folder)
+    path = files.find("config.json")
+    if path is None:
+        raise files.missing("config.json")
+    config, source = read_json(path), f"config.json of {files.name}"
+    family = config.get("model_type")
+    if not isinstance(family, str) or family not in FAMILIES:
+        problem = "there is no model_type" if family is None else f"model_type is {family!r}"
+        raise UserError(f"{source}: {problem}; the supported types are {', '.join(FAMILIES)}")
+    return Pretrained(family, FAMILIES[family].read_config(config, source), files)

@@ -1,0 +1,273 @@
+"""Saves and finds everything needed to resume a run. docs/checkpoints.md defines the format."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import logging
+import re
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Mapping
+
+from torch import Tensor
+
+from graphs import Graph
+from ipu_lm import storage
+from ipu_lm.backends.state import State
+from ipu_lm.errors import UserError
+from ipu_lm.program.loss_scale import LossScale
+
+FORMAT_VERSION = 1
+SHARD_BYTES = 200_000_000
+
+_FORMAT = "ipu-lm checkpoint"
+_MANIFEST = "checkpoint.json"
+_METADATA = "metadata.json"
+_FOLDER = re.compile(r"step-([0-9]+)")
+_STATE_FILES = re.compile(r"checkpoint\.json|(weights|moments)-[0-9]{5,}\.safetensors")
+_OWN_FILES = re.compile(rf"{_STATE_FILES.pattern}|metadata\.json")
+
+_log = logging.getLogger("ipu_lm")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A verified checkpoint. The state reads its tensors from `path` on demand."""
+
+    path: Path
+    state: State
+    metadata: dict[str, Any]
+
+
+class _DamageError(UserError):
+    def __init__(self, path: Path, cause: str) -> None:
+        super().__init__(f"The checkpoint {path} is damaged: {cause}")
+
+
+def save_checkpoint(
+    directory: str | Path, state: State, metadata: Mapping[str, Any], *, write: bool = True
+) -> Path:
+    """Write `directory/step-N` atomically, replacing any earlier checkpoint of that step.
+
+    With `write=False` it only reads the tensors, in the order in which the writer does.
+    """
+    target = Path(directory) / f"step-{state.step}"
+    groups = {"weights": state.weights, "moments": state.moments}
+    if not write:
+        for tensors in groups.values():
+            storage.read_through(tensors)
+        return target
+    with storage.staged_folder(target, _OWN_FILES) as staging:
+        # First, because a leftover may hold the space that this save needs.
+        for other in _step_paths(target.parent):
+            if other != target:
+                storage.clear_leftovers(other, _OWN_FILES)
+        _write_json(staging / _METADATA, dict(metadata))
+        for stem, tensors in groups.items():
+            storage.write_shards(staging, stem, tensors.items(), SHARD_BYTES)
+        manifest = {
+            "format": _FORMAT,
+            "format_version": FORMAT_VERSION,
+            "seed": int(state.seed),
+            "step": int(state.step),
+            "updates": int(state.updates),
+            "loss_scale": dataclasses.asdict(state.loss_scale) if state.loss_scale else None,
+            "files": {
+                path.name: {"size": path.stat().st_size, "crc32": _file_checksum(path)}
+                for path in sorted(staging.iterdir())
+                if _OWN_FILES.fullmatch(path.name)
+            },
+        }
+        _write_json(staging / _MANIFEST, {**manifest, "crc32": _manifest_checksum(manifest)})
+    return target
+
+
+def open_checkpoint(path: str | Path) -> Checkpoint:
+    """Verify every byte of the checkpoint in the folder `path`, and open it."""
+    path = Path(path)
+    if not is_checkpoint(path):
+        cause = f"it has no {_MANIFEST}" if path.exists() else "there is no such folder"
+        raise UserError(f"{path} is not a checkpoint: {cause}")
+    manifest = _verified_manifest(path, checksums=True)
+
+    def tensors(stem: str) -> storage.StoredTensors:
+        names = (name for name in manifest["files"] if name.startswith(f"{stem}-"))
+        return storage.StoredTensors(path / name for name in names)
+
+    scale = manifest["loss_scale"]
+    state = State(
+        weights=tensors("weights"),
+        moments=tensors("moments"),
+        seed=manifest["seed"],
+        step=manifest["step"],
+        updates=manifest["updates"],
+        loss_scale=LossScale(**scale) if scale else None,
+    )
+    return Checkpoint(path, state, json.loads((path / _METADATA).read_bytes()))
+
+
+def latest_checkpoint(directory: str | Path) -> Checkpoint | None:
+    """The newest undamaged checkpoint, or None if there are none at all. Changes nothing."""
+    damage = []
+    for path in _checkpoints(Path(directory)):
+        try:
+            checkpoint = open_checkpoint(path)
+        except _DamageError as error:
+            damage.append(error)
+            continue
+        for passed_over in damage:
+            _log.warning("%s. Using %s instead.", passed_over, path.name)
+        return checkpoint
+    if damage:
+        raise UserError(
+            f"{damage[0]}. There is no whole checkpoint before it: restore one, or move "
+            f"{directory} away to start again"
+        )
+    return None
+
+
+def prune_checkpoints(directory: str | Path, keep: int) -> None:
+    """Delete the checkpoints older than the newest `keep` whole ones, but no file of the user's."""
+    if keep < 1:
+        raise ValueError(f"keep must be at least 1, got {keep}")
+    paths = _checkpoints(Path(directory))
+    if len(paths) <= keep:
+        return
+    kept = 0
+    for path in paths:
+        if path.is_symlink():
+            continue
+        try:
+            # Reading one checkpoint through proves that the run can resume. Sizes do for the rest.
+            _verified_manifest(path, checksums=kept == 0)
+            whole = True
+        except _DamageError:
+            whole = False
+        except UserError:  # Unreadable or of a newer format, so not ours to judge.
+            continue
+        if kept == keep:
+            _delete(path)
+        elif whole:
+            kept += 1
+
+
+def is_checkpoint(path: str | Path) -> bool:
+    """Whether `path` is a checkpoint's folder, whole or damaged."""
+    return any(_STATE_FILES.fullmatch(entry.name) for entry in _entries(Path(path)))
+
+
+def check_shapes(state: State, graph: Graph) -> None:
+    """Refuse a state whose tensors are not those of the graph, naming the first that differs."""
+    parameters = dict(graph.named_parameters())
+    _check_group(state.weights, parameters)
+    for name in state.weights:
+        if name not in parameters:
+            raise UserError(f"The checkpoint has the tensor {name}, which this model lacks")
+    for kind in sorted({key.partition("/")[0] for key in state.moments}):
+        trained = {f"{kind}/{name}": p for name, p in parameters.items() if p.requires_grad}
+        _check_group(state.moments, trained)
+
+
+def _check_group(tensors: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> None:
+    for name, parameter in expected.items():
+        if name not in tensors:
+            raise UserError(f"The checkpoint lacks the tensor {name}")
+        if isinstance(tensors, storage.StoredTensors):
+            shape = tensors.shapes[name]
+        else:
+            shape = tuple(tensors[name].shape)
+        if shape != tuple(parameter.shape):
+            raise UserError(
+                f"The checkpoint's tensor {name} has the shape {list(shape)}, "
+                f"but this model needs {list(parameter.shape)}"
+            )
+
+
+def _verified_manifest(path: Path, *, checksums: bool) -> dict[str, Any]:
+    try:
+        manifest = _read_manifest(path)
+        for name, recorded in manifest["files"].items():
+            size = (path / name).stat().st_size
+            if size != recorded["size"]:
+                raise _DamageError(path, f"{name} has {size} bytes instead of {recorded['size']}")
+            if checksums and _file_checksum(path / name) != recorded["crc32"]:
+                raise _DamageError(path, f"{name} does not match its checksum")
+    except FileNotFoundError as error:
+        raise _DamageError(path, f"{Path(error.filename).name} is missing") from None
+    except OSError as error:  # Perhaps only for now, so no reason to fall back on older work.
+        raise UserError(f"Cannot read the checkpoint {path}: {storage.describe(error)}") from error
+    return manifest
+
+
+def _read_manifest(path: Path) -> dict[str, Any]:
+    try:
+        manifest = json.loads((path / _MANIFEST).read_bytes())
+    except (ValueError, RecursionError):
+        raise _DamageError(path, f"{_MANIFEST} is not valid JSON") from None
+    if not isinstance(manifest, dict) or manifest.get("format") != _FORMAT:
+        raise _DamageError(path, f"{_MANIFEST} is not an ipu-lm manifest")
+    # Before anything else, which a later format may define differently.
+    version = manifest.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise UserError(
+            f"The checkpoint {path} has format version {version}, and this release reads up to "
+            f"version {FORMAT_VERSION}: upgrade ipu-lm"
+        )
+    if manifest.pop("crc32", None) != _manifest_checksum(manifest):
+        raise _DamageError(path, f"{_MANIFEST} does not match its checksum")
+    if not all(_OWN_FILES.fullmatch(name) for name in manifest["files"]):
+        raise _DamageError(path, f"{_MANIFEST} lists a file that no checkpoint has")
+    return manifest
+
+
+def _manifest_checksum(manifest: Mapping[str, Any]) -> str:
+    canonical = json.dumps(manifest, sort_keys=True, separators=(",", ":"))
+    return f"{zlib.crc32(canonical.encode()):08x}"
+
+
+def _file_checksum(path: Path) -> str:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            checksum = zlib.crc32(block, checksum)
+    return f"{checksum:08x}"
+
+
+def _write_json(path: Path, value: Any) -> None:
+    # As bytes, so that Windows writes the same line ends.
+    path.write_bytes(json.dumps(value, indent=2).encode() + b"\n")
+
+
+def _entries(folder: Path) -> list[Path]:
+    try:
+        return list(folder.iterdir())
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except OSError as error:
+        raise UserError(f"Cannot read {folder}: {storage.describe(error)}") from error
+
+
+def _step_paths(directory: Path) -> list[Path]:
+    """Each `step-N` that exists or that a save was writing, newest first."""
+    paths = {storage.intended_path(entry) for entry in _entries(directory)}
+    steps = {path: int(match[1]) for path in paths if (match := _FOLDER.fullmatch(path.name))}
+    return sorted(steps, key=steps.__getitem__, reverse=True)
+
+
+def _checkpoints(directory: Path) -> list[Path]:
+    paths = (p if p.exists() else storage.replaced_path(p) for p in _step_paths(directory))
+    return [path for path in paths if is_checkpoint(path)]
+
+
+def _delete(path: Path) -> None:
+    own = [entry for entry in _entries(path) if _OWN_FILES.fullmatch(entry.name)]
+    try:
+        # The manifest goes last, so that the next pruning finishes an interrupted one.
+        for entry in sorted(own, key=lambda entry: entry.name == _MANIFEST):
+            entry.unlink()
+        if not _entries(path):
+            path.rmdir()
+    except OSError as error:
+        _log.warning("Cannot delete the old checkpoint %s: %s", path, storage.describe(error))
