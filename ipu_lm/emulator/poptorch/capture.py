@@ -80,6 +80,18 @@ def _substituted(model: torch.nn.Module, handles: dict[int, torch.Tensor]) -> It
             table[key] = tensor
 
 
+@contextlib.contextmanager
+def _unvalidated_distributions() -> Iterator[None]:
+    """torch.distributions checks its arguments by reading them, so PopTorch turns that off."""
+    distribution = torch.distributions.Distribution
+    before = distribution._validate_args
+    distribution.set_default_validate_args(False)
+    try:
+        yield
+    finally:
+        distribution.set_default_validate_args(before)
+
+
 def capture(
     model: torch.nn.Module, call: Call, strategy: PipelinedExecution, training: bool
 ) -> tuple[Graph, OutputLayout]:
@@ -100,8 +112,9 @@ def capture(
             graph.variables[name] = tracer.number_of(handle)
 
         args, kwargs = replace_tensors(call, inputs)
-        with _substituted(model, handles), _HostAccess(tracer), tracer.recording():
-            result = model(*args, **kwargs)
+        with _substituted(model, handles), _unvalidated_distributions():  # noqa: SIM117
+            with _HostAccess(tracer), tracer.recording():
+                result = model(*args, **kwargs)
 
         returned = tensors_in(result)
         graph.outputs = [tracer.number_of(t) for t in returned if tracer.is_handle(t)]

@@ -9,6 +9,7 @@ from typing import Any, Callable
 import torch
 
 from ipu_lm.emulator.location import caller_line
+from ipu_lm.emulator.unsupported import NotEmulatedError
 
 logger = logging.getLogger("poptorch::python")
 
@@ -29,14 +30,6 @@ class RecoverableError(Error):
 
 class UnrecoverableError(Error):
     """A hardware fault that no reset cures. The emulator has none."""
-
-
-class NotEmulatedError(NotImplementedError):
-    """The SDK may well do this, but the emulator does not."""
-
-
-class _NameNotEmulatedError(NotEmulatedError, AttributeError):
-    """Also an AttributeError, so that `hasattr` and the import system keep working."""
 
 
 def user_line() -> str:
@@ -67,8 +60,8 @@ def not_emulated(what: str, line: str | None = None) -> NotEmulatedError:
     return NotEmulatedError(located(f"{what} is not emulated.", line))
 
 
-def missing_name(owner: str, name: str) -> AttributeError:
-    return _NameNotEmulatedError(located(f"{owner}.{name} is not emulated."))
+def missing_name(owner: str, name: str) -> NotEmulatedError:
+    return not_emulated(f"{owner}.{name}")
 
 
 def module_getattr(module: str) -> Callable[[str], Any]:

@@ -62,8 +62,6 @@ class Executable:
             self.updater = self._build_updater(optimizer, graph.types[self._loss].dtype)
 
     def _build_updater(self, spec: OptimizerSpec, loss_dtype: torch.dtype) -> Updater:
-        if not self._trained:
-            raise refusal("The loss depends on no trainable parameter.")
         training = self._options.Training
         mean = training.accumulation_and_replication_reduction_type is ReductionType.Mean
         strategy = training.meanAccumulationAndReplicationReductionStrategy
@@ -137,7 +135,7 @@ class Executable:
             for seen, index in enumerate(range(replica, len(batches), self._replicas), 1):
                 values = self._forward(batches[index], weights, self._own_buffers[replica])
                 results[index] = [values[number].detach() for number in self._returned()]
-                if self.updater:
+                if self.updater and weights:
                     gradients = self._backward(values, weights, self.updater)
                     self._add(accumulated, gradients, seen)
             self._add(reduced, accumulated, replica + 1)

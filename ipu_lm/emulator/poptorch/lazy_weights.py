@@ -51,7 +51,7 @@ class _Watched(torch.Tensor):
         return repr(self._plain())
 
 
-class _WatchedParameter(_Watched, torch.nn.Parameter):  # type: ignore[misc]
+class _WatchedParameter(_Watched, torch.nn.Parameter):
     pass
 
 
@@ -82,7 +82,7 @@ def watch(model: torch.nn.Module, trainer: Any) -> None:
 def release(model: torch.nn.Module) -> None:
     vars(model).pop("destroy", None)
     for tensor in (*model.parameters(), *model.buffers()):
-        if isinstance(tensor, _Watched):
+        if tensor in _trainers:
             parameter = isinstance(tensor, torch.nn.Parameter)
             tensor.__class__ = torch.nn.Parameter if parameter else torch.Tensor
-            _trainers.pop(tensor, None)
+            del _trainers[tensor]

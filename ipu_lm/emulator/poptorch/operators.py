@@ -37,7 +37,10 @@ LOSSES = frozenset(
 MATRIX_PRODUCTS = frozenset(
     {"addmm", "baddbmm", "bmm", "conv2d", "convolution", "einsum", "linear", "matmul", "mm"}
 )
-NORMALISATIONS = frozenset({"batch_norm", "group_norm", "instance_norm", "layer_norm"})
+# Their result has the type of their input, whatever the type of their weights.
+TYPED_BY_INPUT = frozenset(
+    {"batch_norm", "conv2d", "convolution", "group_norm", "instance_norm", "layer_norm", "linear"}
+)
 _CLASS_LOSSES = ("cross_entropy_loss", "nll_loss_nd")
 
 
@@ -115,6 +118,11 @@ def _is_mask(index: torch.Tensor | None) -> bool:
 
 def is_random(op: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in op.tags or "dropout" in base_name(op)
+
+
+def stays_on_host(op: Any) -> bool:
+    """Say whether `op`, given only host tensors, just runs once while the model is traced."""
+    return base_name(op) != "lift_fresh" and not is_random(op)
 
 
 def kernel_for(op: Any) -> Callable[..., Any]:

@@ -30,17 +30,17 @@ class VariableAttributes:
     """Which hyperparameters may change after the model is compiled."""
 
     def __init__(self, variable_attributes: list[str], allowed_attributes: list[str]) -> None:
-        self._variable = set(variable_attributes)
+        self._variable_attributes = set(variable_attributes)
         self._allowed_attributes = allowed_attributes
 
     def isConstant(self, attr: str) -> bool:
-        return attr not in self._variable
+        return attr not in self._variable_attributes
 
     def markAsConstant(self, attr: str) -> None:
-        self._variable.discard(self._known(attr))
+        self._variable_attributes.discard(self._known(attr))
 
     def markAsVariable(self, attr: str) -> None:
-        self._variable.add(self._known(attr))
+        self._variable_attributes.add(self._known(attr))
 
     def _known(self, attr: str) -> str:
         require(
@@ -95,7 +95,8 @@ class Optimizer:
         self.set_state_dict(state)
 
     def __getstate__(self) -> dict[str, Any]:
-        public = {name: v for name, v in vars(self).items() if not name.startswith("_")}
+        # A rate scheduler leaves a wrapped `step` here, which cannot be pickled.
+        public = {k: v for k, v in vars(self).items() if not k.startswith("_") and k != "step"}
         return {
             **public,
             "_device_state": self._device_state,
@@ -105,7 +106,7 @@ class Optimizer:
         }
 
 
-class SGD(Optimizer, torch.optim.SGD):  # type: ignore[misc]
+class SGD(Optimizer, torch.optim.SGD):
     def __init__(
         self,
         params: Iterable[Any],
@@ -129,7 +130,7 @@ class SGD(Optimizer, torch.optim.SGD):  # type: ignore[misc]
         self._construct(torch.optim.SGD.__init__, locals())
 
 
-class Adam(Optimizer, torch.optim.Adam):  # type: ignore[misc]
+class Adam(Optimizer, torch.optim.Adam):
     def __init__(
         self,
         params: Iterable[Any],
@@ -152,7 +153,7 @@ class Adam(Optimizer, torch.optim.Adam):  # type: ignore[misc]
         self._construct(torch.optim.Adam.__init__, locals())
 
 
-class AdamW(Optimizer, torch.optim.AdamW):  # type: ignore[misc]
+class AdamW(Optimizer, torch.optim.AdamW):
     def __init__(
         self,
         params: Iterable[Any],
@@ -176,7 +177,7 @@ class AdamW(Optimizer, torch.optim.AdamW):  # type: ignore[misc]
         self._construct(torch.optim.AdamW.__init__, locals())
 
 
-class RMSprop(Optimizer, torch.optim.RMSprop):  # type: ignore[misc]
+class RMSprop(Optimizer, torch.optim.RMSprop):
     def __init__(
         self,
         params: Iterable[Any],
@@ -198,7 +199,7 @@ class RMSprop(Optimizer, torch.optim.RMSprop):  # type: ignore[misc]
         self._construct(torch.optim.RMSprop.__init__, locals())
 
 
-class LAMB(Optimizer, torch.optim.Optimizer):  # type: ignore[misc]
+class LAMB(Optimizer, torch.optim.Optimizer):
     """Adam with each weight's step scaled by its norm over the update's norm."""
 
     def __init__(

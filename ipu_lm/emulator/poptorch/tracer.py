@@ -23,7 +23,7 @@ from .strategies import Placer
 aten = torch.ops.aten
 
 # The views that PopTorch can write through, each with the operator that does it.
-_WRITE_BACK = {
+_WRITE_BACK: dict[str, Callable[..., torch.Tensor]] = {
     "slice": aten.slice_scatter,
     "select": aten.select_scatter,
     "alias": lambda base, view: view,
@@ -113,10 +113,10 @@ class Tracer(TorchDispatchMode):
     ) -> Any:
         kwargs = kwargs or {}
         tensors = [x for x in leaves([args, list(kwargs.values())]) if isinstance(x, torch.Tensor)]
-        constant = all(
-            self.number_of(tensor) in self.graph.constants
-            for tensor in filter(self.is_handle, tensors)
-        )
+        on_device = list(filter(self.is_handle, tensors))
+        if tensors and not on_device and operators.stays_on_host(func):
+            return func(*args, **kwargs)
+        constant = all(self.number_of(tensor) in self.graph.constants for tensor in on_device)
         if not operators.is_primitive(func, constant):
             with self:
                 return func.decompose(*args, **kwargs)
@@ -221,6 +221,8 @@ class Tracer(TorchDispatchMode):
         binding.writes += 1
         base, view = binding.base, binding.view
         if base and view and view.name in _WRITE_BACK:
+            if view.name == "slice" and view.args[4:] not in ([], [1]):
+                raise refusal("PopTorch cannot write through a slice whose step is not 1.")
             operands = (base.handle, target, *view.args[1:])
             node = self._node(f"{view.name}_scatter", _WRITE_BACK[view.name], operands, {})
             (whole,) = self._commit(node, node.compute(self._values), [base.handle.dtype])
@@ -240,7 +242,7 @@ def _result_dtype(
     if given.get("dtype") is not None:
         return device_dtype(given["dtype"])
     floats = [tensor for tensor in operands if tensor.is_floating_point()]
-    if name in operators.NORMALISATIONS:
+    if name in operators.TYPED_BY_INPUT:
         # Running statistics, the only results of rank 1, keep their own type.
         floats = floats[-1:] if name == "batch_norm" and wide.dim() == 1 else floats[:1]
     # As in torch, a scalar tensor does not promote a larger one.

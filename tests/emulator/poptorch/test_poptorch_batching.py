@@ -71,7 +71,6 @@ def test_every_input_must_divide_into_micro_batches(module, options, second):
         (lambda y: (poptorch.identity_loss(y, "sum"), y)[1], "and return it"),
         (lambda y: F.mse_loss(y, y * 2) + F.l1_loss(y, y * 2), "one final loss"),
         (lambda y: (poptorch.identity_loss(y, "sum"), F.l1_loss(y, y * 2)), "one final loss"),
-        (lambda y: poptorch.identity_loss(y.detach(), "sum"), "no trainable parameter"),
     ],
 )
 def test_there_is_exactly_one_final_loss(module, losses, reason):
@@ -93,6 +92,7 @@ def no_grad_square(w):
         (lambda w: poptorch.identity_loss(10 * F.mse_loss(w, torch.zeros(2)), "none"), 30),
         (lambda w: poptorch.identity_loss(w, "mean"), 0.5),
         (lambda w: poptorch.identity_loss(w, "none"), 1),
+        (lambda w: poptorch.identity_loss(w.detach(), "sum"), 0),
         (no_grad_square, 3),
     ],
 )

@@ -35,6 +35,7 @@ def multiply_a_chunk(x):
         lambda x: x.gather(1, x.argmax(1, keepdim=True)) + x[:, [0, 2]],
         lambda x: torch.where(x.isfinite(), x.data, torch.zeros_like(x)),
         lambda x: F.cross_entropy(x, LABELS, ignore_index=3),
+        lambda x: x * LABELS[1].item() + LABELS[:, None].expand(4, 4).tril(),
         assign_slices,
         multiply_a_chunk,
     ],
@@ -73,6 +74,7 @@ def read_an_old_view(x):
         (lambda x: x.nan_to_num(), "aten::nan_to_num"),
         (lambda x: x.as_strided((2,), (1,)), "aten::as_strided"),
         (lambda x: x.repeat_interleave(2), "aten::repeat_interleave"),
+        (lambda x: (x + 1)[::2].zero_(), "step is not 1"),
         (lambda x: x[x > 0], "boolean mask"),
         (lambda x: F.scaled_dot_product_attention(x, x, x), "Write the attention out"),
         (lambda x: F.embedding(LABELS, x, sparse=True), "sparse"),
@@ -168,6 +170,12 @@ def test_float16_rounds_after_every_operation(on_ipu):
     assert_close(lost, torch.tensor([0.0, 1.0]).half())
     assert overflowed.isinf().all()
     assert promoted.dtype == torch.float32
+
+
+@pytest.mark.parametrize("layer", [nn.Linear(4, 4), nn.LayerNorm(4)], ids=str)
+def test_a_layer_returns_its_inputs_type(layer):
+    assert poptorch.inferenceModel(layer)(X.half()).dtype == torch.float16
+    assert poptorch.inferenceModel(layer.half())(X).dtype == torch.float32
 
 
 def test_floating_point_exceptions_stop_the_run_when_enabled(module):
