@@ -65,4 +65,5 @@ def _has_type(value: Any, declared: str) -> bool:
     return isinstance(value, kinds[declared])
 
 
+__path__: list[str] = []  # A package, so that importing a submodule says "not emulated".
 __getattr__ = missing_names("popart")

@@ -41,4 +41,5 @@ def getNumIpusPerReplica() -> int:
     return int(os.environ.get("POPDIST_NUM_IPUS_PER_REPLICA", 1))
 
 
+__path__: list[str] = []  # A package, so that importing a submodule says "not emulated".
 __getattr__ = missing_names("popdist")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dis
+import sys
 from typing import Any, Callable
 
 from .location import caller_line
@@ -19,6 +21,11 @@ def missing_names(module: str) -> Callable[[str], Any]:
     """Return a module `__getattr__` that reports every absent name as not emulated."""
 
     def __getattr__(name: str) -> Any:
-        raise not_emulated(f"{module}.{name}")
+        error = not_emulated(f"{module}.{name}")
+        caller = sys._getframe(1)
+        # `from module import name` would swap an AttributeError for a message of its own.
+        if caller.f_code.co_code[caller.f_lasti] == dis.opmap["IMPORT_FROM"]:
+            raise ImportError(str(error))
+        raise error
 
     return __getattr__

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import itertools
+import os
 from typing import Any, Callable, Iterable, List, Sequence, Tuple
 
 from .. import popdist
@@ -25,6 +26,10 @@ class _PopartIr:
 
     def __init__(self) -> None:
         self._options = SessionOptions()
+        # The SDK reads the variable here, so setting it after making the Ir does nothing.
+        if os.environ.get("POPXL_CACHE_DIR"):
+            self._options.enableEngineCaching = True
+            self._options.cachePath = os.environ["POPXL_CACHE_DIR"]
 
     def getSessionOptions(self) -> SessionOptions:
         return self._options

@@ -166,7 +166,8 @@ class Tensor:
 
     def strides(self, shape: Sequence[int] | None = None) -> tuple[int, ...]:
         sizes = self.shape if shape is None else shape
-        return tuple(math.prod(sizes[axis + 1 :]) for axis in range(len(sizes)))
+        item = self.dtype.as_numpy().itemsize
+        return tuple(item * math.prod(sizes[axis + 1 :]) for axis in range(len(sizes)))
 
     @property
     def ipu(self) -> int:

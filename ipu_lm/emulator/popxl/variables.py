@@ -59,7 +59,8 @@ def remote_variable(
     tensor = variable(
         data, dtype, name, downcast, replica_grouping, retrieval_mode, log2_scale, nan_on_overflow
     )
-    remote_buffer.validate_tensor_matches_buffer(tensor)
+    if tensor.nelms != math.prod(remote_buffer.tensor_shape):
+        raise refusal(f"{tensor} does not fill an entry of {remote_buffer}.", ValueError)
     _place(tensor, remote_buffer, offset)
     return tensor
 
@@ -149,12 +150,14 @@ def _shard_count(tensor: Variable, buffer: RemoteBuffer) -> int:
     candidates = [buffer._shard_over] if buffer._shard_over else range(size, 0, -1)
     for shards in candidates:
         fits = math.ceil(tensor.nelms / shards) == math.prod(buffer.tensor_shape)
-        if fits and size % shards == 0 and tensor.dtype is buffer.tensor_dtype:
+        if fits and size % shards == 0:
             return shards
     raise refusal(f"Shards of {tensor} in groups of {size} do not fit {buffer}.", ValueError)
 
 
 def _place(tensor: Variable, buffer: RemoteBuffer, offset: int) -> None:
+    if tensor.dtype is not buffer.tensor_dtype:
+        raise refusal(f"{tensor} does not have the dtype of {buffer}.", ValueError)
     if offset in buffer._variables:
         raise refusal(f"Entry {offset} of {buffer} already holds {buffer._variables[offset]}.")
     buffer._variables[offset] = tensor

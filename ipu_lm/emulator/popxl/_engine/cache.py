@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
-import os
 from pathlib import Path
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, Iterator
@@ -16,13 +15,12 @@ if TYPE_CHECKING:
 def record_in_cache(ir: Ir) -> None:
     """Leave one small file, named by the program's hash, where the SDK would leave its build."""
     options = ir._options
-    folder = options.cachePath if options.enableEngineCaching else os.environ.get("POPXL_CACHE_DIR")
-    if not folder:
+    if not options.enableEngineCaching:
         return
     digest = hashlib.sha256()
     for fact in _facts(ir):
         digest.update(_describe(fact).encode())
-    marker = Path(folder, f"{digest.hexdigest()[:20]}.emulated")
+    marker = Path(options.cachePath, f"{digest.hexdigest()[:20]}.emulated")
     marker.parent.mkdir(parents=True, exist_ok=True)
     if not marker.exists():
         marker.write_text("The PopXL emulator compiled a program with this hash.\n")

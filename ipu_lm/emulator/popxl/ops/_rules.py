@@ -43,10 +43,10 @@ def check_same_dtype(kind: str, *tensors: Tensor) -> None:
 
 
 def check_summands(kind: str, first: Tensor, second: Tensor) -> None:
-    """Scaled sums may mix float16 with float32, but no other dtypes."""
+    """Scaled sums may mix dtypes, so long as the result is floating-point."""
     check_operands(first, second)
     if not (first.dtype.is_int and first.dtype is second.dtype):
-        check_floats(kind, first, second)
+        check_floats(kind, first)
     check_same_shape(kind, first, second)
 
 

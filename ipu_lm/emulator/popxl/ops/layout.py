@@ -1,6 +1,7 @@
 """Operations that move elements without changing them.
 
-Those whose name ends in an underscore share their input's memory, and have no gradient.
+Those whose name ends in an underscore share their input's memory. Among them, PopXL
+defines a gradient only for `concat_`.
 """
 
 from __future__ import annotations
@@ -27,9 +28,10 @@ def _rearrange(
 ) -> Tensor:
     """Add a copy, or a view if `kind` ends in an underscore. `undo` maps gradients back."""
     spec = TensorSpec(tuple(shape), inputs[0].dtype)
+    gradients = [Gradient(back) for back in undo]
     if kind.endswith("_"):
-        return view(kind, kernel, inputs, spec)
-    return compute(kind, kernel, inputs, spec, [Gradient(back) for back in undo], exact=True)
+        return view(kind, kernel, inputs, spec, gradients if kind == "concat_" else None)
+    return compute(kind, kernel, inputs, spec, gradients, exact=True)
 
 
 def init(

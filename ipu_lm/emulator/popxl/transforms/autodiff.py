@@ -15,7 +15,9 @@ from ..errors import refusal
 from ..graph import Graph
 from ..ops.call import CallSiteInfo
 from ..tensor import Tensor, check_in_graph, graph_input, graph_output
-from .grad_graph_info import GradGraphInfo
+from .grad_graph_info import ExpectedConnection, ExpectedConnectionType, GradGraphInfo
+
+__all__ = ["ExpectedConnection", "ExpectedConnectionType", "GradGraphInfo", "autodiff"]
 
 
 def autodiff(

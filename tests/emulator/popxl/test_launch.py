@@ -1,0 +1,63 @@
+import sys
+
+import pytest
+
+from ipu_lm import emulator
+from ipu_lm.emulator.launch import SDK_PACKAGES
+
+SCRIPT = """
+import sys
+import popxl.ops as ops
+import popdist, popxl
+from popxl.ops.call import CallSiteInfo
+from popxl.ops.collectives import replicated_all_reduce
+from neighbour import REPLICAS
+
+ir = popxl.Ir(REPLICAS)
+with ir.main_graph:
+    x = popxl.constant(int(sys.argv[1]))
+    (total,) = ops.call(ir.create_graph(replicated_all_reduce, x), x)
+    out = popxl.d2h_stream((), popxl.int32)
+    ops.host_store(out, total)
+with popxl.Session(ir, "ipu_hw") as session:
+    print(session.run()[out])
+if __name__ == "__main__":
+    sys.exit(3)
+"""
+
+
+@pytest.fixture(autouse=True)
+def uninstall(monkeypatch):
+    monkeypatch.setattr(sys, "meta_path", sys.meta_path[:])
+    yield
+    for name in list(sys.modules):
+        if name.partition(".")[0] in (*SDK_PACKAGES, "neighbour"):
+            del sys.modules[name]
+
+
+def test_a_script_runs_unchanged(tmp_path, capsys):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    (tmp_path / "neighbour.py").write_text("REPLICAS = 2")
+    assert emulator.run_script(tmp_path / "script.py", ["21"]) == 3
+    assert capsys.readouterr().out == "[42 42]\n"
+
+
+def test_a_module_runs_from_the_working_folder(tmp_path, monkeypatch, capsys):
+    (tmp_path / "neighbour.py").write_text("import popxl; print(popxl.Ir.__module__)")
+    monkeypatch.chdir(tmp_path)
+    assert emulator.run_module("neighbour") == 0
+    assert capsys.readouterr().out == "ipu_lm.emulator.popxl.ir\n"
+
+
+@pytest.mark.parametrize("name", ["popxl.fp8_utils", "popart._internal.ir", "popdist.popart"])
+def test_a_missing_module_is_not_emulated(name):
+    emulator.install()
+    with pytest.raises(ModuleNotFoundError, match="not emulated"):
+        __import__(name)
+
+
+def test_a_missing_name_is_not_emulated_however_it_is_reached():
+    emulator.install()
+    assert not hasattr(__import__("popxl").ops, "conv")
+    with pytest.raises(ImportError, match=r"popxl\.ops\.conv is not emulated"):
+        from popxl.ops import conv  # noqa: F401

@@ -1,0 +1,291 @@
+"""Values and gradients of the operations, against torch."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from ipu_lm.emulator import popxl
+from ipu_lm.emulator.popxl import ops
+
+LABELS = [2, 0, 4, 1]
+INDICES = [[2, 0], [2, 1]]
+MASK = [[True, False, True]]
+
+
+def nested(x, w):
+    inner = popxl.gir().create_graph(lambda a, b: (ops.tanh(a @ b), a * 2.0), x, w)
+    first, _ = ops.call(inner, x, w)
+    second, doubled = ops.call(inner, first, w)
+    return second + doubled
+
+
+def reduction(name, reference, **arguments):
+    return lambda x: getattr(ops, name)(x, **arguments), reference, [(2, 3, 4)]
+
+
+def window(start):
+    return popxl.constant([start], popxl.uint32)
+
+
+# Name: the PopXL function, the torch function, and the shapes of their positive inputs.
+CASES = {
+    "add": (ops.add, torch.add, [(2, 1, 3), (4, 1)]),
+    "sub": (ops.sub, torch.sub, [(3,), (2, 3)]),
+    "mul": (ops.mul, torch.mul, [(2, 3), ()]),
+    "div": (ops.div, torch.div, [(2, 3), (2, 1)]),
+    "pow": (ops.pow, torch.pow, [(2, 3), (3,)]),
+    "fmod": (lambda x: (x - 1) % 0.3, lambda x: (x - 1).fmod(0.3), [(5,)]),
+    "maximum": (ops.maximum, torch.maximum, [(2, 3), (3,)]),
+    "reused": (lambda x: x * x - 1 / x, lambda x: x * x - 1 / x, [(3,)]),
+    "clip": (lambda x: ops.clip(x, 0.7, 1.2), lambda x: x.clamp(0.7, 1.2), [(20,)]),
+    **{
+        name: (getattr(ops, name), getattr(torch, name), [(2, 3)])
+        for name in ("exp", "log", "log2", "sqrt", "sin", "cos", "tanh", "floor", "ceil", "sign")
+    },
+    "abs": (lambda x: ops.abs(-x + 1), lambda x: (1 - x).abs(), [(9,)]),
+    "relu": (lambda x: ops.relu(x - 1), lambda x: (x - 1).relu(), [(9,)]),
+    "swish": (ops.swish, F.silu, [(9,)]),
+    "gelu": (ops.gelu, lambda x: F.gelu(x, approximate="tanh"), [(9,)]),
+    "geluerf": (ops.geluerf, F.gelu, [(9,)]),
+    "softmax": (lambda x: ops.softmax(x, -1), lambda x: x.softmax(-1), [(2, 3, 4)]),
+    "softmax_flattens": (
+        lambda x: ops.softmax(x, 1),
+        lambda x: x.exp() / x.exp().sum((1, 2), keepdim=True),
+        [(2, 3, 4)],
+    ),
+    "matmul": (ops.matmul, torch.matmul, [(2, 3, 4), (4, 5)]),
+    "matmul_batches": (ops.matmul, torch.matmul, [(2, 1, 3, 4), (3, 4, 2)]),
+    "matmul_vector_left": (ops.matmul, torch.matmul, [(4,), (2, 4, 3)]),
+    "matmul_vector_right": (ops.matmul, torch.matmul, [(2, 3, 4), (4,)]),
+    "matmul_vectors": (ops.matmul, torch.matmul, [(4,), (4,)]),
+    "layer_norm": (
+        ops.layer_norm,
+        lambda x, w, b: F.layer_norm(x, (6,), w, b),
+        [(3, 6), (6,), (6,)],
+    ),
+    "group_norm": (
+        lambda x, w, b: ops.group_norm(x, w, b, 2),
+        lambda x, w, b: F.group_norm(x, 2, w, b),
+        [(3, 4, 5), (4,), (4,)],
+    ),
+    "sum": reduction("sum", lambda x: x.sum((0, 2)), axis=[0, -1]),
+    "sum_all": reduction("sum", torch.sum),
+    "mean": reduction("mean", lambda x: x.mean(1, keepdim=True), axis=1, keepdims=True),
+    "max": reduction("max", lambda x: x.amax(1), axis=1),
+    "min": reduction("min", lambda x: x.amin(0, keepdim=True), axis=0, keepdims=True),
+    "prod": reduction("prod", lambda x: x.prod(1), axis=1),
+    "l1": reduction("l1", lambda x: x.norm(1, 2), axis=2),
+    "l2": reduction("l2", lambda x: x.norm(2, 0), axis=0),
+    "sumsquare": reduction("sumsquare", lambda x: x.square().sum(1), axis=1),
+    "logsum": reduction("logsum", lambda x: x.sum(1).log(), axis=1),
+    "logsumexp": reduction("logsumexp", lambda x: x.logsumexp(1), axis=1),
+    "cumsum": reduction("cumsum", lambda x: x.cumsum(1), dim=1),
+    "topk": (lambda x: ops.topk(x, 2, 1, True, True)[0], lambda x: x.topk(2, 1)[0], [(3, 5)]),
+    "transpose": (lambda x: x.transpose((1, 2, 0)), lambda x: x.permute(1, 2, 0), [(2, 3, 4)]),
+    "reshape": (lambda x: x.T.reshape((-1, 2)), lambda x: x.T.reshape(-1, 2), [(4, 3)]),
+    "subscript": (lambda x: x[1, 1:, ::2], lambda x: x[1, 1:, ::2], [(2, 3, 5)]),
+    "reverse": (lambda x: x[::-2], lambda x: x.flip(0)[::2], [(6, 2)]),
+    "diag": (lambda x: x.diag(), torch.diag, [(3, 3)]),
+    "split_counts_pieces": (lambda x: ops.split(x, 2, 1)[1], lambda x: x[:, 3:], [(2, 6)]),
+    "concat": (
+        lambda a, b: ops.concat([a, b, a], 1),
+        lambda a, b: torch.cat([a, b, a], 1),
+        [(2, 1), (2, 3)],
+    ),
+    "gather_takes": (
+        lambda x: ops.gather(x, popxl.constant(INDICES), axis=1),
+        lambda x: x[:, torch.tensor(INDICES)],
+        [(2, 3, 4)],
+    ),
+    "gather_zero_out_of_range": (
+        lambda x: ops.gather(x, popxl.constant([1, -1, 3]), zero_OOR=True),
+        lambda x: x[1] * torch.tensor([[1], [0], [0]]),
+        [(3, 2)],
+    ),
+    "scatter": (
+        lambda x, y: ops.scatter(x, popxl.constant(INDICES), y, axis=1),
+        lambda x, y: x.scatter(1, torch.tensor(INDICES), y),
+        [(2, 3), (2, 2)],
+    ),
+    "onehot": (
+        lambda pair: ops.onehot(popxl.constant(LABELS), popxl.constant(5), pair, 0),
+        lambda pair: pair[F.one_hot(torch.tensor(LABELS), 5).T],
+        [(2,)],
+    ),
+    "dynamic_slice": (
+        lambda x: ops.dynamic_slice(x, window(1), [1], [2], True),
+        lambda x: x[:, 1:3],
+        [(2, 4)],
+    ),
+    "dynamic_update": (
+        lambda x, y: ops.dynamic_update(x, window(1), y, [0], [2], True),
+        lambda x, y: torch.cat([x[:1], y, x[3:]]),
+        [(4, 2), (2, 2)],
+    ),
+    "where": (
+        lambda a, b: ops.where(popxl.constant(MASK), a, b),
+        lambda a, b: torch.where(torch.tensor(MASK), a, b),
+        [(2, 3), ()],
+    ),
+    "boolean_index_zeroes": (lambda x: x[MASK], lambda x: x * torch.tensor(MASK), [(2, 3)]),
+    "detach": (lambda x: x * x.detach(), lambda x: x * x.detach(), [(3,)]),
+    "nll_loss": (
+        lambda x: ops.nll_loss(ops.softmax(x, 1), popxl.constant(LABELS), ignore_index=0),
+        lambda x: F.cross_entropy(x, torch.tensor(LABELS), ignore_index=0),
+        [(4, 5)],
+    ),
+    "nll_loss_of_logs": (
+        lambda x: ops.nll_loss(x, popxl.constant(LABELS), reduction="none", log_prob=True),
+        lambda x: F.nll_loss(x, torch.tensor(LABELS), reduction="none"),
+        [(4, 5)],
+    ),
+    "called_graphs": (
+        nested,
+        lambda x, w: ((x @ w).tanh() @ w).tanh() + 2 * (x @ w).tanh(),
+        [(2, 3), (3, 3)],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_value_and_gradients_match_torch(evaluate, name):
+    function, reference, shapes = CASES[name]
+    torch.manual_seed(0)
+    inputs = [(torch.rand(shape) + 0.5).requires_grad_() for shape in shapes]
+    expected = reference(*inputs)
+    upstream = torch.randn(expected.shape)
+    expected_gradients = torch.autograd.grad(expected, inputs, upstream)
+
+    def build(seed, *tensors):
+        graph = popxl.gir().create_graph(lambda *xs: function(*xs), *tensors)
+        site = ops.call_with_info(graph, *tensors)
+        info = popxl.transforms.autodiff(graph)
+        return site.outputs[0], *ops.call(info.graph, seed, inputs_dict=info.inputs_dict(site))
+
+    results = evaluate(build, upstream, *(x.detach() for x in inputs))
+    assert len(results) == 1 + len(inputs)
+    for result, wanted in zip(results, (expected.detach(), *expected_gradients)):
+        torch.testing.assert_close(torch.from_numpy(result), wanted, rtol=2e-5, atol=2e-5)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_fused_loss_returns_the_gradient_of_the_logits(evaluate, reduction):
+    torch.manual_seed(0)
+    logits = torch.randn(4, 5, requires_grad=True)
+    expected = F.cross_entropy(logits, torch.tensor(LABELS), ignore_index=4, reduction=reduction)
+    (3 * expected).backward()
+    loss, gradient = evaluate(
+        lambda p, y: ops.nll_loss_with_softmax_grad(p, y, 3, 4, reduction),
+        logits.detach().softmax(1),
+        np.int32(LABELS),
+    )
+    assert loss == pytest.approx(expected.item(), rel=1e-5)
+    np.testing.assert_allclose(gradient, logits.grad, atol=1e-6)
+
+
+def test_nll_loss_floors_probabilities_and_survives_having_no_labels(evaluate):
+    for dtype, floor in ((np.float32, 1e-7), (np.float16, 6.104e-5)):
+        loss = evaluate(ops.nll_loss, dtype([[0, 1]]), np.int32([0]))
+        assert loss == pytest.approx(-np.log(floor), rel=1e-3)
+    assert (
+        evaluate(lambda p, y: ops.nll_loss(p, y, -100), np.float32([[0, 1]]), np.int32([-100])) == 0
+    )
+
+
+def test_comparisons_and_positions(evaluate):
+    x = np.float32([[1, np.inf, -2], [np.nan, 0, 3]])
+
+    def build(t):
+        positive = ops.greater(t, popxl.constant(0.0))
+        return positive & ops.isfinite(t), ~positive | ops.isinf(t), ops.argmin(t[0], 0)
+
+    both, either, position = evaluate(build, x)
+    assert both.tolist() == [[True, False, False], [False, False, True]]
+    assert either.tolist() == [[False, True, True], [True, True, False]]
+    assert (position, position.dtype) == (2, np.int32)
+
+
+def test_integers_truncate_and_wrap(evaluate):
+    quotient, halved = evaluate(lambda x: (x / 2, x * 0.5), np.int32([-7, 7]))
+    assert (quotient.tolist(), halved.tolist()) == ([-3, 3], [0, 0])
+    assert evaluate(lambda x: x - 1, np.uint32([0])) == 2**32 - 1
+    assert evaluate(lambda x: x + 1, np.int32([2**31 - 1])) == -(2**31)
+    assert evaluate(lambda x: ops.increment_mod(x, 2, 5), np.uint32([4])) == 1
+
+
+def test_float16_rounds_after_every_operation(evaluate):
+    x = np.float16([2048, 60000, 1e-4])
+    with np.errstate(over="ignore"):
+        expected = (x + np.float16(1) - x, x * x)
+    np.testing.assert_array_equal(evaluate(lambda t: (t + 1 - t, t * t), x), expected)
+
+
+def test_float16_may_be_scaled_by_a_float32_scalar(evaluate):
+    product = evaluate(ops.mul, np.float16([0.25]), np.float32(2**17))
+    assert (product.dtype, product.tolist()) == (np.float16, [2**15])
+
+
+def test_half_partials_overflow_where_float_partials_do_not(evaluate):
+    operands = np.float16([60000, 60000, -60000, -60000]), np.ones(4, np.float16)
+    assert evaluate(ops.matmul, *operands) == 0
+    assert not np.isfinite(evaluate(ops.matmul, *operands, partialsTypeMatMuls="half"))
+
+
+@pytest.mark.parametrize("value", [1 + 2**-12, -3 - 2**-11, 2**-26])
+def test_stochastic_rounding_is_unbiased_and_repeats(evaluate, value):
+    def rounded():
+        data = np.full(50_000, value, np.float32)
+        return evaluate(lambda x: ops.cast(x, popxl.float16), data, enableStochasticRounding=True)
+
+    result = rounded()
+    low, high = np.unique(result)
+    assert np.nextafter(low, np.float16(np.inf)) == high
+    assert result.mean(dtype=np.float64) == pytest.approx(value, abs=0.01 * float(high - low))
+    np.testing.assert_array_equal(result, rounded())
+
+
+def test_stochastic_rounding_leaves_exact_values_alone(evaluate):
+    every_half = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    result = evaluate(lambda x: x * 1, every_half, enableStochasticRounding=True)
+    np.testing.assert_array_equal(result, every_half)
+
+
+def test_dropout_masks_follow_the_seed_and_the_graph(evaluate):
+    def build(x, seed):
+        graph, retraced = (popxl.gir().create_graph(ops.dropout, x, seed, 0.2) for _ in range(2))
+        info = popxl.transforms.autodiff(graph, grads_required=graph.inputs[:1])
+        site = ops.call_with_info(graph, x, seed)
+        return (
+            *site.outputs,
+            *ops.call(graph, x, seed),
+            *ops.call(info.graph, x, inputs_dict=info.inputs_dict(site)),
+            *ops.call(graph, x, ops.split_random_seed(seed)[1]),
+            *ops.call(retraced, x, seed),
+        )
+
+    mask, again, gradient, *others = evaluate(
+        build, np.ones(9999, np.float32), popxl.create_seeds(1)
+    )
+    assert set(mask) == {0, 1.25}
+    assert (mask == 0).mean() == pytest.approx(0.2, abs=0.02)
+    assert mask.tolist() == again.tolist() == gradient.tolist()
+    for other in others:
+        assert (mask == other).mean() == pytest.approx(0.2**2 + 0.8**2, abs=0.02)
+
+
+def test_random_values_have_their_distributions(evaluate):
+    normal, uniform = evaluate(
+        lambda seed: (
+            ops.random_normal(seed, (9999,), 2, 3),
+            ops.random_uniform(seed, (9999,), 1, 5),
+        ),
+        popxl.create_seeds(0),
+    )
+    assert (normal.mean(), normal.std()) == pytest.approx((2, 3), abs=0.1)
+    assert (uniform.min(), uniform.mean(), uniform.max()) == pytest.approx((1, 3, 5), abs=0.05)
+
+
+def test_print_tensor_prints_when_run(evaluate, capsys):
+    evaluate(lambda x: ops.print_tensor(x, "x", separator=","), np.float32([1.5, 2]))
+    assert capsys.readouterr().err == "x: [1.5,2]\n"
