@@ -11,6 +11,7 @@ from typing import Callable
 
 from ipu_lm.backends import processes
 from ipu_lm.backends.discovery import open_target
+from ipu_lm.backends.poptorch.limits import check_updates
 from ipu_lm.backends.session import Session
 from ipu_lm.backends.state import State
 from ipu_lm.data.feed import Feed
@@ -21,6 +22,7 @@ from ipu_lm.training import checkpoints, save_hook
 from ipu_lm.training.console import format_figures, logger, set_up_console
 from ipu_lm.training.evaluator import Evaluator
 from ipu_lm.training.programs import Programs
+from ipu_lm.training.rates import learning_rate
 from ipu_lm.training.run_folder import RunFolder
 from ipu_lm.training.settings import RunSettings
 from ipu_lm.training.start import find_start
@@ -145,6 +147,12 @@ class _Run:
             raise UserError(
                 f"The checkpoint is at step {self._start.state.step}, past this run's {total}; "
                 "raise --steps, which counts from the start of training"
+            )
+        if self._target.backend == "poptorch":
+            check_updates(
+                range(self._start.state.step, total),
+                lambda step: learning_rate(self._settings.learning_rate, step, total),
+                self._settings.execution.device_iterations,
             )
         return _Training(feed, total, programs.training(feed, total), self._task.monitor(feed))
 
