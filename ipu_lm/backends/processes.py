@@ -56,8 +56,7 @@ def join_processes(backend: str) -> Iterator[None]:
             distributed.init_process_group("gloo", timeout=_TIME_TO_JOIN)
             lifeline.connect(_first_machine(), share)
         except (RuntimeError, ValueError, OSError) as error:
-            cause = str(error).strip().partition("\n")[0]
-            raise UserError(f"cannot join the other processes: {cause}") from error
+            raise UserError(f"cannot join the other processes: {_first_line(error)}") from error
         yield
         barrier()
         finished = True
@@ -117,7 +116,11 @@ def contact() -> Iterator[None]:
     except torch.cuda.OutOfMemoryError:
         raise
     except RuntimeError as error:
-        raise UserError(lost_contact(process_index())) from error
+        raise UserError(f"{lost_contact(process_index())} ({_first_line(error)})") from error
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
 
 
 def _first_machine() -> str:

@@ -1,0 +1,183 @@
+"""What test_processes.py runs under torchrun. A launch costs seconds, so it checks many cases.
+
+python -m tests.backends.torch.process_cases BACKEND FOLDER
+"""
+
+import dataclasses
+import functools
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from ipu_lm.backends import processes
+from ipu_lm.backends.session import Session
+from ipu_lm.backends.state import LazyTensors, State
+from ipu_lm.errors import UserError
+from ipu_lm.program.target import Target
+from tests import support
+from tests.support import assert_same_tensors, random_steps, small_graph, tied_graph, train
+
+shared_graph = functools.partial(tied_graph, share_layers=True)
+TWO_STAGES = {"layers_per_ipu": (2, 1)}
+TWO_REPLICAS = {"data_parallel": 2}
+TWO_BY_TWO = {**TWO_STAGES, **TWO_REPLICAS}
+FOUR_STAGES = {"layers_per_ipu": (0, 1, 1, 1)}
+
+
+def alone(target):
+    return dataclasses.replace(target, devices=1)
+
+
+def matches_unsplit(make_graph, **execution):
+    def case(target):
+        graph = make_graph()
+        steps = random_steps(graph)  # The last is so short that only one replica has rows.
+        weights, losses, norms = support.train_unsplit(graph, steps)
+        assert max(norms) > support.ADAMW.gradient_clipping
+        state, outputs = train(graph, steps, target, **execution)
+        assert_same_tensors(state.weights, weights)
+        assert [step["loss"].sum() for step in outputs] == pytest.approx(losses, rel=1e-4)
+        assert [float(step["grad_norm"]) for step in outputs] == pytest.approx(norms, rel=1e-4)
+
+    return case
+
+
+def resumes_with_the_same_dropout(*executions):
+    """Each step runs under another split, with a lone process's steps between them."""
+
+    def case(target):
+        graph = tied_graph(dropout=0.2)
+        turns = [turn for other in executions for turn in [(target, other), (alone(target), {})]]
+        steps = random_steps(graph, [7] * len(turns), [0.01] * len(turns))
+        state = None
+        for step, (place, execution) in zip(steps, turns):
+            state, _ = train(graph, [step], place, state=state, **execution)
+        expected, _ = train(graph, steps, alone(target))
+        assert_same_tensors(state.weights, expected.weights)
+        assert_same_tensors(state.moments, expected.moments)
+
+    return case
+
+
+def one_session_feeds_another(target):
+    graph = small_graph()
+    steps = random_steps(graph)
+    rows = support.random_rows(graph, 5)
+    first = support.make_session(graph, target, **TWO_STAGES)
+    inference = support.make_session(graph, target, optimizer=None, layers_per_ipu=(1, 2))
+    with first:
+        first.run_steps(steps[:2])
+    second = support.make_session(graph, target, state=first.state(), **TWO_REPLICAS)
+    with second, inference:
+        second.run_steps(steps[2:])
+        inference.write_weights(second.state().weights)
+        outputs = inference.run(rows)
+    graph.load_state_dict(support.train_unsplit(graph, steps)[0])
+    expected = support.unsplit_outputs(graph.eval(), rows)
+    assert_same_tensors({name: torch.tensor(array) for name, array in outputs.items()}, expected)
+
+
+def reads_every_tensor_and_keeps_its_own(target):
+    graph = tied_graph()
+    weights, read = dict(graph.named_parameters()), []
+    lazy = LazyTensors(weights, lambda name: read.append(name) or weights[name])
+    session = support.make_session(graph, target, state=State(lazy), **TWO_STAGES)
+    with session:
+        session.run(random_steps(graph)[0])
+    assert read == list(weights)
+    held = {key.split("/")[1] for key in session.executor._store._tensors}
+    stages = [{"embeddings", "layer0", "layer1"}, {"layer2", "head"}][processes.process_index()]
+    assert held == {n for n in weights if n.split(".")[0] in stages} | {"embeddings.word.weight"}
+
+
+def all_skip_a_step_that_overflows_in_one(target):
+    graph = small_graph()
+    first, second = random_steps(graph)[:2]
+    poisoned = {**first, "label_weights": first["label_weights"].copy()}
+    poisoned["label_weights"][2] = np.inf
+    state, outputs = train(graph, [first, poisoned, second], target, **TWO_BY_TWO)
+    assert [bool(step["skipped"]) for step in outputs] == [False, True, False]
+    assert_same_tensors(state.weights, support.train_unsplit(graph, [first, second])[0])
+
+
+def bfloat16_crosses_between_processes(target):
+    graph, target = small_graph(), dataclasses.replace(target, precision="bfloat16")
+    rows = support.random_rows(graph, 7)
+    actual = support.gradients(graph, rows, target, **TWO_STAGES)
+    assert_same_tensors(actual, support.unsplit_gradients(graph, rows), atol=0.01, rtol=0.1)
+
+
+def frozen_first_stage():
+    graph = small_graph()
+    graph.embeddings.requires_grad_(False)
+    return graph
+
+
+def refuses_a_program_for_another_count(target):
+    graph = small_graph()
+    program = support.make_session(graph, alone(target), **TWO_BY_TWO).program
+    with pytest.raises(UserError, match="need 4 processes or just one, and there are 2"):
+        Session(graph, program, target)
+
+
+def shares_values(target):
+    assert processes.share({"from": processes.process_index()}) == {"from": 0}
+    assert processes.gather(processes.process_index()) == [0, 1]
+    assert processes.local_process_count() == 2
+
+
+def merges_the_trace(target):
+    graph, path = small_graph(), Path(target.offload_dir) / "trace.json"
+    session = support.make_session(graph, target, **TWO_BY_TWO)
+    with session, session.trace_to(path):
+        session.run(random_steps(graph)[0])
+    processes.barrier()
+    events = json.loads(path.read_text())["traceEvents"]
+    tracks = {(e["pid"], e["args"]["name"]) for e in events if e["name"] == "thread_name"}
+    assert tracks >= {(1 + 2 * r + d, f"replica {r}, device {d}") for r in (0, 1) for d in (0, 1)}
+
+
+CASES = {
+    2: {
+        "1f1b": matches_unsplit(small_graph, **TWO_STAGES),
+        "1f1b, tied, recomputed": matches_unsplit(tied_graph, **TWO_STAGES, recompute=True),
+        "afab, tied": matches_unsplit(tied_graph, layers_per_ipu=(1, 2), pipeline_order="afab"),
+        "stages, shared layers": matches_unsplit(shared_graph, **TWO_STAGES),
+        "stages, one frozen": matches_unsplit(frozen_first_stage, layers_per_ipu=(0, 3)),
+        "replicas": matches_unsplit(small_graph, **TWO_REPLICAS),
+        "replicas, phases on disk": matches_unsplit(
+            tied_graph, **TWO_REPLICAS, layers_per_phase=1, offload="disk"
+        ),
+        "resume": resumes_with_the_same_dropout(TWO_STAGES, TWO_REPLICAS),
+        "one session feeds another": one_session_feeds_another,
+        "own tensors only": reads_every_tensor_and_keeps_its_own,
+        "bfloat16": bfloat16_crosses_between_processes,
+        "wrong count": refuses_a_program_for_another_count,
+        "share": shares_values,
+    },
+    4: {
+        "2 x 2, tied": matches_unsplit(tied_graph, **TWO_BY_TWO),
+        "2 x 2, afab": matches_unsplit(small_graph, **TWO_BY_TWO, pipeline_order="afab"),
+        "4 stages, shared layers": matches_unsplit(shared_graph, **FOUR_STAGES),
+        "resume": resumes_with_the_same_dropout(TWO_BY_TWO, FOUR_STAGES),
+        "overflow": all_skip_a_step_that_overflows_in_one,
+        "trace": merges_the_trace,
+    },
+}
+
+
+def main(backend, folder):
+    target = Target(backend, processes.process_count(), offload_dir=folder)
+    passed = Path(folder) / f"passed-{processes.process_index()}.txt"
+    with processes.join_processes(backend), passed.open("w") as file:
+        for name, case in CASES[target.devices].items():
+            case(target)
+            print(name, file=file, flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
