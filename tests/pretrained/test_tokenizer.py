@@ -1,0 +1,67 @@
+import json
+
+import pytest
+
+from ipu_lm.errors import UserError
+from ipu_lm.pretrained.source import open_pretrained
+from ipu_lm.pretrained.tokenizer import load_tokenizer, tokenizer_from_vocabulary
+from tests.pretrained.models import TINY
+
+SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+
+
+def write_vocabulary(folder, tokens, line_end="\n"):
+    (folder / "vocab.txt").write_bytes(line_end.join([*tokens, ""]).encode())
+
+
+def test_a_hub_model_with_only_a_vocabulary():
+    encoded = open_pretrained(TINY).tokenizer()("Hello World", return_offsets_mapping=True)
+    assert encoded["input_ids"] == [101, 7592, 2088, 102]
+    assert encoded["offset_mapping"][1:3] == [(0, 5), (6, 11)]
+
+
+def test_tokenizer_from_vocabulary():
+    encoded = tokenizer_from_vocabulary(["cat", "##s", "cat", "who"])("Who", "CATS dogs")
+    assert encoded["input_ids"] == [2, 7, 3, 5, 6, 1, 3]
+    assert encoded["token_type_ids"] == [0, 0, 0, 1, 1, 1, 1]
+    assert tokenizer_from_vocabulary(["cat", *SPECIAL])("cat")["input_ids"] == [3, 0, 4]
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+@pytest.mark.parametrize(
+    ("words", "stated", "expected"),
+    [
+        (["paris", "<S>"], None, "paris"),
+        (["paris", "Paris"], None, "Paris"),
+        (["paris", "Paris"], True, "paris"),
+        (["paris"], False, "[UNK]"),
+    ],
+)
+def test_casing_comes_from_the_files(tmp_path, words, stated, expected, line_end):
+    """A cased model that is fed lower case loses several points of F1, without any error."""
+    write_vocabulary(tmp_path, [*SPECIAL, *words], line_end)
+    if stated is not None:
+        (tmp_path / "tokenizer_config.json").write_text(json.dumps({"do_lower_case": stated}))
+    tokenizer = load_tokenizer(tmp_path)
+    assert tokenizer.tokenize("Paris") == [expected]
+
+    tokenizer.save_pretrained(tmp_path / "saved")
+    assert load_tokenizer(tmp_path / "saved").tokenize("Paris") == [expected]
+    (tmp_path / "saved" / "tokenizer_config.json").unlink()
+    assert load_tokenizer(tmp_path / "saved").tokenize("Paris") == [expected]
+
+
+def test_bad_tokenizer_files(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "bert", "vocab_size": 6}))
+    pretrained = open_pretrained(tmp_path)
+    with pytest.raises(UserError, match="has no tokenizer"):
+        pretrained.tokenizer()
+    write_vocabulary(tmp_path, [*SPECIAL, "a", "b"])
+    with pytest.raises(UserError, match=r"7 tokens, but the vocab_size .* is 6"):
+        pretrained.tokenizer()
+    write_vocabulary(tmp_path, ["a"])
+    with pytest.raises(UserError, match=r"has no \[UNK\]"):
+        pretrained.tokenizer()
+    (tmp_path / "tokenizer.json").write_text("{}")
+    with pytest.raises(UserError, match="Cannot load the tokenizer"):
+        pretrained.tokenizer()
