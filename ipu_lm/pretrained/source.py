@@ -32,7 +32,8 @@ class Pretrained:
     def tokenizer(self) -> Any:
         """The model's fast tokenizer."""
         tokenizer = read_tokenizer(self._files)
-        size = max(tokenizer.get_vocab().values()) + 1
+        # Blank lines at the end of vocab.txt become an empty token, which no text produces.
+        size = max(index for token, index in tokenizer.get_vocab().items() if token.strip()) + 1
         if size > self.encoder.vocab_size:
             raise UserError(
                 f"The tokenizer of {self._files.name} has {size} tokens, but the vocab_size in "

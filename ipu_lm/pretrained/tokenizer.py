@@ -63,8 +63,12 @@ def read_tokenizer(files: ModelFiles) -> Any:
             "which is needed to find answers in the text"
         )
     # Transformers quietly appends special tokens that a vocabulary lacks.
-    if tokenizer.unk_token and tokenizer.unk_token_id >= tokenizer.vocab_size:
-        raise UserError(f"{vocabulary}: the vocabulary has no {tokenizer.unk_token} token")
+    model = tokenizer.backend_tokenizer.model
+    for token in (tokenizer.unk_token, tokenizer.cls_token, tokenizer.sep_token):
+        if token and model.token_to_id(token) is None:
+            raise UserError(f"{vocabulary}: the vocabulary has no {token} token")
+    if model.token_to_id(f"\ufeff{tokenizer.pad_token}") is not None:
+        raise UserError(f"{vocabulary}: save it as UTF-8 without a byte order mark")
     return tokenizer
 
 
