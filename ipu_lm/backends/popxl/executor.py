@@ -1,9 +1,8 @@
-"""Compiles a phased Program with PopXL and runs it."""
+"""Runs a phased Program with PopXL."""
 
 from __future__ import annotations
 
 import contextlib
-import os
 from typing import Any, Mapping, Sequence
 
 import numpy as np
@@ -12,13 +11,12 @@ from torch import Tensor
 
 from graphs import Graph
 from ipu_lm.backends.executor import Executor, Outputs, Step
-from ipu_lm.backends.popxl.builder import Builder
+from ipu_lm.backends.popxl.compilation import check_supported, compile_session, make_builder
 from ipu_lm.backends.popxl.devices import instance_position
 from ipu_lm.backends.popxl.host import HostLayout
 from ipu_lm.backends.popxl.parameters import WEIGHTS
 from ipu_lm.backends.popxl.stages import SEED
 from ipu_lm.backends.popxl.step import CONTROLS, REPORTS, DeviceProgram
-from ipu_lm.backends.sdk import import_sdk
 from ipu_lm.backends.state import LazyTensors, State
 from ipu_lm.errors import UserError
 from ipu_lm.program.optimizer import MOMENTS
@@ -28,14 +26,15 @@ from ipu_lm.program.target import Target
 
 class PopxlExecutor(Executor):
     def __init__(self, graph: Graph, program: Program, target: Target, state: State) -> None:
-        _check_supported(program, target)
+        check_supported(program, target)
         self._graph, self._program, self._target = graph, program, target
         self._seed, self._step, self._updates = state.seed, state.step, state.updates
-        builder = _make_builder(program, target)
+        builder = make_builder(program, target)
         self._layout = HostLayout(program.batch, *instance_position(target.emulated))
         self._device = DeviceProgram(builder, graph, program, state)
-        self._session = _compile(builder, program)
+        self._session = compile_session(builder, program)
         self._attachment = contextlib.ExitStack()
+        self._cut_short = False
 
     @property
     def ir(self) -> Any:
@@ -49,10 +48,13 @@ class PopxlExecutor(Executor):
             raise UserError(f"cannot attach to the IPUs: {error}") from error
 
     def detach(self) -> None:
+        if self._cut_short:
+            self._session.weights_to_host_on_exit = False
         # Always a clean exit, since only that brings the state back to the host.
         self._attachment.close()
 
     def run(self, steps: Sequence[Step]) -> list[Outputs]:
+        self._check_whole()
         device, layout = self._device, self._layout
         inputs = {
             stream: layout.rows_in(stream, self._stream_data(name, steps))
@@ -60,6 +62,7 @@ class PopxlExecutor(Executor):
         }
         if self._program.training:
             inputs[device.controls] = layout.per_step_in(device.controls, self._controls(steps))
+        self._cut_short = self._program.training
         arrays = self._session.run(inputs)
 
         results: list[Outputs] = [{} for _ in steps]
@@ -76,6 +79,7 @@ class PopxlExecutor(Executor):
                 result["skipped"] = np.asarray(not report["applies"])
                 self._updates += int(report["applies"])
             self._step += len(steps)
+        self._cut_short = False
         return results
 
     def read_state(self) -> State:
@@ -104,8 +108,16 @@ class PopxlExecutor(Executor):
         self.__dict__.pop("_session", None)
         self.__dict__.pop("_device", None)
 
+    def _check_whole(self) -> None:
+        if self._cut_short:
+            raise UserError(
+                "a call to the IPUs was cut short, so its updates are unknown: resume "
+                "from the last checkpoint"
+            )
+
     def _fetch_variables(self) -> None:
         """At once and not on first use, because all `poprun` instances must take part."""
+        self._check_whole()
         if self._program.training and self._session.is_attached:
             self._session.weights_to_host()
 
@@ -136,59 +148,3 @@ class PopxlExecutor(Executor):
             }
             rows.append([controls[name] for name in CONTROLS])
         return rows
-
-
-def _check_supported(program: Program, target: Target) -> None:
-    if program.schedule != "phased":
-        raise UserError(
-            "the popxl back end runs phased programs; pipelines need --backend poptorch"
-        )
-    if target.precision not in ("float16", "float32"):
-        raise UserError(f"an IPU has no {target.precision}: use float16, or --backend cpu or cuda")
-    if program.training and program.dynamic_scaling:
-        raise UserError(
-            "the popxl back end has no dynamic loss scaling: set --loss_scaling, or use "
-            "--backend cpu or cuda"
-        )
-    if program.batch.replicas > target.devices:
-        raise UserError(
-            f"{program.batch.replicas} replicas need as many IPUs, and there are "
-            f"{target.devices}: lower --data_parallel"
-        )
-
-
-def _make_builder(program: Program, target: Target) -> Builder:
-    replicas = program.batch.replicas
-    under_poprun = import_sdk("popdist", target.emulated).isPopdistEnvSet()
-    builder = Builder(target, "popdist" if under_poprun else replicas)
-    if builder.replicas != replicas:
-        raise UserError(
-            f"poprun started {builder.replicas} replicas, but the program has {replicas}: "
-            "give --data_parallel the same number, or auto"
-        )
-
-    # PopXL has no public way to set these; its own examples reach them like this.
-    options = builder.ir._pb_ir.getSessionOptions()
-    options.numIOTiles = target.ipu.io_tiles
-    options.enableStableNorm = True
-    if program.training and target.precision == "float16":
-        options.enableStochasticRounding = target.ipu.stochastic_rounding
-        # By default an IPU saturates float16, which would hide an overflow from the gradient norm.
-        options.engineOptions = {**options.engineOptions, "debug.nanOverflowMode": "true"}
-    options.enableEngineCaching = target.ipu.cache_dir is not None
-    if target.ipu.cache_dir is not None:
-        options.cachePath = os.path.expanduser(target.ipu.cache_dir)
-    return builder
-
-
-def _compile(builder: Builder, program: Program) -> Any:
-    try:
-        return builder.popxl.Session(builder.ir, "ipu_hw", weights_to_host_on_exit=program.training)
-    except RuntimeError as error:
-        # The SDK has no class of its own for this error.
-        if "IPUs" not in str(error):
-            raise
-        raise UserError(
-            f"found no device of {builder.replicas} IPU(s) to compile for. Check `gc-monitor`; on "
-            "a host without IPUs, name the system in POPXL_OFFLINE_DEVICE"
-        ) from error

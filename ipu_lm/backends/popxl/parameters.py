@@ -103,8 +103,8 @@ class ParameterStore:
             self._add_variables(WEIGHTS, name, state.weights[name])
         for moment in MOMENTS:
             for name in self.trained:
-                tensor = state.moments[f"{moment}/{name}"] if state.moments else None
-                self._add_variables(moment, name, tensor)
+                saved = state.moments[f"{moment}/{name}"] if state.moments else None
+                self._add_variables(moment, name, saved)
 
     def load_weights(self, offsets: Mapping[str, DeviceTensor]) -> Tensors:
         """Whole weights, for the parameters on the same shelves as those named."""

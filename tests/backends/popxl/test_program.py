@@ -104,6 +104,18 @@ def test_what_popxl_cannot_do_is_refused(program_changes, target_changes, messag
         Session(graph, program, dataclasses.replace(ipus(), **target_changes))
 
 
+def test_running_out_of_memory_names_the_remedies(monkeypatch):
+    class OutOfMemoryException(Exception):
+        """As PopART names it."""
+
+    def compile_and_fail(*args, **kwargs):
+        raise OutOfMemoryException
+
+    monkeypatch.setattr(popxl, "Session", compile_and_fail)
+    with pytest.raises(UserError, match="lower --micro_batch_size"):
+        make_session(small_graph(layers=1), ipus())
+
+
 def test_poprun_decides_the_replicas(monkeypatch):
     monkeypatch.setenv("POPDIST_NUM_TOTAL_REPLICAS", "2")
     assert (count_ipus(emulated=True), instance_position(emulated=True)) == (2, (0, 1))

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -210,6 +211,12 @@ def test_every_rule_has_a_case():
     covered = {operation_name(node) for node in nodes}
     covered |= {f"Tensor.{node.target}" for node in nodes if node.op == "call_method"}
     assert set(RULES) - covered == set()
+
+
+def test_the_manual_lists_every_rule():
+    manual = (Path(__file__).parents[3] / "docs" / "popxl.md").read_text()
+    table = manual.partition("## Operations")[2].partition("\n## ")[0]
+    assert [name for name in RULES if f"`{name}`" not in table] == []
 
 
 def test_one_registration_adds_a_rule(monkeypatch):

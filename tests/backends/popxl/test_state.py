@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from ipu_lm.backends.state import State
-from ipu_lm.emulator import machine
+from ipu_lm.emulator import machine, popxl
 from ipu_lm.errors import UserError
 from tests.backends.popxl.common import ipus
 from tests.support import (
@@ -91,6 +91,20 @@ def test_an_interruption_between_steps_loses_nothing():
         session.run_steps(steps)
         raise KeyboardInterrupt
     assert_same_tensors(session.state().weights, train_unsplit(graph, steps)[0])
+
+
+def test_state_is_withheld_after_an_interrupted_call(monkeypatch):
+    def interrupted(session, inputs):
+        raise KeyboardInterrupt
+
+    graph = small_graph(layers=1)
+    session = make_session(graph, ipus())
+    monkeypatch.setattr(popxl.Session, "run", interrupted)
+    with pytest.raises(KeyboardInterrupt), session:
+        session.run(random_steps(graph)[0])
+    assert machine.attached_ipus() == 0
+    with pytest.raises(UserError, match="cut short"):
+        session.state()
 
 
 def test_weights_of_another_shape_are_refused():

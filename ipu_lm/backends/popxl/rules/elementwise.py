@@ -175,6 +175,7 @@ def to(low: Lowering, input: Operand, *args: Any, **kwargs: Any) -> DeviceTensor
     for argument in (*args, *kwargs.values()):
         if low.on_device(argument):
             return low.tensor(input, argument.dtype)
-        if isinstance(argument, (torch.dtype, torch.Tensor)):
-            return low.tensor(input, low.dtype(getattr(argument, "dtype", argument)))
+        dtype = argument.dtype if isinstance(argument, torch.Tensor) else argument
+        if isinstance(dtype, torch.dtype):
+            return low.tensor(input, low.dtype(dtype))
     return input

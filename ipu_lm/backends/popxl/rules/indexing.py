@@ -59,7 +59,7 @@ def _slice(low: Lowering, tensor: DeviceTensor, axis: int, key: slice) -> Device
 
 def _look_up(low: Lowering, tensor: DeviceTensor, lookups: dict[int, DeviceTensor]) -> DeviceTensor:
     """Index neighbouring axes, which are merged so that one gather serves them all."""
-    flat = None
+    flat: DeviceTensor = None
     for axis, index in lookups.items():
         if index.dtype != low.popxl.int32:
             raise Unsupported("with a mask, since the result's shape would depend on data")

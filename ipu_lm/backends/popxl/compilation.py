@@ -1,0 +1,74 @@
+"""What the Poplar compiler is given, and what is refused before it starts."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from ipu_lm.backends.popxl.builder import Builder
+from ipu_lm.backends.sdk import import_sdk
+from ipu_lm.errors import UserError
+from ipu_lm.program.program import Program
+from ipu_lm.program.target import Target
+
+
+def check_supported(program: Program, target: Target) -> None:
+    if program.schedule != "phased":
+        raise UserError(
+            "the popxl back end runs phased programs; pipelines need --backend poptorch"
+        )
+    if target.precision not in ("float16", "float32"):
+        raise UserError(f"an IPU has no {target.precision}: use float16, or --backend cpu or cuda")
+    if program.training and program.dynamic_scaling:
+        raise UserError(
+            "the popxl back end has no dynamic loss scaling: set --loss_scaling, or use "
+            "--backend cpu or cuda"
+        )
+    if program.batch.replicas > target.devices:
+        raise UserError(
+            f"{program.batch.replicas} replicas need as many IPUs, and there are "
+            f"{target.devices}: lower --data_parallel"
+        )
+
+
+def make_builder(program: Program, target: Target) -> Builder:
+    replicas = program.batch.replicas
+    under_poprun = import_sdk("popdist", target.emulated).isPopdistEnvSet()
+    builder = Builder(target, "popdist" if under_poprun else replicas)
+    if builder.replicas != replicas:
+        raise UserError(
+            f"poprun started {builder.replicas} replicas, but the program has {replicas}: "
+            "give --data_parallel the same number, or auto"
+        )
+
+    # PopXL has no public way to set these; its own examples reach them like this.
+    options = builder.ir._pb_ir.getSessionOptions()
+    options.numIOTiles = target.ipu.io_tiles
+    options.enableStableNorm = True
+    if program.training and target.precision == "float16":
+        options.enableStochasticRounding = target.ipu.stochastic_rounding
+        # By default an IPU saturates float16, which would hide an overflow from the gradient norm.
+        options.engineOptions = {**options.engineOptions, "debug.nanOverflowMode": "true"}
+    options.enableEngineCaching = target.ipu.cache_dir is not None
+    if target.ipu.cache_dir is not None:
+        options.cachePath = os.path.expanduser(target.ipu.cache_dir)
+    return builder
+
+
+def compile_session(builder: Builder, program: Program) -> Any:
+    """A `popxl.Session`. It compiles for the IPUs that it finds, without attaching to them."""
+    try:
+        return builder.popxl.Session(builder.ir, "ipu_hw", weights_to_host_on_exit=program.training)
+    except Exception as error:
+        if type(error).__name__ == "OutOfMemoryException":
+            raise UserError(
+                "the program does not fit in an IPU's memory: lower --micro_batch_size, "
+                "--layers_per_phase or --available_memory_proportion"
+            ) from error
+        # The SDK has no class of its own for this one.
+        if isinstance(error, RuntimeError) and "IPUs" in str(error):
+            raise UserError(
+                f"found no device of {builder.replicas} IPU(s) to compile for. Check `gc-monitor`; "
+                "on a host without IPUs, name Poplar's target system in POPXL_OFFLINE_DEVICE"
+            ) from error
+        raise
