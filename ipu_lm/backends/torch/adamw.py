@@ -12,7 +12,7 @@ from torch.torch_version import TorchVersion
 
 from ipu_lm.program.optimizer import Optimizer
 
-_FUSED_ON_CPU = TorchVersion(torch.__version__) >= (2, 4)
+_FUSED_ON_CPU = TorchVersion(torch.__version__) >= "2.4"
 
 
 class Trained(NamedTuple):
