@@ -238,7 +238,7 @@ class Tensor:
     __and__, __rand__ = _operator("logical_and"), _operator("logical_and", reflected=True)
     __or__, __ror__ = _operator("logical_or"), _operator("logical_or", reflected=True)
 
-    def __iadd__(self, other: TensorLike) -> Tensor:
+    def __iadd__(self, other: TensorLike) -> Tensor:  # type: ignore[misc]
         popxl.ops.add_(self, self._ensure_tensor(other))
         return self
 

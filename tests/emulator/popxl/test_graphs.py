@@ -128,6 +128,6 @@ def test_tensors_move_between_ipus_and_tile_sets(evaluate):
         assert (x.tile_set, moved.tile_set) == ("compute", "io")
         there = ops.io_tile_copy(moved).copy_to_ipu(1)
         with popxl.ipu(1):
-            return (there + 1).copy_to_ipu(0)
+            return there + 1
 
     assert evaluate(build, np.int32(1), numIOTiles=32) == 2

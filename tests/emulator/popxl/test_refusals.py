@@ -159,6 +159,7 @@ BROKEN_RULES = [
     ),
     (lambda x: shard(x) + shard(x.T), "meta shapes"),
     (lambda x: collectives.replicated_all_reduce(x, "mul"), "computes the mean"),
+    (lambda x: collectives.replicated_all_gather(shard(x), x.ir.replica_grouping()), "is an int"),
     (collective_in_one_branch, "would hang"),
     # Operators and optimisers
     *[

@@ -55,9 +55,9 @@ def test_transfers_that_would_wrap_raise():
 def test_inputs_must_be_exactly_the_loaded_streams_with_their_dtype():
     summer = Summer()
     with summer.session as session:
-        with pytest.raises(ValueError, match="Missing: {Host"):
+        with pytest.raises(ValueError, match=r"Missing: \{Host"):
             session.run()
-        with pytest.raises(ValueError, match="Unexpected: {Host"):
+        with pytest.raises(ValueError, match=r"Unexpected: \{Host"):
             session.run({summer.input: np.ones(2), summer.unused: np.ones(2)})
         with pytest.raises(popart_exception, match="array of int32"):
             summer.run([1, 2])

@@ -149,7 +149,7 @@ class Collective(Op):
 
     def execute(self, device: Device, cells: list[Cell]) -> Sequence[Cell]:
         values = dict(zip(device.replicas, cells[0].read()))
-        results = {}
+        results: dict[int, Any] = {}
         for members in self.groups:
             present = [values[replica] for replica in members if replica in values]
             if present and len(present) < len(members):

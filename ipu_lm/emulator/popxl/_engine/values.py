@@ -7,6 +7,7 @@ to their PopXL dtype.
 
 from __future__ import annotations
 
+import random
 from typing import Any, Callable, List, Sequence
 
 import numpy as np
@@ -19,6 +20,7 @@ Replicated = List[torch.Tensor]
 
 _EXPONENT_BITS = 0x7F800000
 _NOISE_LEVELS = 2**13  # float32 has 13 more mantissa bits than float16.
+_BLOCK = 2**16  # Elements rounded at a time, so that the passes stay in the CPU's cache.
 
 
 class Fault(Exception):
@@ -34,7 +36,7 @@ def carrier(dtype: dtypes.dtype) -> torch.dtype:
 
 def from_host(array: np.ndarray) -> torch.Tensor:
     held = {"f": np.float32, "b": np.bool_}.get(array.dtype.kind, np.int64)
-    compact = np.array(without_repeats(np.asarray(array)), held, order="C")
+    compact: np.ndarray = np.array(without_repeats(np.asarray(array)), held, order="C")
     return torch.from_numpy(compact).expand(array.shape)
 
 
@@ -64,14 +66,17 @@ class Rounding:
         self.reseed(0)
 
     def reseed(self, seed: int) -> None:
-        self._random = np.random.default_rng(seed)
-        self._noise = torch.empty(0)
+        self._random = random.Random(int(seed))
+        if self._stochastic:
+            # Every level is equally common, so the table itself adds no bias.
+            order = np.random.default_rng(seed).permutation(4 * _BLOCK)
+            self._noise = torch.from_numpy(order % _NOISE_LEVELS).float() / _NOISE_LEVELS
 
     def __call__(self, value: torch.Tensor, dtype: dtypes.dtype) -> torch.Tensor:
         if dtype is dtypes.float32:
             return value
         if dtype is dtypes.float16:
-            return (self._round_randomly(value) if self._stochastic else value).half().float()
+            return self._round_randomly(value) if self._stochastic else value.half().float()
         if not dtype.is_int:
             return value
         span = 256 ** dtype.as_numpy().itemsize
@@ -80,18 +85,15 @@ class Rounding:
 
     def _round_randomly(self, value: torch.Tensor) -> torch.Tensor:
         """Pick one of the two neighbouring float16 values, so that the mean is `value`."""
-        spacing = (value.view(torch.int32) & _EXPONENT_BITS).view(torch.float32)
-        spacing.clamp_(2.0**-14, 2.0**15).mul_(2.0**-10)
-        noise = self._draw(value.numel()).view(value.shape)
-        return noise.addcdiv(value, spacing).floor_().mul_(spacing)
-
-    def _draw(self, count: int) -> torch.Tensor:
-        # A random window of one table costs far less than fresh numbers for every result.
-        if len(self._noise) < 2 * count:
-            levels = self._random.integers(_NOISE_LEVELS, size=2 * count + 2**16, dtype=np.int16)
-            self._noise = torch.from_numpy(levels) / _NOISE_LEVELS
-        start = int(self._random.integers(len(self._noise) - count + 1))
-        return self._noise[start : start + count]
+        result = torch.empty(value.shape)
+        for block, rounded in zip(value.reshape(-1).split(_BLOCK), result.view(-1).split(_BLOCK)):
+            spacing = (block.view(torch.int32) & _EXPONENT_BITS).view(torch.float32)
+            spacing.clamp_(2.0**-14, 2.0**15).mul_(2.0**-10)
+            # A random window of one table costs far less than fresh numbers for every result.
+            start = self._random.randrange(len(self._noise) - _BLOCK)
+            torch.addcdiv(self._noise[start : start + len(block)], block, spacing, out=rounded)
+            rounded.copy_(rounded.floor_().mul_(spacing).half())
+        return result
 
 
 class Cell:

@@ -148,6 +148,8 @@ def replicated_all_gather(
 ) -> Tensor:
     """Join the replicas' values: a shard into its meta shape, anything else along `axis`."""
     check_operands(t)
+    if not isinstance(axis, int):
+        raise refusal(f"The axis is an int, not {axis}.", ValueError)
     size = _group_or_all(group).group_size
     if output_shape == "meta_shape" or (output_shape == "auto" and t.meta_shape):
         if not t.meta_shape and t.nelms == 1:  # The SDK reads an empty shape as "flat".

@@ -51,7 +51,9 @@ def host_store(d2h_stream: DeviceToHostStream, t: Tensor) -> None:
     check_operands(t)
     if (t.shape, t.dtype) != (d2h_stream.shape, d2h_stream.dtype):
         raise refusal(f"{t} does not match {d2h_stream}.", ValueError)
-    _stream_op("host_store", store, d2h_stream, DeviceToHostStream, [t])
+    # The SDK sends a tensor from whichever IPU holds it.
+    with _setting("ipu", current.ipu if t._ipu is None else t._ipu):
+        _stream_op("host_store", store, d2h_stream, DeviceToHostStream, [t])
 
 
 def _remote_op(
