@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any, Mapping
 
 from ipu_lm.config.files import find_config, read_config
-from ipu_lm.config.schema import Settings, build_settings, options_of, suggestion
-from ipu_lm.errors import UserError
+from ipu_lm.config.keywords import parse_keywords
+from ipu_lm.config.schema import Settings, build_settings, options_of
 from ipu_lm.program.settings import ExecutionSettings
 
 _SPLITS = {"layers_per_phase", "layers_per_ipu"}
@@ -17,11 +17,7 @@ def resolve_settings(
 ) -> Settings:
     """`config` is a preset's name or a file. `overrides` are by flag name, as text or values."""
     options = options_of(settings_class)
-    flags = {}
-    for name, value in overrides.items():
-        if name not in options:
-            raise UserError(f"unknown setting {name}{suggestion(name, options)}")
-        flags[options[name].name] = options[name].parse(value, f"--{name}")
+    flags = parse_keywords(options, overrides)
     sections = read_config(find_config(task, config), options)
     common = sections[None]
     if _SPLITS & flags.keys():

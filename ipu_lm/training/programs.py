@@ -13,11 +13,9 @@ from ipu_lm.program.planner import plan_program
 from ipu_lm.program.program import Program
 from ipu_lm.program.target import Target
 from ipu_lm.training.console import logger
+from ipu_lm.training.inference import plan_inference
 from ipu_lm.training.settings import RunSettings
 from ipu_lm.training.task import Task
-
-# Fixed, so that one compiled program evaluates any data.
-_EVALUATION_ROWS = 32
 
 
 @dataclass(frozen=True)
@@ -47,9 +45,7 @@ class Programs:
         return program
 
     def inference(self, outputs: Sequence[str]) -> Program:
-        execution = self.settings.execution
-        rows = _EVALUATION_ROWS if execution.rows_per_step == "auto" else execution.rows_per_step
-        return plan_program(self.task.graph, self.target, execution, rows=rows, outputs=outputs)
+        return plan_inference(self.task.graph, self.target, self.settings.execution, outputs)
 
     def show_plan(self, picture: Path) -> None:
         rows = self.settings.execution.rows_per_step

@@ -1,0 +1,1 @@
+"""The functions that `ipu_lm` exports for training and planning."""
