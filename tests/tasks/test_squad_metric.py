@@ -1,0 +1,74 @@
+import random
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+
+from ipu_lm.data.squad.reader import Answer, Question
+from ipu_lm.tasks.squad.metric import score
+
+WORDS = [
+    "The",
+    "a",
+    "an",
+    "fox",
+    "Fox,",
+    "fox's",
+    "the-end",
+    "–",
+    "“the”",
+    "É",
+    "北京",
+    ".",
+    "\xa0",
+]
+THEIR_NAMES = {"": "", "has_answer_": "HasAns_", "no_answer_": "NoAns_"}
+
+
+def question(name, *answers):
+    return Question(name, "?", "", tuple(Answer(text, 0) for text in answers))
+
+
+def test_scores_equal_those_of_transformers():
+    reference = pytest.importorskip(
+        "transformers.data.metrics.squad_metrics", reason="Newer Transformers has no SQuAD scorer"
+    )
+    generator = random.Random(0)
+
+    def phrase():
+        return " ".join(generator.choices(WORDS, k=generator.randint(0, 4)))
+
+    questions = [question(str(n), *(phrase() for _ in range(n % 4))) for n in range(1000)]
+    predictions = {each.id: phrase() for each in questions}
+    examples = [
+        SimpleNamespace(qas_id=each.id, answers=[{"text": answer.text} for answer in each.answers])
+        for each in questions
+    ]
+    theirs = reference.squad_evaluate(examples, predictions)
+    expected = {}
+    for prefix, their_prefix in THEIR_NAMES.items():
+        expected[f"{prefix}exact_match"] = theirs[f"{their_prefix}exact"]
+        expected[f"{prefix}f1"] = theirs[f"{their_prefix}f1"]
+    assert score(questions, predictions) == pytest.approx(expected)
+
+
+def test_the_two_official_scorers_differ_on_answers_with_no_words():
+    questions = [question("only", "."), question("also", ".", "fox")]
+    predictions = {"only": "", "also": "", "none": ""}
+    assert score(questions, predictions) == {"exact_match": 100, "f1": 0}
+    version_2 = score([*questions, question("none")], predictions)
+    assert (version_2["has_answer_exact_match"], version_2["has_answer_f1"]) == (50, 50)
+
+
+def test_runs_score_at_the_same_time_with_no_network(monkeypatch):
+    attempts = []
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *address, **_: attempts.append(address))
+
+    def f1(answer):
+        return score([question("q", "red fox")], {"q": answer})["f1"]
+
+    with ThreadPoolExecutor(4) as pool:
+        scores = list(pool.map(f1, ["The Red fox!", "fox", "red hen", "owl"]))
+    assert scores == pytest.approx([100, 200 / 3, 50, 0])
+    assert not attempts
