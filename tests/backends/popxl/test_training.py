@@ -5,12 +5,14 @@ import pytest
 import torch
 from torch import nn
 
-from graphs import Graph
+from graphs import Graph, Stream
+from graphs.encoder import encoder_inputs
 from ipu_lm.backends.popxl import parameters
 from ipu_lm.program.optimizer import Optimizer
 from tests.backends.popxl.common import ipus
 from tests.support import (
     ADAMW,
+    LENGTH,
     assert_same_tensors,
     gradients,
     make_session,
@@ -126,3 +128,53 @@ def test_inference_gives_each_row_its_outputs_without_dropout(execution):
     for inputs, outputs in zip(steps, results):
         expected = unsplit_outputs(graph.eval(), inputs)
         assert_same_tensors({name: torch.tensor(each) for name, each in outputs.items()}, expected)
+
+
+class MaskedWords(nn.Module):
+    """Gathers the masked positions before a projection that is tied to the embeddings."""
+
+    def __init__(self, word):
+        super().__init__()
+        self.word = word
+
+    def forward(self, hidden, masked_positions, masked_ids, masked):
+        index = masked_positions.unsqueeze(-1).expand(-1, -1, hidden.shape[-1])
+        logits = hidden.gather(1, index) @ self.word.weight.T
+        losses = nn.functional.cross_entropy(logits.mT, masked_ids, reduction="none")
+        guesses = logits.argmax(-1)
+        return {
+            "loss": (losses * masked).sum(-1),
+            "guesses": guesses,
+            "right": guesses == masked_ids,
+        }
+
+
+def test_streams_of_64_bit_integers_and_booleans():
+    small = small_graph(layers=1)
+    numbers, flags = Stream((5,), torch.int64), Stream((5,), torch.bool)
+    graph = Graph(
+        {
+            "embeddings": small.embeddings,
+            "layer0": small.layer0,
+            "head": MaskedWords(small.embeddings.word),
+        },
+        {
+            **encoder_inputs(LENGTH),
+            "masked_positions": numbers,
+            "masked_ids": numbers,
+            "masked": flags,
+        },
+        {"loss": Stream((), torch.float32), "guesses": numbers, "right": flags},
+    )
+    inputs = {name: rows for name, rows in random_rows(small, 7).items() if name in graph.inputs}
+    positions = np.random.default_rng(0).integers(0, LENGTH, (7, 5))
+    ids = np.take_along_axis(inputs["input_ids"], positions, 1).astype(np.int64)
+    inputs.update(masked_positions=positions, masked_ids=ids, masked=ids > 0)
+
+    expected_gradients = unsplit_gradients(graph, inputs)
+    assert_same_tensors(
+        gradients(graph, inputs, ipus(), data_parallel=2), expected_gradients, atol=1e-4
+    )
+    with make_session(graph, ipus(), optimizer=None, data_parallel=2) as session:
+        outputs = {name: torch.tensor(each) for name, each in session.run(inputs).items()}
+    assert_same_tensors(outputs, unsplit_outputs(graph, inputs))
