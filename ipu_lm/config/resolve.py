@@ -10,6 +10,8 @@ from ipu_lm.config.schema import Settings, build_settings, options_of
 from ipu_lm.program.settings import ExecutionSettings
 
 _SPLITS = {"layers_per_phase", "layers_per_ipu"}
+# Given as a flag, the first of each pair beats the second in a file.
+_OVERRIDDEN_BY = {"epochs": "steps", "warmup_proportion": "warmup_steps"}
 
 
 def resolve_settings(
@@ -23,8 +25,8 @@ def resolve_settings(
     if _SPLITS & flags.keys():
         # A split on the command line implies its schedule, whichever one the file had.
         common = {key: value for key, value in common.items() if key not in {*_SPLITS, "schedule"}}
-    if "epochs" in flags:
-        common = {key: value for key, value in common.items() if key != "steps"}
+    overruled = {stronger for weaker, stronger in _OVERRIDDEN_BY.items() if weaker in flags}
+    common = {key: value for key, value in common.items() if key not in overruled}
 
     chosen = {**common, **flags}
     execution = ExecutionSettings(

@@ -26,6 +26,7 @@ class Layout:
     offload: str = "none"
     order: str | None = None
     recompute: bool = False
+    moments: int = 0  # tensors of optimiser state for each parameter
 
     @classmethod
     def of(cls, program: Program) -> Layout:
@@ -37,6 +38,7 @@ class Layout:
             program.offload,
             program.order,
             program.recompute,
+            len(program.moments),
         )
 
     @property

@@ -8,7 +8,6 @@ from typing import Iterator, Mapping, Sequence
 
 from ipu_lm.program.costs import GraphCosts, Parameters
 from ipu_lm.program.layout import Layout
-from ipu_lm.program.optimizer import MOMENTS
 from ipu_lm.program.target import IPU_TILES, STREAMING_MEMORY, Target
 
 KINDS = ("weights", "gradients", "moments", "activations", "temporaries", "reserved")
@@ -161,7 +160,7 @@ class MemoryModel:
         return kinds
 
     def _moments(self, elements: int) -> int:
-        return len(MOMENTS) * _FLOAT32 * math.ceil(elements / self._shards) * self._layout.training
+        return self._layout.moments * _FLOAT32 * math.ceil(elements / self._shards)
 
     def _boundary(self, stage: int) -> int:
         """A micro-batch's input to a stage."""

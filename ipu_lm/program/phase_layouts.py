@@ -18,7 +18,14 @@ def phase_layouts(request: Request) -> Iterator[Layout]:
     batch = request.batch(devices=1)
     for offload in _OFFLOADS[request.target.backend] if asked == "auto" else (asked,):
         for sizes in _phase_sizes(request, offload):
-            yield Layout(consecutive(sizes), (0,) * len(sizes), batch, request.training, offload)
+            yield Layout(
+                consecutive(sizes),
+                (0,) * len(sizes),
+                batch,
+                request.training,
+                offload,
+                moments=request.moments,
+            )
 
 
 def _phase_sizes(request: Request, offload: str) -> list[Sequence[int]]:

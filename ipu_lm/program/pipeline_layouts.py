@@ -64,7 +64,16 @@ def _variants(request: Request, sizes: Sequence[int]) -> Iterator[Layout]:
         recomputes, offloads = [False], ["none"]
     batch = request.batch(devices, fewest)
     for recompute, offload in itertools.product(recomputes, offloads):
-        yield Layout(consecutive(sizes), placement, batch, training, offload, order, recompute)
+        yield Layout(
+            consecutive(sizes),
+            placement,
+            batch,
+            training,
+            offload,
+            order,
+            recompute,
+            request.moments,
+        )
 
 
 def _check_memory_proportions(request: Request, devices: int) -> None:

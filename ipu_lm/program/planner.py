@@ -32,7 +32,8 @@ def plan_program(
     Impossible settings raise UserError. So does a program that is estimated not to fit, unless
     `must_fit` is false: then the nearest one is returned, with the message as its `problem`.
     """
-    request = Request(GraphCosts(graph), target, settings, rows, training=optimizer is not None)
+    moments = len(optimizer.moments) if optimizer else 0
+    request = Request(GraphCosts(graph), target, settings, rows, optimizer is not None, moments)
     layout, fits = choose_layout(request)
     problem = None if fits else explain_misfit(request, layout)
     if problem and must_fit:

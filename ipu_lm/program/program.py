@@ -82,6 +82,11 @@ class Program:
     def training(self) -> bool:
         return self.optimizer is not None
 
+    @property
+    def moments(self) -> tuple[str, ...]:
+        """The optimiser's state for each trained parameter."""
+        return self.optimizer.moments if self.optimizer else ()
+
     def backward_scale(self, precision: str, loss_scaling: float) -> float:
         """What the backward pass is multiplied by; Clip removes it again.
 

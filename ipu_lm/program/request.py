@@ -24,6 +24,7 @@ class Request:
     settings: ExecutionSettings
     rows: int
     training: bool
+    moments: int
 
     def memory(self, layout: Layout) -> MemoryModel:
         return MemoryModel(self.costs, self.target, layout)

@@ -42,9 +42,25 @@ class TrainingSettings:
 
 @dataclass(frozen=True)
 class RateSettings:
-    function: Literal["linear", "constant"] = option("linear", "the rate after warm-up")
+    function: Literal["linear", "constant", "polynomial", "noam", "cosine"] = option(
+        "linear", "the rate after warm-up"
+    )
     maximum: float = option(6e-5, "the peak learning rate", minimum=0, aliases=("learning_rate",))
     warmup_proportion: float = option(0.0, "share of updates that warm up", minimum=0, maximum=1)
+    warmup_steps: Optional[int] = option(
+        None, "updates that warm up; overrides warmup_proportion", minimum=0
+    )
+    start_warmup_step: int = option(0, "updates at the initial rate before warm-up", minimum=0)
+    decay_steps: Optional[int] = option(
+        None, "the update at which the rate has fallen fully; by default the last", minimum=1
+    )
+    poly_power: float = option(1.0, "exponent of the polynomial decay", above=0)
+    initial_rate: Optional[float] = option(
+        None, "where warm-up starts; by default 1e-7 for linear and constant, else 0", minimum=0
+    )
+    final_rate: Optional[float] = option(
+        None, "where the decay ends; by default 1e-7 for linear, else 0", minimum=0
+    )
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ class PoptorchExecutor(Executor):
         self._fault: str | None = None
         self._pipeline = Pipeline(poptorch, graph, program, target.precision)
         self._copy_weights(state.weights)
-        self._moment_names = MomentNames(graph, prefix="graph.")
+        self._moment_names = MomentNames(graph, program, target.precision, prefix="graph.")
         # The SDK takes an optimiser's state only once it is attached.
         self._unsent_moments = self._own_moments(state.moments) if program.training else None
         example = join_inputs(graph, program, [])

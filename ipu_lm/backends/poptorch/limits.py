@@ -6,6 +6,7 @@ from typing import Callable
 
 from ipu_lm.backends.sdk import import_sdk
 from ipu_lm.errors import UserError
+from ipu_lm.program.optimizer import Optimizer
 from ipu_lm.program.program import counted
 from ipu_lm.program.target import Target
 
@@ -26,6 +27,29 @@ def check_updates(steps: range, rate: Callable[[int], float], device_iterations:
             f"poptorch makes exactly {device_iterations} updates a call, so it cannot make "
             f"{counted(len(steps), 'update')}; use --steps {whole}, {_WAYS_OUT}"
         )
+
+
+def check_optimizer(rule: Optimizer) -> None:
+    """PopTorch runs only its own optimisers, and these would give another result."""
+    clips, no_clipping = rule.gradient_clipping > 0, "--gradient_clipping 0"
+    decayed_adam = rule.name == "adam" and rule.weight_decay > 0
+    for differs, reason, remedy in (
+        (clips and rule.name == "lamb", "LAMB cannot clip gradients", no_clipping),
+        (
+            clips and rule.name == "sgd" and rule.momentum > 0,
+            "SGD with momentum clips the velocity and not the gradient",
+            no_clipping,
+        ),
+        (clips and decayed_adam, "Adam clips after adding the weight decay", no_clipping),
+        (
+            # AdamW takes the argument, but the compiler drops it.
+            rule.name in ("adam", "adamw") and not rule.bias_correction,
+            "Adam and AdamW always correct their bias",
+            "--bias_correction True",
+        ),
+    ):
+        if differs:
+            raise UserError(f"poptorch's {reason}; use {remedy}, or --backend popxl")
 
 
 def refuse_poprun(target: Target) -> None:

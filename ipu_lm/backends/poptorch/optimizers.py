@@ -7,6 +7,7 @@ from typing import Any, Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
+from ipu_lm.backends.poptorch.limits import check_optimizer
 from ipu_lm.backends.state import LazyTensors
 from ipu_lm.program.optimizer import MOMENTS, Optimizer
 from ipu_lm.program.program import Program
@@ -15,33 +16,56 @@ from ipu_lm.program.program import Program
 _MOMENT_PREFIXES = dict(zip(MOMENTS, ("Accl1", "Accl2")))
 _COUNT_PREFIX = "Step"
 _ANY_RATE = 1e-3  # each call to the device sets its own
+_LARGEST_NORM = 65500.0  # LAMB caps a weight's norm, at most at about the largest float16
 
 
 def make_optimizer(poptorch: Any, model: nn.Module, program: Program, precision: str) -> Any:
     """What is passed here stays variable, so only the clipping norm is compiled in."""
     rule = program.optimizer
     assert rule is not None
-    return poptorch.optim.AdamW(
-        _decay_groups(model, rule),
-        lr=_ANY_RATE,
+    check_optimizer(rule)
+    scale = program.backward_scale(precision, program.loss_scaling)
+    groups = _parameter_groups(model, rule)
+    common = {
+        "lr": _ANY_RATE,
+        "weight_decay": 0.0,
+        "loss_scaling": scale,
+        "accum_type": _accumulator_type(program, precision),
+    }
+    if rule.name == "sgd":
+        return poptorch.optim.SGD(
+            groups,
+            # Passing even 0 would make momentum a variable, with a velocity to hold.
+            momentum=rule.momentum or None,
+            use_combined_accum=False,
+            velocity_accum_type=torch.float32,
+            # For SGD, PopART clips before it removes the loss scale.
+            max_grad_norm=rule.gradient_clipping * scale or None,
+            **common,
+        )
+    common.update(
         betas=(rule.beta1, rule.beta2),
         eps=rule.epsilon,
-        weight_decay=0.0,
-        bias_correction=True,
-        max_grad_norm=rule.gradient_clipping or None,
-        loss_scaling=program.backward_scale(precision, program.loss_scaling),
-        accum_type=_accumulator_type(program, precision),
         first_order_momentum_accum_type=torch.float32,
         second_order_momentum_accum_type=torch.float32,
     )
+    if rule.name == "lamb":
+        return poptorch.optim.LAMB(
+            groups, bias_correction=rule.bias_correction, max_weight_norm=_LARGEST_NORM, **common
+        )
+    common["max_grad_norm"] = rule.gradient_clipping or None
+    return (poptorch.optim.Adam if rule.name == "adam" else poptorch.optim.AdamW)(groups, **common)
 
 
-def _decay_groups(model: nn.Module, rule: Optimizer) -> list[dict[str, Any]]:
-    groups: dict[float, list[Tensor]] = {}
+def _parameter_groups(model: nn.Module, rule: Optimizer) -> list[dict[str, Any]]:
+    groups: dict[bool, dict[str, Any]] = {}
     for parameter in model.parameters():
         if parameter.requires_grad:
-            groups.setdefault(rule.decay_for(parameter.shape), []).append(parameter)
-    return [{"params": members, "weight_decay": decay} for decay, members in groups.items()]
+            group = {"params": [], "weight_decay": rule.decay_for(parameter.shape)}
+            if rule.name == "lamb" and not rule.rescales(parameter.shape):
+                group["max_weight_norm"] = 0.0  # which PopART takes for a trust ratio of 1
+            groups.setdefault(parameter.ndim > 1, group)["params"].append(parameter)
+    return list(groups.values())
 
 
 def _accumulator_type(program: Program, precision: str) -> torch.dtype:
@@ -55,18 +79,29 @@ def _accumulator_type(program: Program, precision: str) -> torch.dtype:
 class MomentNames:
     """Translates between a State's moments and the `ipu_state` in an optimiser's state dict."""
 
-    def __init__(self, graph: nn.Module, prefix: str) -> None:
+    def __init__(self, graph: nn.Module, program: Program, precision: str, prefix: str) -> None:
         """`prefix` comes before the graph's parameter names in the model that PopTorch wraps."""
         self._prefix = prefix
         trainable = {n: t.shape for n, t in graph.named_parameters() if t.requires_grad}
-        self.shapes = {f"{m}/{name}": shape for name, shape in trainable.items() for m in MOMENTS}
+        self.shapes = {
+            f"{moment}/{name}": shape
+            for name, shape in trainable.items()
+            for moment in program.moments
+        }
+        # The device keeps SGD's velocity multiplied by the loss scale.
+        is_sgd = program.optimizer is not None and program.optimizer.name == "sgd"
+        self._scale = program.backward_scale(precision, program.loss_scaling) if is_sgd else 1.0
 
     def from_device(self, ipu_state: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         """A parameter that the loss doesn't reach has no state there, and so moments of zero."""
         found = dict(self._pairs(ipu_state))
         return LazyTensors(
             self.shapes,
-            lambda key: ipu_state[found[key]] if key in found else torch.zeros(self.shapes[key]),
+            lambda key: (
+                ipu_state[found[key]] / self._scale
+                if key in found
+                else torch.zeros(self.shapes[key])
+            ),
         )
 
     def to_device(
@@ -78,7 +113,7 @@ class MomentNames:
             if name.startswith(f"{_COUNT_PREFIX}___"):
                 written[name] = torch.full_like(tensor, updates)
         for key, name in self._pairs(ipu_state) if moments else ():
-            written[name] = torch.empty_like(ipu_state[name]).copy_(moments[key])
+            written[name] = torch.empty_like(ipu_state[name]).copy_(moments[key] * self._scale)
         return written
 
     def _pairs(self, ipu_state: Mapping[str, Tensor]) -> Iterator[tuple[str, str]]:

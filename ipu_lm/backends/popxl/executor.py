@@ -19,7 +19,6 @@ from ipu_lm.backends.popxl.stages import SEED
 from ipu_lm.backends.popxl.step import CONTROLS, REPORTS, DeviceProgram
 from ipu_lm.backends.state import LazyTensors, State
 from ipu_lm.errors import UserError
-from ipu_lm.program.optimizer import MOMENTS
 from ipu_lm.program.program import Program
 from ipu_lm.program.target import Target
 
@@ -92,7 +91,9 @@ class PopxlExecutor(Executor):
 
         return State(
             weights=LazyTensors(store.names, lambda name: store.read(session, WEIGHTS, name)),
-            moments=LazyTensors((f"{m}/{name}" for m in MOMENTS for name in store.trained), moment),
+            moments=LazyTensors(
+                (f"{m}/{name}" for m in self._program.moments for name in store.trained), moment
+            ),
             seed=self._seed,
             step=self._step,
             updates=self._updates,

@@ -8,7 +8,7 @@ and allow only a few operations, of which `where`, needed to skip an update, is 
 from __future__ import annotations
 
 import math
-from typing import Any, Iterator, Mapping
+from typing import Any, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -17,11 +17,11 @@ from torch import Tensor
 from graphs import Graph
 from ipu_lm.backends.popxl.builder import Builder, DeviceTensor, Tensors, identifier
 from ipu_lm.backends.state import State
-from ipu_lm.program.optimizer import MOMENTS
+from ipu_lm.program.program import Program
 
 WEIGHTS, GRADIENTS = "weights", "gradients"
 
-# Elements that a replica updates at once. AdamW holds about ten float32 tensors of this size.
+# Elements that a replica updates at once. An update holds about ten float32 tensors of this size.
 LARGEST_SHARD = 2**21
 
 
@@ -31,14 +31,15 @@ class Shelf:
     A parameter's slices lie in consecutive entries, at the same offset in each buffer.
     """
 
-    def __init__(self, builder: Builder, shape: tuple[int, ...], count: int, trained: bool) -> None:
-        self._builder, self.shape, self.trained = builder, shape, trained
+    def __init__(
+        self, builder: Builder, shape: tuple[int, ...], count: int, kinds: Sequence[str]
+    ) -> None:
+        """`kinds` are what a parameter has besides its weights: nothing, if it isn't trained."""
+        self._builder, self.shape, self.trained = builder, shape, bool(kinds)
         self.size = math.prod(shape)
         self.slices = math.ceil(self.size / (builder.replicas * LARGEST_SHARD))
         self.shard = math.ceil(self.size / (builder.replicas * self.slices))
-        dtypes = {WEIGHTS: builder.precision}
-        if trained:
-            dtypes.update(dict.fromkeys((GRADIENTS, *MOMENTS), builder.popxl.float32))
+        dtypes = {WEIGHTS: builder.precision, **dict.fromkeys(kinds, builder.popxl.float32)}
         self.buffers = {
             kind: builder.popxl.remote_buffer((self.shard,), dtype, count * self.slices)
             for kind, dtype in dtypes.items()
@@ -83,16 +84,18 @@ class Shelf:
 class ParameterStore:
     """Every parameter's place on a shelf, and the variables through which the host reaches it."""
 
-    def __init__(self, builder: Builder, graph: Graph, training: bool, state: State) -> None:
+    def __init__(self, builder: Builder, graph: Graph, program: Program, state: State) -> None:
         self._builder = builder
         alike: dict[tuple[tuple[int, ...], bool], list[str]] = {}
         for name, tensor in graph.named_parameters():
-            key = (tuple(tensor.shape), training and tensor.requires_grad)
+            key = (tuple(tensor.shape), program.training and tensor.requires_grad)
             alike.setdefault(key, []).append(name)
         self.shelves: dict[str, Shelf] = {}
         self.offsets: dict[str, int] = {}
         for (shape, trained), names in alike.items():
-            shelf = Shelf(builder, shape, len(names), trained)
+            shelf = Shelf(
+                builder, shape, len(names), (GRADIENTS, *program.moments) if trained else ()
+            )
             for position, name in enumerate(names):
                 self.shelves[name], self.offsets[name] = shelf, position * shelf.slices
 
@@ -101,7 +104,7 @@ class ParameterStore:
         self._variables: dict[tuple[str, str], list[Any]] = {}
         for name in self.names:
             self._add_variables(WEIGHTS, name, state.weights[name])
-        for moment in MOMENTS:
+        for moment in program.moments:
             for name in self.trained:
                 saved = state.moments[f"{moment}/{name}"] if state.moments else None
                 self._add_variables(moment, name, saved)

@@ -6,12 +6,12 @@ import itertools
 from typing import Any, Iterator, Sequence
 
 from graphs import Graph
-from ipu_lm.backends.popxl.adamw import AdamW, BlockUpdate
 from ipu_lm.backends.popxl.builder import Builder, DeviceTensor, Tensors, identifier
 from ipu_lm.backends.popxl.parameters import ParameterStore
 from ipu_lm.backends.popxl.phases import Phase
 from ipu_lm.backends.popxl.stages import SEED, lower_stages, stream_specs, stream_type
 from ipu_lm.backends.popxl.traffic import Traffic
+from ipu_lm.backends.popxl.updates import BlockUpdate, Updater
 from ipu_lm.backends.popxl.visits import Visit, visits
 from ipu_lm.backends.state import State
 from ipu_lm.program.instructions import Clip
@@ -34,7 +34,7 @@ class DeviceProgram:
         popxl, batch = builder.popxl, program.batch
         builder.ir.num_host_transfers = batch.device_iterations * batch.micro_batches
         with builder.ir.main_graph, popxl.in_sequence():
-            self.store = ParameterStore(builder, graph, program.training, state)
+            self.store = ParameterStore(builder, graph, program, state)
             self.traffic = Traffic(builder, batch.micro_batches)
             for name, spec in stream_specs(graph, program).items():
                 if any(name in stage.graph.streams for stage in self._stages):
@@ -43,7 +43,7 @@ class DeviceProgram:
                 self.traffic.add_input(SEED, (2,), popxl.uint32)
             carried = {}
             if program.optimizer:
-                self._adamw = AdamW(builder, program.optimizer)
+                self._updater = Updater(builder, program.optimizer)
                 self.controls = popxl.h2d_stream((len(CONTROLS),), popxl.float32, "controls")
                 self.reports = popxl.d2h_stream((len(REPORTS),), popxl.float32, "reports")
                 carried["updates"] = builder.float32(0)
@@ -57,7 +57,7 @@ class DeviceProgram:
             tensors["squared_norm"] = ops.init((), builder.popxl.float32, init_type="zero")
         for run in self._runs():
             if run is None:
-                tensors.update(self._adamw.clip(tensors))
+                tensors.update(self._updater.clip(tensors))
                 reports = [builder.cast(tensors[name], builder.popxl.float32) for name in REPORTS]
                 ops.host_store(self.reports, ops.concat([each.reshape((1,)) for each in reports]))
             else:
@@ -83,7 +83,7 @@ class DeviceProgram:
 
     def _part(self, visit: Visit) -> Phase | BlockUpdate:
         if visit.update:
-            return BlockUpdate(self._adamw, self.store, self._program.blocks[visit.block])
+            return BlockUpdate(self._updater, self.store, self._program.blocks[visit.block])
         return Phase(self._builder, self._program, self._stages, self.store, self.traffic, visit)
 
     def _loop_over(self, run: Sequence[Phase | BlockUpdate], tensors: Tensors) -> Tensors:

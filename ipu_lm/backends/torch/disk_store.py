@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import errno
 import os
 import tempfile
@@ -80,6 +81,11 @@ class DiskStore(Store):
         slot = self._slots.pop(key, None)
         if slot:
             self._free_offsets[slot.size].append(slot.offset)
+
+    def settle(self) -> None:
+        """glibc would keep the freed memory, and the next phase's shapes seldom fit its holes."""
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(0)
 
     def close(self) -> None:
         self._reader.shutdown()

@@ -21,7 +21,6 @@ from ipu_lm.backends.torch.store import DeviceStore, HostStore, Store
 from ipu_lm.backends.torch.working_set import WorkingSet
 from ipu_lm.errors import UserError
 from ipu_lm.program.loss_scale import LossScale
-from ipu_lm.program.optimizer import MOMENTS
 from ipu_lm.program.program import Program
 from ipu_lm.program.target import Target
 
@@ -37,9 +36,7 @@ class TorchExecutor(Executor):
         self._held = {name for block in blocks for name in block.parameters}
         updated = dict.fromkeys(name for block in program.blocks for name in block.updates)
         self._moment_parameters = {
-            f"{moment}/{name}": name
-            for name in (updated if program.training else ())
-            for moment in MOMENTS
+            f"{moment}/{name}": name for name in updated for moment in program.moments
         }
         dynamic = program.dynamic_scaling is not None and target.precision == "float16"
         scale = (state.loss_scale or LossScale(program.loss_scaling)) if dynamic else None

@@ -12,14 +12,13 @@ from torch import Tensor
 from ipu_lm.backends.executor import Outputs, Step
 from ipu_lm.backends.state import State
 from ipu_lm.backends.timeline import Timeline
-from ipu_lm.backends.torch.adamw import Trained, apply_adamw
+from ipu_lm.backends.torch.optimizers import Trained, Updater
 from ipu_lm.backends.torch.peers import Peers
 from ipu_lm.backends.torch.stages import run_stages
 from ipu_lm.backends.torch.store import boundary_key
 from ipu_lm.backends.torch.tracing import Tracer
 from ipu_lm.backends.torch.working_set import WorkingSet
 from ipu_lm.program import instructions as ops
-from ipu_lm.program.optimizer import MOMENTS
 from ipu_lm.program.program import Program
 
 
@@ -194,13 +193,16 @@ class StepInterpreter:
         excess = self._grad_norm / (optimizer.gradient_clipping or math.inf)
         names = [n for n in self._program.blocks[update.block].updates if n not in self.updated]
         self.updated.update(names)
-        kinds = ("weights", "gradients", *MOMENTS)
-        apply_adamw(
-            optimizer,
-            (Trained(*(self._tensors[f"{kind}/{name}"] for kind in kinds)) for name in names),
-            earlier_updates=self._counters.updates,
-            learning_rate=self._step.learning_rate,
-            gradient_divisor=self._backward_scale * max(1.0, excess),
+        divisor = self._backward_scale * max(1.0, excess)
+        updater = Updater(optimizer, self._counters.updates, self._step.learning_rate, divisor)
+        tensors = self._tensors
+        updater.apply(
+            Trained(
+                tensors[f"weights/{name}"],
+                tensors[f"gradients/{name}"],
+                [tensors[f"{moment}/{name}"] for moment in optimizer.moments],
+            )
+            for name in names
         )
 
 

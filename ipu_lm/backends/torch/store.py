@@ -43,6 +43,9 @@ class Store(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
+    def settle(self) -> None:  # noqa: B027 - optional
+        """Called when a block has been stored and its memory freed."""
+
     def take(self, key: str) -> Tensor:
         tensor = self.get(key)
         self.discard(key)

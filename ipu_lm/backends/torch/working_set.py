@@ -12,7 +12,6 @@ from graphs import Graph
 from ipu_lm.backends.torch.kernels import substitute_kernels
 from ipu_lm.backends.torch.store import Store
 from ipu_lm.program.instructions import Kind
-from ipu_lm.program.optimizer import MOMENTS
 from ipu_lm.program.program import Program
 
 
@@ -25,6 +24,7 @@ class WorkingSet:
 
     def __init__(self, graph: Graph, program: Program, store: Store, dtype: torch.dtype) -> None:
         self.store, self._blocks, self._dtype = store, program.blocks, dtype
+        self._moments = program.moments
         self._shapes = {name: tensor.shape for name, tensor in graph.named_parameters()}
         self._loaded: dict[str, Tensor] = {}
         self._holders: dict[str, set[int]] = defaultdict(set)
@@ -68,6 +68,7 @@ class WorkingSet:
             self._holders[key].discard(block)
             if key in self._loaded and not self._holders[key]:
                 self._free(key)
+        self.store.settle()
 
     def bind(self, block: int) -> None:
         """Point a block's parameters at its loaded weights, and at their accumulators."""
@@ -96,7 +97,7 @@ class WorkingSet:
             if "gradients" in kinds and self._parameters[name].requires_grad:
                 yield f"gradients/{name}", name
             if "moments" in kinds and name in self._blocks[block].updates:
-                yield from ((f"{moment}/{name}", name) for moment in MOMENTS)
+                yield from ((f"{moment}/{name}", name) for moment in self._moments)
 
     def _starts_at_zero(self, key: str) -> bool:
         return key.startswith("gradients/") and key not in self._stored_gradients

@@ -30,7 +30,7 @@ class _Linear(torch.autograd.Function):
         return outputs
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         inputs, weight = ctx.saved_tensors
         for_inputs, _, for_bias = ctx.needs_input_grad
         rows = gradient.reshape(-1, len(weight))
@@ -49,7 +49,7 @@ class _Embedding(torch.autograd.Function):
         return functional.embedding(ids, weight)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[None, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, None]:
         ids, weight = ctx.saved_tensors
         weight.grad.index_add_(0, ids.reshape(-1).long(), gradient.reshape(-1, weight.shape[1]))
         return None, None

@@ -63,11 +63,11 @@ class _Attention(torch.autograd.Function):
             kept = weights if keep is None else masked(weights, keep)
             torch.mul(torch.bmm(kept, value).transpose(0, 1), ctx.kept_scale, out=context[span])
             saved += [weights, keep]
-        ctx.save_for_backward(tokens, *saved)  # type: ignore[arg-type]
+        ctx.save_for_backward(tokens, *saved)
         return context
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         tokens, *saved = ctx.saved_tensors
         result = tokens.new_empty(tokens.shape)
         score_scale = tokens.shape[-1] ** -0.5

@@ -41,7 +41,7 @@ class _Dropout(torch.autograd.Function):
         return masked(values, keep).mul_(source.scale)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return masked(gradient, *ctx.saved_tensors).mul_(ctx.scale), None
 
 
