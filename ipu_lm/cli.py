@@ -2,46 +2,28 @@
 
 from __future__ import annotations
 
-import importlib
 import os
 import sys
-from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 from typing import Callable, Sequence
 
+from ipu_lm.api.catalogue import TASKS, TaskCommand
 from ipu_lm.config.flags import parse_flags
-from ipu_lm.config.resolve import resolve_settings
 from ipu_lm.config.schema import options_of, suggestion
 from ipu_lm.errors import UserError
-from ipu_lm.tasks.squad.settings import SquadSettings
-from ipu_lm.training.settings import RunSettings
+from ipu_lm.training.stopping import Stopped
 
 _INTERRUPTED = 130
 
 
-@dataclass(frozen=True)
-class TaskCommand:
-    name: str
-    summary: str
-    settings_class: type[RunSettings]
-    task_class: str  # in ipu_lm.tasks.NAME.task
-    default_preset: str
-
-    def __call__(self, arguments: Sequence[str]) -> int:
-        flags = parse_flags(self.name, self.summary, options_of(self.settings_class), arguments)
-        config = flags.pop("config", self.default_preset)
-        settings = resolve_settings(self.name, self.settings_class, config, flags)
-
-        from ipu_lm.training.run import run_task
-        from ipu_lm.training.stopping import Stopped
-
-        module = importlib.import_module(f"ipu_lm.tasks.{self.name}.task")
-        make_task = getattr(module, self.task_class)
-        try:
-            run_task(lambda: make_task(settings), settings, self.name, Path(config).stem.lower())
-        except Stopped as stopped:
-            return stopped.exit_status
-        return 0
+def _run_task(task: TaskCommand, arguments: Sequence[str]) -> int:
+    flags = parse_flags(task.name, task.summary, options_of(task.settings_class), arguments)
+    config = flags.pop("config", None)
+    try:
+        task.run(config, task.settings(config, flags))
+    except Stopped as stopped:
+        return stopped.exit_status
+    return 0
 
 
 def _emulate(arguments: Sequence[str]) -> int:
@@ -60,11 +42,18 @@ def _emulate(arguments: Sequence[str]) -> int:
     return emulator.run_script(arguments[0], arguments[1:])
 
 
-TASKS = (
-    TaskCommand("squad", "Fine-tune BERT to answer questions.", SquadSettings, "SquadTask", "base"),
-)
+def _doctor(arguments: Sequence[str]) -> int:
+    if arguments:
+        print("usage: ipu-lm doctor")
+        return 0 if arguments[0] in ("-h", "--help") else 1
+    from ipu_lm.doctor import run_doctor
+
+    return run_doctor()
+
+
 _COMMANDS: dict[str, tuple[str, Callable[[Sequence[str]], int]]] = {
-    **{task.name: (task.summary, task) for task in TASKS},
+    **{task.name: (task.summary, partial(_run_task, task)) for task in TASKS},
+    "doctor": ("Check this machine and compare its back ends with the CPU.", _doctor),
     "emulate": ("Run a PopXL or PopTorch script on the emulator.", _emulate),
 }
 

@@ -1,6 +1,7 @@
 """Running the command line in the test's own process, on data small enough to take a moment."""
 
 import json
+import socket
 from pathlib import Path
 
 from ipu_lm.cli import main
@@ -56,6 +57,11 @@ def squad_arguments(**changes):
 
 def squad(**changes):
     return main(squad_arguments(**changes))
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return str(server.getsockname()[1])
 
 
 def log_of(folder="run", name="log.jsonl"):

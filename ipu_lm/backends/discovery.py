@@ -12,8 +12,9 @@ import psutil
 import torch
 
 from ipu_lm.backends import processes
+from ipu_lm.backends.popxl.devices import count_ipus, instance_position
 from ipu_lm.backends.sdk import import_sdk
-from ipu_lm.emulator import machine
+from ipu_lm.emulator import launch, machine
 from ipu_lm.errors import UserError
 from ipu_lm.program.settings import ExecutionSettings
 from ipu_lm.program.target import IPU_MEMORY, NAMED_SYSTEMS, IpuOptions, Target
@@ -26,7 +27,11 @@ def open_target(settings: ExecutionSettings, only_planning: bool = False) -> Ite
     """Resolve the target. Under torchrun, the processes are joined until the block ends."""
     backend = _choose_backend(settings)
     if backend in ("popxl", "poptorch"):
-        yield _ipu_target(backend, settings, only_planning)
+        target = _ipu_target(backend, settings, only_planning)
+        with processes.join_instances(
+            1 if only_planning else instance_position(target.emulated)[1]
+        ):
+            yield target
         return
     if settings.emulate or settings.target != "auto":
         flag = "--emulate" if settings.emulate else "--target"
@@ -39,17 +44,17 @@ def open_target(settings: ExecutionSettings, only_planning: bool = False) -> Ite
         yield _torch_target(backend, settings)
 
 
-def count_ipus() -> int:
+def ipus_at_hand() -> int:
     """How many IPUs the SDK finds; 0 without the SDK."""
-    if importlib.util.find_spec("popxl") is None:
+    if launch.is_installed() or importlib.util.find_spec("popxl") is None:
         return 0
-    return len(import_sdk("popart", emulated=False).DeviceManager().enumerateDevices(numIpus=1))
+    return count_ipus(emulated=False)
 
 
 def _choose_backend(settings: ExecutionSettings) -> str:
     if settings.backend != "auto":
         return settings.backend
-    if settings.emulate or settings.target != "auto" or count_ipus():
+    if settings.emulate or settings.target != "auto" or ipus_at_hand():
         return "poptorch" if settings.wants_pipeline else "popxl"
     return "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -57,13 +62,15 @@ def _choose_backend(settings: ExecutionSettings) -> str:
 def _ipu_target(backend: str, settings: ExecutionSettings, only_planning: bool) -> Target:
     if processes.process_count() > 1:
         raise UserError(f"torchrun is for --backend cpu and cuda; start {backend} with poprun")
+    # Under `ipu-lm emulate` the SDK's names lead to the emulator, and the run must say so.
+    emulated = settings.emulate or launch.is_installed()
     system: str = settings.target
     if not (only_planning and system != "auto"):
-        import_sdk(backend, settings.emulate)
-    if system == "auto" and settings.emulate:
+        import_sdk(backend, emulated)
+    if system == "auto" and emulated:
         system = _EMULATED_SYSTEM
     if system == "auto":
-        devices = count_ipus()
+        devices = ipus_at_hand()
         name = f"{devices} IPUs"
         if not devices:
             raise UserError(
@@ -73,7 +80,7 @@ def _ipu_target(backend: str, settings: ExecutionSettings, only_planning: bool) 
     else:
         devices = NAMED_SYSTEMS[system]
         name = f"{'Bow' if system.startswith('bow') else 'IPU'}-POD{devices}"
-    if settings.emulate:
+    if emulated:
         machine.configure(devices)
     cache = settings.executable_cache_dir
     return Target(
@@ -81,7 +88,7 @@ def _ipu_target(backend: str, settings: ExecutionSettings, only_planning: bool) 
         devices,
         IPU_MEMORY,
         precision="float16" if settings.precision == "auto" else settings.precision,
-        emulated=settings.emulate,
+        emulated=emulated,
         name=name,
         ipu=IpuOptions(
             settings.stochastic_rounding,

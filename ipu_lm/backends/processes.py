@@ -1,10 +1,11 @@
-"""The processes that `torchrun` started. A lone process can call all of this too.
+"""The processes that `torchrun` or `poprun` started. A lone process can call all of this too.
 
 What needs the others is collective: every process makes the same calls in the same order.
 """
 
 from __future__ import annotations
 
+import importlib
 import os
 from contextlib import contextmanager
 from datetime import timedelta
@@ -22,6 +23,7 @@ _TIME_TO_JOIN = timedelta(minutes=5)
 # A peer may be slow for any length of time. It is the lifeline that notices a dead one.
 _PATIENCE = timedelta(days=20)
 _groups: dict[tuple[tuple[int, ...], str, str], Any] = {}
+_instances: Any = None  # the MPI communicator of poprun's instances, while they are joined
 
 
 def process_count() -> int:
@@ -34,7 +36,24 @@ def local_process_count() -> int:
 
 
 def process_index() -> int:
-    return int(os.environ.get("RANK", "0"))
+    return int(os.environ.get("RANK", "0")) if _instances is None else _instances.Get_rank()
+
+
+@contextmanager
+def join_instances(count: int) -> Iterator[None]:
+    """Connect the `count` instances that poprun started. It ends them all if one fails."""
+    global _instances
+    if count > 1:
+        try:
+            _instances = importlib.import_module("mpi4py.MPI").COMM_WORLD
+        except ImportError as error:
+            raise UserError(
+                "poprun's instances need mpi4py to agree on checkpoints: pip install mpi4py"
+            ) from error
+    try:
+        yield
+    finally:
+        _instances = None
 
 
 @contextmanager
@@ -70,13 +89,17 @@ def join_processes(backend: str) -> Iterator[None]:
 
 def barrier() -> None:
     """Wait until every process is here."""
-    if process_count() > 1:
+    if _instances is not None:
+        _instances.barrier()
+    elif process_count() > 1:
         with contact():
             distributed.barrier(everyone())
 
 
 def share(value: Value) -> Value:
     """Process 0's value, which should be small and plain, like JSON."""
+    if _instances is not None:
+        return _instances.bcast(value)
     values = [value]
     if process_count() > 1:
         with contact():
@@ -86,6 +109,8 @@ def share(value: Value) -> Value:
 
 def gather(value: Value) -> list[Value]:
     """Every process's value, in their order."""
+    if _instances is not None:
+        return _instances.allgather(value)
     values = [value] * process_count()
     if process_count() > 1:
         with contact():

@@ -45,8 +45,12 @@ def install() -> None:
     for name in SDK_PACKAGES:
         if name in sys.modules and sys.modules[name].__name__ == name:
             raise RuntimeError(f"The real {name} is already imported, so it cannot be emulated.")
-    if not any(isinstance(finder, _SdkImporter) for finder in sys.meta_path):
+    if not is_installed():
         sys.meta_path.insert(0, _SdkImporter())
+
+
+def is_installed() -> bool:
+    return any(isinstance(finder, _SdkImporter) for finder in sys.meta_path)
 
 
 def run_script(path: str | os.PathLike[str], argv: Sequence[str] = ()) -> int:

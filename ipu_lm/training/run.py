@@ -47,11 +47,11 @@ def run_task(
     """Do what the settings ask. `preset` only names the default folder."""
     actions = settings.actions
     deadline = Deadline(actions.max_hours)
-    set_up_console(settings.output.log_level, processes.process_index() == 0)
     if not (actions.do_train or actions.do_eval):
         raise UserError("--do_train and --do_eval are both False, which leaves nothing to do")
     save_hook.parse_command(actions.on_save)
     with open_target(settings.execution, only_planning=actions.plan) as target:
+        set_up_console(settings.output.log_level, processes.process_index() == 0)
         if actions.compile_only and not target.is_ipu:
             raise UserError(f"--compile_only is for popxl and poptorch, not {target.backend}")
         logger.info(f"Back end: {target}")

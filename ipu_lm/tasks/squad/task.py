@@ -90,6 +90,11 @@ class SquadTask(Task):
         )
         if windows.truncated_questions:
             logger.warning(f"Questions cut to --max_question_length: {windows.truncated_questions}")
+        if for_training and windows.unreachable_answers:
+            logger.warning(
+                f"Answers that no window holds whole, and so teach no span: "
+                f"{windows.unreachable_answers}; a larger --window_overlap may help"
+            )
         return questions, windows
 
 

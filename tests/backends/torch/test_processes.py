@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 import subprocess
 import sys
 
@@ -11,6 +10,7 @@ import torch
 
 from ipu_lm.backends import processes
 from tests.backends.torch.process_cases import CASES
+from tests.runs import free_port
 
 ENVIRONMENT = {
     **os.environ,
@@ -18,11 +18,6 @@ ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     "NCCL_SOCKET_IFNAME": "lo",
 }
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return str(server.getsockname()[1])
 
 
 def on_gpus(count):
