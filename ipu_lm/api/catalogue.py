@@ -1,0 +1,44 @@
+"""The built-in tasks, which are both commands and functions. Listing them imports no torch."""
+
+from __future__ import annotations
+
+import importlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Mapping
+
+from ipu_lm.config.resolve import resolve_settings
+from ipu_lm.tasks.squad.settings import SquadSettings
+from ipu_lm.training.settings import RunSettings
+
+if TYPE_CHECKING:
+    from ipu_lm.training.run import RunResult
+    from ipu_lm.training.task import Task
+
+
+@dataclass(frozen=True)
+class TaskCommand:
+    name: str
+    summary: str
+    settings_class: type[RunSettings]
+    task_class: str  # in ipu_lm.tasks.NAME.task
+    default_preset: str
+
+    def settings(self, config: str | Path | None, flags: Mapping[str, Any]) -> RunSettings:
+        chosen = str(config or self.default_preset)
+        return resolve_settings(self.name, self.settings_class, chosen, flags)
+
+    def make_task(self, settings: RunSettings) -> Task:
+        module = importlib.import_module(f"ipu_lm.tasks.{self.name}.task")
+        return getattr(module, self.task_class)(settings)
+
+    def run(self, config: str | Path | None, settings: RunSettings) -> RunResult:
+        from ipu_lm.training.run import run_task
+
+        preset = Path(config or self.default_preset).stem.lower()
+        return run_task(lambda: self.make_task(settings), settings, self.name, preset)
+
+
+TASKS = (
+    TaskCommand("squad", "Fine-tune BERT to answer questions.", SquadSettings, "SquadTask", "base"),
+)
