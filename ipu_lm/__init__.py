@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from ipu_lm.data.feed import FedStep, PackedFeed
     from ipu_lm.errors import UserError
     from ipu_lm.options import option
+    from ipu_lm.storage import staged_folder
     from ipu_lm.tasks.encoder_model import EncoderModel
     from ipu_lm.tasks.model_settings import ModelSettings
     from ipu_lm.training.console import logger
@@ -37,6 +38,7 @@ __all__ = [
     "logger",
     "open_inference",
     "option",
+    "staged_folder",
 ]
 
 # Each is imported on first use, so that `--help` and the pytest plugin don't wait for torch.
@@ -45,6 +47,7 @@ _EXPORTS = {
     "data.feed": ("FedStep", "PackedFeed"),
     "errors": ("UserError",),
     "options": ("option",),
+    "storage": ("staged_folder",),
     "tasks.encoder_model": ("EncoderModel",),
     "tasks.model_settings": ("ModelSettings",),
     "training.console": ("logger",),

@@ -1,0 +1,1 @@
+"""Labelled texts and word vectors: reading them, and laying texts out in rows."""

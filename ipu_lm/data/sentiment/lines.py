@@ -1,0 +1,64 @@
+"""Reads the lines of a file or of an archive's member, spaces and all, within limits."""
+
+from __future__ import annotations
+
+import gzip
+import io
+import tarfile
+import zipfile
+import zlib
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Iterator
+
+from ipu_lm.data.files import open_bytes
+from ipu_lm.errors import UserError
+
+MOST_CHARACTERS = 2**20  # in a line or a text
+MOST_BYTES = 2**31  # of texts in one source, decompressed
+
+
+@contextmanager
+def reading(name: object) -> Iterator[None]:
+    """Turns a failure to read the archive or folder `name` into a message."""
+    try:
+        yield
+    except (gzip.BadGzipFile, EOFError, zlib.error, tarfile.TarError, zipfile.BadZipFile) as error:
+        cause = str(error).partition("\n")[0]
+        raise UserError(f"{name}: the archive is damaged or cut short ({cause})") from None
+    except OSError as error:
+        raise UserError(f"{name}: cannot read it ({error.strerror or error})") from None
+
+
+def read_lines(path: Path, most_bytes: int = MOST_BYTES) -> Iterator[str]:
+    with open_bytes(path) as file:
+        yield from decode_lines(file, str(path), most_bytes)
+
+
+def decode_lines(file: IO[bytes], name: str, most_bytes: int) -> Iterator[str]:
+    """Each line ends in a line feed, whatever the file has, except perhaps the last."""
+    size = 0
+    with io.TextIOWrapper(file, "utf-8", "surrogateescape") as text:
+        for number, line in enumerate(iter(lambda: text.readline(MOST_CHARACTERS + 1), ""), 1):
+            if len(line) > MOST_CHARACTERS:
+                raise UserError(f"{name}, line {number}: over {MOST_CHARACTERS:,} characters long")
+            size += len(check_text(line, f"{name}, line {number}"))
+            check_size(size, name, most_bytes)
+            yield line.lstrip("\ufeff")
+
+
+def check_text(text: str, place: str) -> bytes:
+    """The text as UTF-8. Bytes that were no UTF-8 have become surrogates, which don't encode."""
+    if len(text) > MOST_CHARACTERS:
+        raise UserError(f"{place}: the text is over {MOST_CHARACTERS:,} characters long")
+    try:
+        if "\0" not in text:
+            return text.encode()
+    except UnicodeEncodeError:
+        pass
+    raise UserError(f"{place}: not UTF-8 text; save it as UTF-8")
+
+
+def check_size(size: int, name: object, most_bytes: int) -> None:
+    if size > most_bytes:
+        raise UserError(f"{name}: it holds more than the limit of {most_bytes:,} bytes")

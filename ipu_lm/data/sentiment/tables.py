@@ -1,0 +1,118 @@
+"""Reads named columns from a CSV, TSV, JSON or JSON lines file."""
+
+from __future__ import annotations
+
+import csv
+from pathlib import Path
+from typing import Any, Iterable, Iterator, Sequence
+
+from ipu_lm.data.json_files import read_json_values
+from ipu_lm.data.sentiment.lines import MOST_CHARACTERS, read_lines
+from ipu_lm.errors import UserError
+
+Column = Sequence[str]  # the names that it may have
+
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_SEPARATORS = ",;\t|"
+_LINES_BEFORE_HEADER = 20
+
+
+def is_table(path: Path) -> bool:
+    return _suffix(path) in (*_JSON_SUFFIXES, ".csv", ".tsv")
+
+
+def read_table(path: Path, columns: Sequence[Column]) -> Iterable[tuple[str, list[Any]]]:
+    """Each record's place, for messages, and its value in each of `columns`."""
+    read = _read_json if _suffix(path) in _JSON_SUFFIXES else _read_separated
+    return read(path, columns)
+
+
+def find_columns(header: Iterable[str], columns: Sequence[Column], place: str) -> list[int]:
+    """Where each of `columns` is. Its first name, if it is there, goes before the others."""
+    names = _plain(header)
+    columns = [column[:1] if _plain(column)[0] in names else column for column in columns]
+    found = [[i for i, name in enumerate(names) if name in _plain(column)] for column in columns]
+    for column, matches in zip(columns, found):
+        if len(matches) != 1:
+            remedy = f"; --{column[0]}_column names the right one" if len(column) > 1 else ""
+            raise UserError(
+                f"{place}: expected one column called {' or '.join(column)}, but there are: "
+                f"{', '.join(names)[:200]}{remedy}"
+            )
+    return [matches[0] for matches in found]
+
+
+def _plain(names: Iterable[str]) -> list[str]:
+    return [name.strip().casefold() for name in names]
+
+
+def _suffix(path: Path) -> str:
+    name = Path(path.name.lower())
+    return Path(name.stem).suffix if name.suffix == ".gz" else name.suffix
+
+
+def _read_json(path: Path, columns: Sequence[Column]) -> Iterator[tuple[str, list[Any]]]:
+    for line, value in read_json_values(path):
+        is_list = isinstance(value, list)
+        for number, record in enumerate(value if is_list else [value], 1):
+            place = f"{path}, record {number}" if is_list else f"{path}, line {line}"
+            if not isinstance(record, dict):
+                raise UserError(f"{place}: expected an object with a {columns[0][0]}")
+            values = list(record.values())
+            yield place, [values[index] for index in find_columns(record, columns, place)]
+
+
+def _read_separated(path: Path, columns: Sequence[Column]) -> Iterator[tuple[str, list[Any]]]:
+    lines = list(read_lines(path))
+    csv.field_size_limit(max(csv.field_size_limit(), MOST_CHARACTERS))
+    start, separator, header = _find_header(path, lines, columns)
+    indices = find_columns(header, columns, f"{path}, line {start + 1}")
+    try:
+        rows = list(_rows(path, lines, start + 1, separator, csv.QUOTE_MINIMAL))
+    except UserError:
+        if separator != "\t":
+            raise
+        # Spreadsheets quote the cells of a TSV file, but most programs leave quotes as text.
+        rows = list(_rows(path, lines, start + 1, separator, csv.QUOTE_NONE))
+    for place, cells in rows:
+        if len(cells) <= max(indices) or any(cell.strip() for cell in cells[len(header) :]):
+            raise UserError(
+                f"{place}: {len(cells)} cells, but the header has {len(header)}; a text that "
+                f"holds {separator!r} or a line break needs double quotes around it"
+            )
+        yield place, [cells[index] for index in indices]
+
+
+def _find_header(
+    path: Path, lines: Sequence[str], columns: Sequence[Column]
+) -> tuple[int, str, list[str]]:
+    """The first line that names the most columns, and the separator with which it does."""
+    candidates = [
+        (index, separator, next(csv.reader([line], delimiter=separator, skipinitialspace=True)))
+        for index, line in enumerate(lines[: _LINES_BEFORE_HEADER + 1])
+        for separator in _SEPARATORS
+        if line.strip()
+    ]
+    if not candidates:
+        raise UserError(f"{path}: there is no header, such as {','.join(c[0] for c in columns)}")
+
+    def named(candidate: tuple[int, str, list[str]]) -> int:
+        return sum(not set(_plain(candidate[2])).isdisjoint(_plain(column)) for column in columns)
+
+    return max(candidates, key=named)
+
+
+def _rows(
+    path: Path, lines: Sequence[str], start: int, separator: str, quoting: Any
+) -> Iterator[tuple[str, list[str]]]:
+    reader = csv.reader(
+        lines[start:], delimiter=separator, quoting=quoting, strict=True, skipinitialspace=True
+    )
+    place = f"{path}, line {start + 1}"
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                yield place, cells
+            place = f"{path}, line {start + reader.line_num + 1}"
+    except csv.Error as error:
+        raise UserError(f"{place}: cannot read this row ({error}); check its quotes") from None

@@ -1,0 +1,1 @@
+"""Sentiment classification, written against the public API alone."""

@@ -1,0 +1,74 @@
+"""Any of the encoders, with the classification head that Transformers gives it."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any, Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from graphs.classifier import encoder_classifier
+from ipu_lm import EncoderModel, ModelSettings, UserError
+from ipu_lm.data.sentiment.reviews import Labels
+from ipu_lm.data.sentiment.rows import Rows, Texts, encode_pieces, fill_pieces
+
+# A row has one slot for this many tokens, which a short sentence fills.
+_TOKENS_PER_SLOT = 16
+_USUAL_LENGTH = 512
+
+
+class EncoderClassifier:
+    def __init__(
+        self, encoder: EncoderModel, length: int, labels: Sequence[str], keep: str
+    ) -> None:
+        self.encoder, self.labels, self._keep = encoder, tuple(labels), keep
+        self.length, self.slots = length, max(1, length // _TOKENS_PER_SLOT)
+        activation = nn.ReLU() if encoder.family.name == "distilbert" else nn.Tanh()
+        with torch.device("meta"):
+            self.graph = encoder_classifier(
+                encoder.config, length, self.slots, len(labels), activation
+            )
+
+    @classmethod
+    def saved(cls, source: str) -> EncoderClassifier:
+        """A trained classifier, by folder or hub name."""
+        encoder = _open(source)
+        labels, ours = _saved_labels(encoder), encoder.saved_config.get("ipu_lm", {})
+        if labels is None:
+            raise UserError(f"{source} is not a classifier; train it with ipu-lm sentiment")
+        longest = min(_USUAL_LENGTH, encoder.config.positions - encoder.config.position_offset)
+        return cls(encoder, ours.get("sequence_length", longest), labels, ours.get("keep", "start"))
+
+    def encode(self, texts: Sequence[str]) -> Texts:
+        return encode_pieces(texts, self.encoder.tokenizer, self.length, self._keep)
+
+    def fill(self, texts: Texts, rows: Rows) -> dict[str, np.ndarray]:
+        return fill_pieces(texts, rows, self.length, self.slots)
+
+    def weights(self, seed: int, source: str | None) -> Mapping[str, Tensor]:
+        theirs = _saved_labels(_open(source) if source else self.encoder)
+        if theirs and Labels(self.labels).contradicts(theirs):
+            raise UserError(f"The model's head is trained for --labels {' '.join(theirs)}")
+        return self.encoder.weights(self.graph, seed, source)
+
+    def export(self, folder: Path, weights: Mapping[str, Tensor], write: bool) -> None:
+        config: dict[str, Any] = {
+            "id2label": dict(enumerate(self.labels)),
+            "label2id": {name: number for number, name in enumerate(self.labels)},
+            "ipu_lm": {"sequence_length": self.length, "keep": self._keep},
+        }
+        self.encoder.export(folder, weights, write, extra_config=config)
+
+
+def _open(source: str) -> EncoderModel:
+    return EncoderModel(ModelSettings(hf_model=source, sequence_length=1))
+
+
+def _saved_labels(encoder: EncoderModel) -> list[str] | None:
+    config = encoder.saved_config
+    if "ForSequenceClassification" not in str(config.get("architectures")):
+        return None
+    names = config.get("id2label") or {"0": "LABEL_0", "1": "LABEL_1"}
+    return [str(names[number]) for number in sorted(names, key=int)]

@@ -1,0 +1,175 @@
+"""The LSTM classifier: its dimensions, vocabulary, starting weights and saved folder."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import re
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Callable, Mapping, Sequence
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from graphs.classifier import lstm_classifier
+from graphs.lstm import LstmConfig
+from ipu_lm import UserError, logger, staged_folder
+from ipu_lm.data.sentiment.glove import Glove
+from ipu_lm.data.sentiment.rows import Rows, Texts, fill_words, shorten
+from ipu_lm.data.sentiment.words import Vocabulary, build_vocabulary
+from ipu_lm.tasks.sentiment.settings import SentimentSettings
+
+_MODEL_TYPE = "ipu-lm-lstm"
+_CONFIG, _VOCABULARY, _WEIGHTS = "config.json", "vocabulary.json", "model.safetensors"
+_OWN_FILES = re.compile("|".join(map(re.escape, (_CONFIG, _VOCABULARY, _WEIGHTS))))
+_LEARNED_DEVIATION = 0.1
+
+
+class LstmModel:
+    vocabulary: Vocabulary
+    slots = 1
+
+    def __init__(self, config: LstmConfig, labels: Sequence[str], keep: str) -> None:
+        self.config, self.labels, self.keep = config, tuple(labels), keep
+        self.length = config.sequence_length
+        with torch.device("meta"):
+            self.graph = lstm_classifier(config, len(labels))
+
+    def encode(self, texts: Sequence[str]) -> Texts:
+        return [shorten(self.vocabulary.encode(text), self.length, self.keep) for text in texts]
+
+    def fill(self, texts: Texts, rows: Rows) -> dict[str, np.ndarray]:
+        return fill_words(texts, rows, self.length)
+
+    def export(self, folder: Path, weights: Mapping[str, Tensor], write: bool) -> None:
+        tensors = {name: tensor.contiguous() for name, tensor in weights.items()}
+        if not write:
+            return
+        config = {"model_type": _MODEL_TYPE, "labels": self.labels, "keep": self.keep}
+        files = {
+            _CONFIG: {**config, "lstm": dataclasses.asdict(self.config)},
+            _VOCABULARY: self.vocabulary.words,
+        }
+        with staged_folder(folder, _OWN_FILES) as staging:
+            (staging / _WEIGHTS).write_bytes(safetensors.torch.save(tensors))
+            for name, value in files.items():
+                (staging / name).write_text(json.dumps(value, indent=1) + "\n")
+
+
+class SavedLstm(LstmModel):
+    """The model in an exported folder. `changes` may alter whatever the weights don't depend on."""
+
+    def __init__(self, folder: Path, keep: str | None = None, **changes: Any) -> None:
+        self._folder = folder
+        try:
+            saved = json.loads((folder / _CONFIG).read_bytes())
+            self.vocabulary = Vocabulary(json.loads((folder / _VOCABULARY).read_bytes()))
+            config = LstmConfig(**{**saved["lstm"], **changes})
+            super().__init__(config, saved["labels"], keep or saved["keep"])
+        except (OSError, ValueError, KeyError, TypeError, RuntimeError) as error:
+            raise UserError(f"{folder}: cannot read the LSTM model ({error!r})") from None
+        if len(self.vocabulary.words) != config.frozen_words + config.learned_words:
+            raise UserError(f"{folder}: {_VOCABULARY} is not the one that was saved with the model")
+
+    def weights(self, seed: int, source: str | None) -> Mapping[str, Tensor]:
+        path = self._folder / _WEIGHTS
+        try:
+            weights = safetensors.torch.load(path.read_bytes())
+        except (OSError, safetensors.SafetensorError) as error:
+            raise UserError(f"{path}: cannot read it as safetensors ({error})") from None
+        shapes = {name: tensor.shape for name, tensor in self.graph.named_parameters()}
+        if {name: tensor.shape for name, tensor in weights.items()} != shapes:
+            raise UserError(f"{path}: these are not the weights that {_CONFIG} describes")
+        return {name: weights[name] for name in shapes}
+
+
+class NewLstm(LstmModel):
+    """It reads the head of the GloVe file now, and the rest and the texts when they are needed."""
+
+    def __init__(self, settings: SentimentSettings, texts: Callable[[], Sequence[str]]) -> None:
+        lstm, self._texts = settings.lstm, texts
+        if not (lstm.glove_path or lstm.learned_words):
+            raise UserError("The LSTM needs word vectors: give --glove_path, or --learned_words")
+        self._glove = glove = Glove(lstm.glove_path, lstm.embed_size) if lstm.glove_path else None
+        config = LstmConfig(
+            frozen_words=1 + (glove.count(lstm.glove_words) if glove else 0),
+            learned_words=lstm.learned_words,
+            embed_size=glove.width if glove else lstm.embed_size or 50,
+            sequence_length=settings.model.sequence_length,
+            dropout=settings.model.dropout_prob or 0.0,
+            **_shape(settings),
+        )
+        super().__init__(config, settings.classifier.labels, settings.classifier.keep)
+
+    @property
+    def vocabulary(self) -> Vocabulary:  # type: ignore[override]
+        return self._words[0]
+
+    def weights(self, seed: int, source: str | None) -> Mapping[str, Tensor]:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            graph = lstm_classifier(self.config, len(self.labels))
+        weights = {name: tensor.detach() for name, tensor in graph.named_parameters()}
+        frozen = weights["embeddings.frozen.weight"].zero_().numpy()
+        for row, vector in zip(frozen[1:], self._words[1]):
+            row[:] = vector
+        if self.config.learned_words:
+            weights["embeddings.learned.weight"] *= _LEARNED_DEVIATION
+        return weights
+
+    @cached_property
+    def _words(self) -> tuple[Vocabulary, list[np.ndarray]]:
+        sizes = self.config.frozen_words, self.config.learned_words
+        vocabulary, vectors = build_vocabulary(self._texts(), self._glove, *sizes)
+        learned = sum(map(bool, vocabulary.words[sizes[0] :]))
+        logger.info(
+            f"Vocabulary: {len(vectors)} frozen words from "
+            f"{'GloVe' if self._glove else 'no --glove_path'} and {learned} learned ones, "
+            f"{self.config.embed_size} wide"
+        )
+        return vocabulary, vectors
+
+
+def lstm_model(
+    settings: SentimentSettings, texts: Callable[[], Sequence[str]]
+) -> NewLstm | SavedLstm:
+    """Weights mean nothing without their vocabulary, so those of `--load` bring their own."""
+    model, load = settings.model, settings.training.load
+    output = settings.output.output_dir
+    if output and not settings.actions.do_train and is_saved_lstm(Path(output, "model")):
+        load = output
+    if not load:
+        return NewLstm(settings, texts)
+    # It is the exported folder, the run's, or a checkpoint in the run's.
+    path = Path(load)
+    places = [path, path / "model", path.parent / "model", path.parent.parent / "model"]
+    folder = next((place for place in places if is_saved_lstm(place)), None)
+    if folder is None or not path.is_dir():
+        raise UserError(f"--load {load}: an LSTM needs the model folder of a finished LSTM run")
+    saved = SavedLstm(
+        folder,
+        settings.classifier.keep,
+        sequence_length=model.sequence_length,
+        dropout=model.dropout_prob or 0.0,
+    )
+    theirs = {**dataclasses.asdict(saved.config), "labels": saved.labels}
+    for name, ours in {**_shape(settings), "labels": settings.classifier.labels}.items():
+        if theirs[name] != ours:
+            raise UserError(f"--load {load} has {name} {theirs[name]}, but this run has {ours}")
+    return saved
+
+
+def is_saved_lstm(folder: Path) -> bool:
+    return (folder / _VOCABULARY).is_file()
+
+
+def _shape(settings: SentimentSettings) -> dict[str, Any]:
+    return {
+        "hidden_size": settings.model.hidden_size or 64,
+        "layers": settings.model.layers or 1,
+        "bidirectional": settings.lstm.bidirectional,
+        "pooling": settings.lstm.pooling,
+    }

@@ -1,0 +1,249 @@
+import gzip
+import io
+import json
+import tarfile
+import zipfile
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ipu_lm.data.sentiment import lines
+from ipu_lm.data.sentiment.glove import Glove
+from ipu_lm.data.sentiment.imdb import read_aclimdb
+from ipu_lm.data.sentiment.reviews import (
+    Labels,
+    Review,
+    hold_out,
+    load_hub_reviews,
+    read_reviews,
+    read_texts,
+)
+from ipu_lm.data.sentiment.rows import shorten
+from ipu_lm.data.sentiment.words import build_vocabulary, split_words
+from ipu_lm.errors import UserError
+
+LABELS = Labels(["negative", "positive"])
+REVIEWS = [Review('Good, "very"; 好 🙂', 1), Review("", 0), Review("bad", 0)]
+CSV = 'text,label\n"Good, ""very""; 好 🙂",1\n,0\nbad,0\n'
+RECORDS = [{"text": text, "label": label} for text, label in REVIEWS]
+GLOVE = "the 0.5 -1\ngood 1e-1 2\nbad 3 4\n"
+
+
+def saved(folder, name, content):
+    path = folder / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a b.csv", CSV),
+        ("a.CSV", "\ufeff" + CSV.replace("\n", "\r\n") + "\r\n,\r\n"),
+        ("a.csv", "Reviews of 2020\n\n" + CSV.replace("\n", "\r")),
+        ("a.csv.gz", gzip.compress(CSV.encode())),
+        ("a.csv", 'id;Sentiment; Review\n1;POS; "Good, ""very""; 好 🙂"\n2;Neg;\n3; Negative;bad'),
+        ("a.tsv", 'text\tlabel\nGood, "very"; 好 🙂\t1.0\n\t0.0\nbad\t0\n'),
+        ("a.jsonl", "\n\n".join(map(json.dumps, RECORDS))),
+        ("a.json", json.dumps([{"Text": t or None, "LABEL": bool(n)} for t, n in REVIEWS])),
+    ],
+)
+def test_a_table_as_people_save_it(tmp_path, name, content):
+    assert read_reviews(saved(tmp_path, name, content), LABELS) == REVIEWS
+
+
+def test_quotes_and_line_breaks_stay_in_the_text(tmp_path):
+    raw = saved(tmp_path, "a.tsv", 'label\ttext\n1\t"Jaws" again\n0\t"no\n')
+    assert read_texts(raw) == ['"Jaws" again', '"no']
+    assert read_texts(saved(tmp_path, "a.csv", 'text\r\n"a\r\n\r\nb"\r\n')) == ["a\n\nb"]
+    assert read_texts(saved(tmp_path, "a.txt", "\ufeffone, two\r\n\r\n3")) == ["one, two", "3"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "text,label\ngood,1\nso,so,0\n", "line 3: 3 cells, but the header has 2"),
+        ("a.csv", 'text,label\ngood,1\n"so,0\nbad,0\n', "line 3: cannot read this row"),
+        ("a.csv", "text,label\ngood,1\nmeh,Neutral\n", "line 3: the label 'Neutral' is not one"),
+        ("a.csv", "text,label\ngood,\n", "line 2: the label '' is not one"),
+        ("a.csv", "body,label\ngood,1\n", "line 1: expected one column called text .*body, label"),
+        ("a.csv", "text,class,target\ngood,1,1\n", "--label_column"),
+        ("a.csv", "text,label\n", "there are no reviews"),
+        ("a.csv", "\n", "there is no header"),
+        ("a.csv", b"text,label\ncaf\xe9,1\n", "line 2: not UTF-8"),
+        ("a.csv", CSV.encode("utf-16-le"), "line 1: not UTF-8"),
+        ("a.jsonl", '{"text": "a", "label": 1}\n{"text": "b"}', "line 2: expected one column"),
+        ("a.jsonl", '{"text": ["a"], "label": 1}', "line 1: the text must be a string"),
+        ("a.jsonl", '{"text": "\\ud83d", "label": 1}', "line 1: not UTF-8"),
+        ("a.json", "[1]", "record 1: expected an object"),
+    ],
+)
+def test_a_bad_table_is_refused_with_its_place(tmp_path, name, content, message):
+    with pytest.raises(UserError, match=rf"{name}.*{message}"):
+        read_reviews(saved(tmp_path, name, content), LABELS)
+
+
+def test_other_columns_and_classes(tmp_path):
+    path = saved(tmp_path, "a.csv", "body,text,stars\nfine,x,2\npoor,y,1\n")
+    assert read_reviews(path, Labels(["1", "2"]), "Body", "stars") == [("fine", 1), ("poor", 0)]
+    with pytest.raises(UserError, match="label '0' is not one of 1, 2"):
+        Labels(["1", "2"]).number(0, "here")
+    with pytest.raises(UserError, match="different names"):
+        Labels(["Good", "good"])
+
+
+def test_a_hub_data_set_keeps_the_meaning_of_its_numbers(tmp_path, monkeypatch):
+    import datasets
+
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+    features = {
+        "text": datasets.Value("string"),
+        "label": datasets.ClassLabel(names=["pos", "neg"]),
+    }
+    columns = {"text": ["good", "bad"], "label": [0, 1]}
+    data = datasets.Dataset.from_dict(columns, datasets.Features(features))
+    data.to_parquet(tmp_path / "imdb" / "test.parquet")
+    assert load_hub_reviews(str(tmp_path / "imdb"), "test", LABELS) == [("good", 1), ("bad", 0)]
+
+
+def test_held_out_texts_are_never_trained_on_and_ignore_the_order():
+    reviews = [Review(f"text {number % 50}", number % 2) for number in range(100)]
+    trained, held = hold_out(reviews, 0.2)
+    assert (len(trained), len(held)) == (80, 20) and not set(trained) & set(held)
+    assert hold_out(reviews[::-1], 0.2)[1] == held[::-1]
+    assert hold_out(reviews, 0) == (reviews, [])
+    with pytest.raises(UserError, match="leaves none"):
+        hold_out(reviews[:1], 0.1)
+
+
+@pytest.fixture
+def aclimdb(tmp_path):
+    files = {
+        "train/pos/1_9.txt": "\ufeffGood.\r\n",
+        "train/pos/._1_9.txt": b"\0\5",
+        "train/neg/2_1.txt": "",
+        "train/neg/1_1.txt": "Bad",
+        "train/unsup/1_0.txt": "Unlabelled",
+        "test/pos/1_9.txt": "Fine",
+    }
+    for name, content in files.items():
+        saved(tmp_path / "aclImdb", name, content)
+    with tarfile.open(tmp_path / "imdb.tar.gz", "w:gz") as archive:
+        archive.add(tmp_path / "aclImdb", "./aclImdb")
+    return tmp_path
+
+
+@pytest.mark.parametrize("name", [".", "aclImdb", "imdb.tar.gz"])
+def test_aclimdb_from_its_folder_or_archive(aclimdb, name):
+    assert read_aclimdb(aclimdb / name, "train", LABELS) == [("Bad", 0), ("", 0), ("Good.", 1)]
+    with pytest.raises(UserError, match="no reviews in test/neg"):
+        read_aclimdb(aclimdb / name, "test", LABELS)
+
+
+def test_a_bad_or_oversized_archive_is_refused(aclimdb, monkeypatch):
+    whole = (aclimdb / "imdb.tar.gz").read_bytes()
+    for name, content in {"cut.tar.gz": whole[:-100], "text.tar.gz": b"text"}.items():
+        with pytest.raises(UserError, match=name):
+            read_aclimdb(saved(aclimdb, name, content), "train", LABELS)
+    with pytest.raises(UserError, match="missing: cannot read"):
+        read_aclimdb(aclimdb / "missing", "train", LABELS)
+    monkeypatch.setattr(lines, "MOST_BYTES", 2000)
+    with pytest.raises(UserError, match="limit of 2,000 bytes"):
+        read_aclimdb(aclimdb / "imdb.tar.gz", "train", LABELS)
+
+
+def test_limits_stop_the_reading(tmp_path):
+    with pytest.raises(UserError, match="line 2: over 1,048,576 characters"):
+        read_texts(saved(tmp_path, "a.txt.gz", gzip.compress(b"a\n" + b"a" * 2**21)))
+    with pytest.raises(UserError, match="limit of 5 bytes"):
+        list(lines.decode_lines(io.BytesIO(b"a\n" * 3), "a", most_bytes=5))
+
+
+def vectors_of(glove):
+    return {word: vector.tolist() for word, vector in glove.read((), 10).items()}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        GLOVE,
+        "3 2\n" + GLOVE.replace("\n", " \n"),
+        "\ufeff" + GLOVE.replace("\n", "\r\n\r\n"),
+        GLOVE.replace(" ", "\t"),
+        GLOVE.upper() + "good 9 9\n",
+        gzip.compress(GLOVE.encode()),
+    ],
+)
+def test_glove_as_people_save_it(tmp_path, content):
+    expected = {"the": [0.5, -1], "good": [np.float32(0.1), 2], "bad": [3, 4]}
+    assert vectors_of(Glove(saved(tmp_path, "glove.txt", content))) == expected
+
+
+def test_glove_words_may_hold_spaces(tmp_path):
+    glove = Glove(saved(tmp_path, "glove.txt", "a 1 2\n. . . 3 4\n\xa0 5 6\n"))
+    assert vectors_of(glove) == {"a": [1, 2], ". . .": [3, 4], "\xa0": [5, 6]}
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("odd 1", "line 4: 1 numbers, .* width 2"),
+        ("odd 1 2 3", "line 4: 3 numbers, .* width 2"),
+        ("odd 1 x", "line 4: .*'x'"),
+        ("odd 1 nan", "line 4: a number is not finite"),
+    ],
+)
+def test_a_bad_glove_line_is_named(tmp_path, line, message):
+    with pytest.raises(UserError, match=message):
+        vectors_of(Glove(saved(tmp_path, "glove.txt", GLOVE + line)))
+
+
+def test_the_width_picks_a_file_from_a_folder_or_zip(tmp_path):
+    with zipfile.ZipFile(tmp_path / "glove.6B.zip", "w") as archive:
+        for name, content in {"glove.6B.2d.txt": GLOVE, "glove.6B.3d.txt": "a 1 2 3"}.items():
+            archive.write(saved(tmp_path, name, content), name)
+    for path in (tmp_path, tmp_path / "glove.6B.zip"):
+        assert vectors_of(Glove(path, 3)) == {"a": [1, 2, 3]}
+        with pytest.raises(UserError, match="give --embed_size"):
+            Glove(path)
+    with pytest.raises(UserError, match=r"--embed_size is 3, but .* is 2 wide"):
+        Glove(tmp_path / "glove.6B.2d.txt", 3)
+
+
+def test_words_are_split_as_in_glove():
+    words = split_words("I DIDN’T like Bob's well-made film!<br /><br />Cafe\u0301... 好看 <b>")
+    assert " ".join(words) == "i did n't like bob 's well - made film ! café ... 好 看 < b >"
+
+
+def test_training_words_come_first_and_those_that_glove_lacks_are_learned(tmp_path):
+    glove = Glove(saved(tmp_path, "glove.txt", GLOVE))
+    vocabulary, vectors = build_vocabulary(["bad awful", "Awful meh dire dire dire"], glove, 3, 2)
+    assert vocabulary.words == ["", "bad", "the", "dire", "awful"]
+    np.testing.assert_array_equal(vectors, [[3, 4], [0.5, -1]])
+    assert vocabulary.encode("Awful, the meh").tolist() == [4, 0, 2, 0]
+    assert vocabulary.encode(" ").tolist() == [0]
+
+
+def test_a_long_text_keeps_its_ends_or_its_start():
+    assert shorten(np.arange(20), 8, "ends").tolist() == [0, 1, 14, 15, 16, 17, 18, 19]
+    assert shorten(np.arange(20), 3, "start").tolist() == [0, 1, 2]
+
+
+@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@given(
+    st.sampled_from([CSV, GLOVE, json.dumps(RECORDS)]),
+    st.integers(0, 60),
+    st.binary(max_size=3) | st.text('",;\t\n\r 1-.e', max_size=5).map(str.encode),
+)
+def test_damage_gives_a_result_or_names_the_file(tmp_path_factory, content, place, noise):
+    data = content.encode()
+    name = "fuzz.json" if content[0] == "[" else "fuzz.csv"
+    path = saved(tmp_path_factory.getbasetemp(), name, data[:place] + noise + data[place + 2 :])
+    try:
+        assert vectors_of(Glove(path)) if content == GLOVE else read_reviews(path, LABELS)
+    except UserError as error:
+        assert name in str(error) and "\n" not in str(error)
