@@ -1,10 +1,11 @@
-"""The little of PopART that PopXL programs touch: its exception and its session options."""
+"""The little of PopART that PopXL programs touch: its exception, options and device list."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from . import machine
 from .location import caller_line
 from .unsupported import missing_names, not_emulated
 
@@ -55,6 +56,19 @@ class SessionOptions:
 
     def getGlobalReplicationFactor(self) -> int:
         return self.replicatedGraphCount if self.enableReplicatedGraphs else 1
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    numIpus: int
+
+
+class DeviceManager:
+    def enumerateDevices(self, *, numIpus: int = 1) -> list[DeviceInfo]:
+        """Return the machine's devices of that size, attached or not. Sizes are powers of two."""
+        if numIpus < 1 or numIpus & (numIpus - 1):
+            return []
+        return [DeviceInfo(numIpus)] * (machine.total_ipus() // numIpus)
 
 
 def _has_type(value: Any, declared: str) -> bool:

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from ipu_lm.backends.popxl import count_ipus, instance_position
 from ipu_lm.backends.state import State
 from ipu_lm.emulator import machine, popxl
 from ipu_lm.errors import UserError
@@ -113,6 +114,11 @@ def test_weights_of_another_shape_are_refused():
     weights["layer0.qkv.weight"] = weights["layer0.qkv.weight"].T
     with pytest.raises(ValueError, match=r"shape \(36, 12\), got \(12, 36\)"):
         make_session(graph, ipus()).write_weights(weights)
+
+
+def test_ipus_are_counted_whether_attached_or_not(two_ipus):
+    with make_session(small_graph(layers=1), two_ipus):
+        assert (count_ipus(emulated=True), instance_position(emulated=True)) == (2, (0, 1))
 
 
 def test_too_few_ipus_to_compile_for(two_ipus):

@@ -91,7 +91,7 @@ def gather(low: Lowering, input: Operand, dim: int, index: Operand) -> DeviceTen
         if other != axis:
             tensor = low.narrow(tensor, other, 0, size)
     # An index that was expanded over the later axes picks whole rows, which is far cheaper.
-    source = low.unexpanded.get(indices, indices)
+    source: DeviceTensor = low.unexpanded.get(indices, indices)
     if source.shape == indices.shape[: axis + 1] + (1,) * (indices.rank - axis - 1):
         indices = source
     return low.reshape(take_along(low, tensor, indices, axis), low.result.shape)
