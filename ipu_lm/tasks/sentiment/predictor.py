@@ -27,7 +27,7 @@ class Classifier:
     """
 
     def __init__(self, folder: str | Path, **execution: Any) -> None:
-        path = Path(folder)
+        path = Path(folder).expanduser()
         if (path / "model" / "config.json").is_file() and not (path / "config.json").exists():
             folder = path = path / "model"
         self._model: TextModel = (
