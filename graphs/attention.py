@@ -11,7 +11,8 @@ _HIDDEN_SCORE = -1e4
 class PackedAttention(nn.Module):
     """Each token attends to those with its segment id. Back ends may substitute a kernel.
 
-    Padding attends to padding, so even a filler row has a finite softmax.
+    Padding attends to padding, so even a filler row has a finite softmax. A token with a negated id
+    is hidden: it attends to its segment, which needs a token that isn't, and none attends to it.
     """
 
     def __init__(self, heads: int, head_size: int, dropout: float) -> None:
@@ -26,6 +27,6 @@ class PackedAttention(nn.Module):
         parts = qkv.reshape(-1, length, 3, self.heads, self.head_size).permute(2, 0, 3, 1, 4)
         query, key, value = parts[0], parts[1], parts[2]
         scores = (query * self.head_size**-0.5) @ key.transpose(-1, -2)
-        apart = segment_ids.reshape(-1, 1, length, 1) != segment_ids.reshape(-1, 1, 1, length)
+        apart = segment_ids.abs().reshape(-1, 1, length, 1) != segment_ids.reshape(-1, 1, 1, length)
         weights = self.dropout(scores.masked_fill(apart, _HIDDEN_SCORE).softmax(-1))
         return (weights @ value).transpose(1, 2).reshape(-1, length, self.heads * self.head_size)

@@ -1,4 +1,4 @@
-"""The BERT encoder, as an embedding stage and one stage a layer."""
+"""The encoder of BERT and its kin, as an embedding stage and one stage a layer."""
 
 from __future__ import annotations
 
@@ -34,6 +34,17 @@ class EncoderConfig:
     norm_epsilon: float = 1e-12
     dropout: float = 0.1
     attention_dropout: float = 0.1
+    initializer_range: float = 0.02
+    tied_output: bool = True  # a head that predicts tokens does so with the word embeddings
+    embedding_size: int = 0  # ALBERT: embeddings of this width are projected to `hidden_size`
+    layer_groups: int = 0  # ALBERT: the layers share this many sets of weights
+    inner_layers: int = 1  # ALBERT: each layer is this many blocks
+    position_offset: int = 0  # RoBERTa: the first of the `positions` that is used
+    task_types: int = 0  # ERNIE: task embeddings
+
+    def group_of(self, layer: int) -> int:
+        """Which set of weights a layer has."""
+        return layer * (self.layer_groups or self.layers) // self.layers
 
 
 class Embeddings(nn.Module):
@@ -41,18 +52,33 @@ class Embeddings(nn.Module):
 
     def __init__(self, config: EncoderConfig) -> None:
         super().__init__()
-        width = config.hidden_size
+        width = config.embedding_size or config.hidden_size
+        self.position_offset = config.position_offset
         self.word = nn.Embedding(config.vocab_size, width)
         self.position = nn.Embedding(config.positions, width)
         self.token_type = nn.Embedding(config.token_types, width) if config.token_types else None
+        self.task = nn.Embedding(config.task_types, width) if config.task_types else None
         self.norm = nn.LayerNorm(width, eps=config.norm_epsilon)
         self.dropout = nn.Dropout(config.dropout)
+        self.projection = nn.Linear(width, config.hidden_size) if config.embedding_size else None
 
-    def forward(self, input_ids: Tensor, token_type_ids: Tensor, position_ids: Tensor) -> Tensor:
+    def forward(
+        self,
+        input_ids: Tensor,
+        token_type_ids: Tensor,
+        position_ids: Tensor,
+        task_ids: Tensor | None = None,
+    ) -> Tensor:
+        """A lone token type serves both texts of a pair. Without `task_ids`, the task is 0."""
+        if self.position_offset:
+            position_ids = position_ids + self.position_offset
         hidden = self.word(input_ids) + self.position(position_ids)
-        if self.token_type is not None:
-            hidden = hidden + self.token_type(token_type_ids)
-        return self.dropout(self.norm(hidden))
+        for table, ids in ((self.token_type, token_type_ids), (self.task, task_ids)):
+            if table is not None:
+                only_first = ids is None or table.num_embeddings == 1
+                hidden = hidden + (table.weight[0] if only_first else table(ids))
+        hidden = self.dropout(self.norm(hidden))
+        return hidden if self.projection is None else self.projection(hidden)
 
 
 class EncoderLayer(nn.Module):
@@ -80,8 +106,24 @@ class EncoderLayer(nn.Module):
         return self.output_norm(hidden + self.dropout(transformed))
 
 
+class LayerGroup(nn.Module):
+    per_token = True
+
+    def __init__(self, config: EncoderConfig) -> None:
+        super().__init__()
+        self.inner = nn.ModuleList(EncoderLayer(config) for _ in range(config.inner_layers))
+
+    def forward(self, hidden: Tensor, segment_ids: Tensor) -> Tensor:
+        for layer in self.inner:
+            hidden = layer(hidden, segment_ids)
+        return hidden
+
+
 def encoder_stages(config: EncoderConfig) -> dict[str, nn.Module]:
-    layers = {f"layer{index}": EncoderLayer(config) for index in range(config.layers)}
+    """Layers that share their weights are one module."""
+    make_layer = LayerGroup if config.inner_layers > 1 else EncoderLayer
+    groups = [make_layer(config) for _ in range(config.layer_groups or config.layers)]
+    layers = {f"layer{index}": groups[config.group_of(index)] for index in range(config.layers)}
     return {"embeddings": Embeddings(config), **layers}
 
 

@@ -8,6 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Mapping
 
 from ipu_lm.config.resolve import resolve_settings
+from ipu_lm.config.schema import suggestion
+from ipu_lm.errors import UserError
+from ipu_lm.tasks.pretrain.settings import PretrainSettings
+from ipu_lm.tasks.sentiment.settings import SentimentSettings
 from ipu_lm.tasks.squad.settings import SquadSettings
 from ipu_lm.training.settings import RunSettings
 
@@ -41,4 +45,21 @@ class TaskCommand:
 
 TASKS = (
     TaskCommand("squad", "Fine-tune BERT to answer questions.", SquadSettings, "SquadTask", "base"),
+    TaskCommand(
+        "sentiment", "Train a classifier of texts.", SentimentSettings, "SentimentTask", "lstm"
+    ),
+    TaskCommand(
+        "pretrain",
+        "Pre-train BERT, ALBERT, RoBERTa, ERNIE or SKEP.",
+        PretrainSettings,
+        "PretrainTask",
+        "base_128",
+    ),
 )
+
+
+def find_task(name: str) -> TaskCommand:
+    tasks = {task.name: task for task in TASKS}
+    if name not in tasks:
+        raise UserError(f"{name} is not one of {', '.join(tasks)}{suggestion(name, tasks)}")
+    return tasks[name]

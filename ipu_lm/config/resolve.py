@@ -11,7 +11,11 @@ from ipu_lm.program.settings import ExecutionSettings
 
 _SPLITS = {"layers_per_phase", "layers_per_ipu"}
 # Given as a flag, the first of each pair beats the second in a file.
-_OVERRIDDEN_BY = {"epochs": "steps", "warmup_proportion": "warmup_steps"}
+_OVERRIDDEN_BY = {
+    "epochs": "steps",
+    "warmup_proportion": "warmup_steps",
+    "global_batch_size": "tokens_per_step",
+}
 
 
 def resolve_settings(

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Iterator, Mapping
 
+import torch
 from torch import Tensor
 
 from graphs.encoder import EncoderConfig
 from ipu_lm import storage
-from ipu_lm.pretrained.families import FAMILIES, Family
+from ipu_lm.backends.state import LazyTensors
+from ipu_lm.pretrained.families import FAMILIES, OUTPUT_BIAS, Family
 from ipu_lm.pretrained.tokenizer import TOKENIZER_FILES
 
 SHARD_BYTES = 1_000_000_000
@@ -35,27 +38,67 @@ def export_model(
     """Write the model atomically. An earlier export is replaced; other files in `folder` stay.
 
     With `write=False` it only reads the tensors, in the order in which the writer does.
+    `tokenizer` may be None.
     """
+    kind, encoder, weights = _equivalent(FAMILIES[family], encoder, weights)
     if not write:
         storage.read_through(weights)
         return
-    config = {**FAMILIES[family].write_config(encoder), "pad_token_id": tokenizer.pad_token_id}
+    config = {
+        "architectures": [kind.architecture(weights)],
+        "pad_token_id": 0 if tokenizer is None else tokenizer.pad_token_id,
+        **kind.write_config(encoder),
+    }
     with storage.staged_folder(Path(folder), _OWN_FILES) as staging:
-        _write_weights(staging, FAMILIES[family], weights)
+        _write_weights(staging, kind, encoder, weights)
         (staging / "config.json").write_text(json.dumps(config, indent=2) + "\n")
         try:
-            tokenizer.save_pretrained(str(staging))
+            if tokenizer is not None:
+                tokenizer.save_pretrained(str(staging))
         except Exception as error:  # On a full disk, the tokenizers library raises a bare one.
             raise OSError(storage.describe(error)) from error
 
 
-def _write_weights(folder: Path, family: Family, weights: Mapping[str, Tensor]) -> None:
+def _equivalent(
+    family: Family, encoder: EncoderConfig, weights: Mapping[str, Tensor]
+) -> tuple[Family, EncoderConfig, Mapping[str, Tensor]]:
+    """Google's and Baidu's configs allow forms that Transformers lacks. This one computes alike."""
+    width, changed = encoder.embedding_size or encoder.hidden_size, {}
+    names = list(weights)
+    if encoder.embedding_size or encoder.layer_groups:
+        family = FAMILIES["albert"]
+        if not encoder.embedding_size:
+            changed["embeddings.projection.weight"] = torch.eye(width)
+            changed["embeddings.projection.bias"] = torch.zeros(width)
+        if encoder.task_types:  # Fine-tuning uses the first task's alone.
+            first_task, positions = (
+                weights["embeddings.task.weight"][0],
+                "embeddings.position.weight",
+            )
+            changed[positions] = weights[positions] + first_task
+            names.remove("embeddings.task.weight")
+        groups = encoder.layer_groups or encoder.layers
+        encoder = replace(encoder, embedding_size=width, layer_groups=groups, task_types=0)
+    if not encoder.token_types and "token_types" in family.settings:
+        changed["embeddings.token_type.weight"] = torch.zeros(1, width)
+        encoder = replace(encoder, token_types=1)
+    equivalent = LazyTensors(
+        [*names, *changed], lambda name: (changed if name in changed else weights)[name]
+    )
+    return family, encoder, equivalent
+
+
+def _write_weights(
+    folder: Path, family: Family, encoder: EncoderConfig, weights: Mapping[str, Tensor]
+) -> None:
     total_size = 0
 
     def renamed() -> Iterator[tuple[str, Tensor]]:
         nonlocal total_size
         for name, tensor in weights.items():
-            parts = family.tensor_names(name)
+            parts = family.tensor_names(name, encoder)
+            if name == OUTPUT_BIAS and family.output_bias not in parts:
+                parts, tensor = family.output_bias_names(), tensor.repeat(2)
             total_size += tensor.numel() * tensor.element_size()
             yield from zip(parts, tensor.chunk(len(parts)))
 

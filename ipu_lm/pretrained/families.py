@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 import re
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Mapping
 
 from graphs.encoder import EncoderConfig
@@ -26,8 +25,8 @@ _REQUIRED = {
     "add_cross_attention": False,
     "quantization_config": None,
 }
-_HEAD_MODULES = {"head.span": "qa_outputs"}
-_LAYER = re.compile(r"layer([0-9]+)\.(.+)")
+_LAYER = re.compile(r"layer([0-9]+)\.(?:inner\.([0-9]+)\.)?(.+)")
+OUTPUT_BIAS = "head.masked_lm.decoder.bias"
 
 
 @dataclass(frozen=True)
@@ -35,23 +34,33 @@ class Family:
     """One `model_type` of Transformers."""
 
     name: str
-    architecture: str
+    class_prefix: str
     defaults: EncoderConfig  # what Transformers assumes where config.json is silent
+    base: EncoderConfig  # what a new model starts from
+    tokenizer: str  # of the published base model
     settings: Mapping[str, str]  # EncoderConfig's field -> config.json's key
-    embedding_modules: Mapping[str, str]
+    modules: Mapping[str, str]  # outside the layers
     layers: str
     layer_modules: Mapping[str, tuple[str, ...]]
+    output_bias: str  # where a tied masked-LM head keeps its bias
+    head_activation: str | None = None  # of the masked-LM head, if not the encoder's
 
-    def tensor_names(self, parameter: str) -> tuple[str, ...]:
+    def tensor_names(self, parameter: str, encoder: EncoderConfig) -> tuple[str, ...]:
         """The tensors that, joined along their first dimension, make a graph's parameter."""
+        if parameter == OUTPUT_BIAS and encoder.tied_output:
+            return (self.output_bias,)
         module, _, leaf = parameter.rpartition(".")
-        if module in _HEAD_MODULES:
-            return (f"{_HEAD_MODULES[module]}.{leaf}",)
+        if module in self.modules:
+            return (f"{self.modules[module]}.{leaf}",)
         layer = _LAYER.fullmatch(module)
-        if layer is None:
-            return (f"{self.name}.{self.embedding_modules[module]}.{leaf}",)
-        prefix = f"{self.name}.{self.layers}.{layer[1]}"
-        return tuple(f"{prefix}.{part}.{leaf}" for part in self.layer_modules[layer[2]])
+        if layer is None:  # a head that Transformers doesn't have
+            return (f"ipu_lm.{parameter}",)
+        prefix = self.layers.format(group=encoder.group_of(int(layer[1])), inner=layer[2] or 0)
+        return tuple(f"{prefix}.{part}.{leaf}" for part in self.layer_modules[layer[3]])
+
+    def output_bias_names(self) -> tuple[str, str]:
+        """Transformers has this tensor twice, and its releases differ in which they save."""
+        return self.output_bias, f"{self.modules['head.masked_lm.decoder']}.bias"
 
     def read_config(self, config: Mapping[str, Any], source: str) -> EncoderConfig:
         for key, supported in _REQUIRED.items():
@@ -60,8 +69,17 @@ class Family:
         values = {}
         for field, key in self.settings.items():
             default = getattr(self.defaults, field)
-            values[field] = _checked(config.get(key, default), type(default), f"{source}: {key}")
-        encoder = dataclasses.replace(self.defaults, **values)
+            if field == "position_offset":  # positions are counted from after the padding's id
+                pad_id = config.get(key, default - 1)
+                values[field] = _checked(pad_id, int, f"{source}: {key}", least=0) + 1
+            elif field == "task_types":
+                used = _checked(config.get("use_task_id", False), bool, f"{source}: use_task_id")
+                values[field] = _checked(config.get(key, 3), int, f"{source}: {key}") if used else 0
+            else:
+                values[field] = _checked(
+                    config.get(key, default), type(default), f"{source}: {key}"
+                )
+        encoder = replace(self.defaults, **values)
         if encoder.hidden_size % encoder.heads:
             raise UserError(
                 f"{source}: {self.settings['hidden_size']} {encoder.hidden_size} is not a "
@@ -70,30 +88,42 @@ class Family:
         return encoder
 
     def write_config(self, encoder: EncoderConfig) -> dict[str, Any]:
-        values = dataclasses.asdict(encoder)
+        values = asdict(encoder)
         for field, value in values.items():
             if field not in self.settings and value != getattr(self.defaults, field):
                 raise ValueError(f"a {self.name} model cannot have {field} = {value}")
         values["activation"] = next(
             theirs for theirs, ours in _ACTIVATIONS.items() if ours == encoder.activation
         )
-        return {
-            "model_type": self.name,
-            "architectures": [self.architecture],
-            **{key: values[field] for field, key in self.settings.items()},
-        }
+        values["position_offset"] -= 1
+        config = {key: values[field] for field, key in self.settings.items()}
+        if "task_types" in self.settings:
+            config["use_task_id"] = encoder.task_types > 0
+        return {"model_type": self.name, **config}
+
+    def architecture(self, parameters: Mapping[str, Any]) -> str:
+        """The Transformers class for a graph with these parameters."""
+        if "head.span.weight" in parameters:
+            return f"{self.class_prefix}ForQuestionAnswering"
+        if "head.sentence.weight" in parameters and "head.sentence" in self.modules:
+            return f"{self.class_prefix}ForPreTraining"
+        return f"{self.class_prefix}ForMaskedLM"
 
 
-def _checked(value: Any, kind: type, setting: str) -> Any:
+def _checked(value: Any, kind: type, setting: str, least: int = 1) -> Any:
     """Among the settings, the string is the activation, ints are sizes and floats are fractions."""
     if kind is str:
         if isinstance(value, str) and value in _ACTIVATIONS:
             return _ACTIVATIONS[value]
         expected = f"one of {', '.join(_ACTIVATIONS)}"
-    elif kind is int:
-        if type(value) is int and value > 0:
+    elif kind is bool:
+        if isinstance(value, bool):
             return value
-        expected = "a positive whole number"
+        expected = "true or false"
+    elif kind is int:
+        if type(value) is int and value >= least:
+            return value
+        expected = "a positive whole number" if least else "a whole number"
     else:
         if type(value) in (int, float) and 0 <= value < 1:
             return float(value)
@@ -101,32 +131,55 @@ def _checked(value: Any, kind: type, setting: str) -> Any:
     raise UserError(f"{setting} must be {expected}, not {value!r}")
 
 
-_EMBEDDING_MODULES = {
-    "embeddings.word": "embeddings.word_embeddings",
-    "embeddings.position": "embeddings.position_embeddings",
-    "embeddings.token_type": "embeddings.token_type_embeddings",
-    "embeddings.norm": "embeddings.LayerNorm",
+def _modules(family: str, *, transform: str, norm: str, decoder: str) -> dict[str, str]:
+    return {
+        "embeddings.word": f"{family}.embeddings.word_embeddings",
+        "embeddings.position": f"{family}.embeddings.position_embeddings",
+        "embeddings.token_type": f"{family}.embeddings.token_type_embeddings",
+        "embeddings.task": f"{family}.embeddings.task_type_embeddings",
+        "embeddings.norm": f"{family}.embeddings.LayerNorm",
+        "embeddings.projection": f"{family}.encoder.embedding_hidden_mapping_in",
+        "head.span": "qa_outputs",
+        "head.pooler": f"{family}.pooler.dense",
+        "head.masked_lm.transform": transform,
+        "head.masked_lm.norm": norm,
+        "head.masked_lm.decoder": decoder,
+    }
+
+
+_BASE = EncoderConfig(30522, 768, layers=12, heads=12, feed_forward_size=3072)
+_BERT_HEAD = {
+    "transform": "cls.predictions.transform.dense",
+    "norm": "cls.predictions.transform.LayerNorm",
+    "decoder": "cls.predictions.decoder",
+}
+_COMMON_SETTINGS = {
+    "vocab_size": "vocab_size",
+    "positions": "max_position_embeddings",
+    "tied_output": "tie_word_embeddings",
+    "initializer_range": "initializer_range",
 }
 
 _BERT = Family(
     name="bert",
-    architecture="BertForQuestionAnswering",
-    defaults=EncoderConfig(30522, 768, layers=12, heads=12, feed_forward_size=3072),
+    class_prefix="Bert",
+    defaults=_BASE,
+    base=_BASE,
+    tokenizer="google-bert/bert-base-uncased",
     settings={
-        "vocab_size": "vocab_size",
+        **_COMMON_SETTINGS,
         "hidden_size": "hidden_size",
         "layers": "num_hidden_layers",
         "heads": "num_attention_heads",
         "feed_forward_size": "intermediate_size",
-        "positions": "max_position_embeddings",
         "token_types": "type_vocab_size",
         "activation": "hidden_act",
         "norm_epsilon": "layer_norm_eps",
         "dropout": "hidden_dropout_prob",
         "attention_dropout": "attention_probs_dropout_prob",
     },
-    embedding_modules=_EMBEDDING_MODULES,
-    layers="encoder.layer",
+    modules={**_modules("bert", **_BERT_HEAD), "head.sentence": "cls.seq_relationship"},
+    layers="bert.encoder.layer.{group}",
     layer_modules={
         "qkv": ("attention.self.query", "attention.self.key", "attention.self.value"),
         "attention_output": ("attention.output.dense",),
@@ -135,25 +188,32 @@ _BERT = Family(
         "output": ("output.dense",),
         "output_norm": ("output.LayerNorm",),
     },
+    output_bias="cls.predictions.bias",
 )
 
-_DISTILBERT = Family(
+_DISTILBERT = replace(
+    _BERT,
     name="distilbert",
-    architecture="DistilBertForQuestionAnswering",
-    defaults=dataclasses.replace(_BERT.defaults, layers=6, token_types=0),
+    class_prefix="DistilBert",
+    defaults=replace(_BASE, layers=6, token_types=0),
+    base=replace(_BASE, layers=6, token_types=0),
     settings={
-        "vocab_size": "vocab_size",
+        **_COMMON_SETTINGS,
         "hidden_size": "dim",
         "layers": "n_layers",
         "heads": "n_heads",
         "feed_forward_size": "hidden_dim",
-        "positions": "max_position_embeddings",
         "activation": "activation",
         "dropout": "dropout",
         "attention_dropout": "attention_dropout",
     },
-    embedding_modules=_EMBEDDING_MODULES,
-    layers="transformer.layer",
+    modules=_modules(
+        "distilbert",
+        transform="vocab_transform",
+        norm="vocab_layer_norm",
+        decoder="vocab_projector",
+    ),
+    layers="distilbert.transformer.layer.{group}",
     layer_modules={
         "qkv": ("attention.q_lin", "attention.k_lin", "attention.v_lin"),
         "attention_output": ("attention.out_lin",),
@@ -162,6 +222,85 @@ _DISTILBERT = Family(
         "output": ("ffn.lin2",),
         "output_norm": ("output_layer_norm",),
     },
+    output_bias="vocab_projector.bias",
 )
 
-FAMILIES = {family.name: family for family in (_BERT, _DISTILBERT)}
+_ALBERT_BASE = replace(
+    _BASE,
+    vocab_size=30000,
+    embedding_size=128,
+    layer_groups=1,
+    activation="gelu_tanh",
+    dropout=0.0,
+    attention_dropout=0.0,
+)
+_ALBERT = Family(
+    name="albert",
+    class_prefix="Albert",
+    defaults=replace(_ALBERT_BASE, hidden_size=4096, heads=64, feed_forward_size=16384),
+    base=_ALBERT_BASE,
+    tokenizer="albert/albert-base-v2",
+    settings={
+        **_BERT.settings,
+        "embedding_size": "embedding_size",
+        "layer_groups": "num_hidden_groups",
+        "inner_layers": "inner_group_num",
+    },
+    modules={
+        **_modules(
+            "albert",
+            transform="predictions.dense",
+            norm="predictions.LayerNorm",
+            decoder="predictions.decoder",
+        ),
+        "head.pooler": "albert.pooler",
+        "head.sentence": "sop_classifier.classifier",
+    },
+    layers="albert.encoder.albert_layer_groups.{group}.albert_layers.{inner}",
+    layer_modules={
+        "qkv": ("attention.query", "attention.key", "attention.value"),
+        "attention_output": ("attention.dense",),
+        "attention_norm": ("attention.LayerNorm",),
+        "intermediate": ("ffn",),
+        "output": ("ffn_output",),
+        "output_norm": ("full_layer_layer_norm",),
+    },
+    output_bias="predictions.bias",
+)
+
+_ROBERTA = replace(
+    _BERT,
+    name="roberta",
+    class_prefix="Roberta",
+    defaults=replace(_BASE, vocab_size=50265, position_offset=2),
+    base=replace(
+        _BASE, vocab_size=50265, positions=514, position_offset=2, token_types=1, norm_epsilon=1e-5
+    ),
+    tokenizer="FacebookAI/roberta-base",
+    settings={**_BERT.settings, "position_offset": "pad_token_id"},
+    modules=_modules(
+        "roberta", transform="lm_head.dense", norm="lm_head.layer_norm", decoder="lm_head.decoder"
+    ),
+    layers="roberta.encoder.layer.{group}",
+    output_bias="lm_head.bias",
+    head_activation="gelu",
+)
+
+_ERNIE = replace(
+    _BERT,
+    name="ernie",
+    class_prefix="Ernie",
+    base=replace(_BASE, token_types=4, task_types=16, norm_epsilon=1e-5),
+    settings={**_BERT.settings, "task_types": "task_type_vocab_size"},
+    modules={**_modules("ernie", **_BERT_HEAD), "head.sentence": "cls.seq_relationship"},
+    layers="ernie.encoder.layer.{group}",
+)
+
+FAMILIES = {family.name: family for family in (_BERT, _DISTILBERT, _ALBERT, _ROBERTA, _ERNIE)}
+
+
+def family_named(name: Any, source: str) -> Family:
+    if not isinstance(name, str) or name not in FAMILIES:
+        problem = "there is no model_type" if name is None else f"model_type is {name!r}"
+        raise UserError(f"{source}: {problem}; the supported types are {', '.join(FAMILIES)}")
+    return FAMILIES[name]

@@ -14,10 +14,10 @@ from graphs import Graph
 from graphs.encoder import EncoderConfig
 from ipu_lm.backends.state import LazyTensors
 from ipu_lm.errors import UserError
-from ipu_lm.pretrained.families import FAMILIES
+from ipu_lm.pretrained.families import FAMILIES, OUTPUT_BIAS, family_named
 from ipu_lm.pretrained.files import ModelFiles, read_json
-from ipu_lm.pretrained.initial import random_weights
-from ipu_lm.pretrained.tokenizer import read_tokenizer
+from ipu_lm.pretrained.initial import new_head_parameters, random_weights
+from ipu_lm.pretrained.tokenizer import find_vocabulary, read_tokenizer
 from ipu_lm.pretrained.weight_files import open_weight_files
 
 
@@ -29,11 +29,13 @@ class Pretrained:
     encoder: EncoderConfig
     _files: ModelFiles
 
+    def has_tokenizer(self) -> bool:
+        return find_vocabulary(self._files) is not None
+
     def tokenizer(self) -> Any:
         """The model's fast tokenizer."""
         tokenizer = read_tokenizer(self._files)
-        # Blank lines at the end of vocab.txt become an empty token, which no text produces.
-        size = max(index for token, index in tokenizer.get_vocab().items() if token.strip()) + 1
+        size = max(tokenizer.get_vocab().values()) + 1
         if size > self.encoder.vocab_size:
             raise UserError(
                 f"The tokenizer of {self._files.name} has {size} tokens, but the vocab_size in "
@@ -44,15 +46,20 @@ class Pretrained:
     def weights(self, graph: Graph, seed: int) -> tuple[Mapping[str, Tensor], list[str]]:
         """Lazy float32 weights for `graph`, and the names of those that start at random.
 
-        Only the last stage, the task's head, may start at random, and only as a whole.
+        Only parts of the last stage, the task's head, may start at random, each as a whole.
         """
         stored = open_weight_files(self._files)
         spellings = {self._plain(name): name for name in stored}
         parameters = dict(graph.named_parameters())
-        parts = {name: FAMILIES[self.family].tensor_names(name) for name in parameters}
-        head = [name for name in parameters if name.startswith(f"{graph.stage_names[-1]}.")]
-        has_head = any(self._plain(part) in spellings for name in head for part in parts[name])
-        new_names = [] if has_head else head
+        family = FAMILIES[self.family]
+        parts = {name: family.tensor_names(name, self.encoder) for name in parameters}
+        if OUTPUT_BIAS in parts:
+            (usual,) = parts[OUTPUT_BIAS]
+            found = (name for name in (usual, *family.output_bias_names()) if name in spellings)
+            parts[OUTPUT_BIAS] = (next(found, usual),)
+        new_names = new_head_parameters(
+            graph, lambda name: any(self._plain(part) in spellings for part in parts[name])
+        )
 
         def checked_spelling(part: str, expected: list[int]) -> str:
             spelling = spellings.get(self._plain(part))
@@ -93,8 +100,5 @@ def open_pretrained(name_or_folder: str | Path) -> Pretrained:
     if path is None:
         raise files.missing("config.json")
     config, source = read_json(path), f"config.json of {files.name}"
-    family = config.get("model_type")
-    if not isinstance(family, str) or family not in FAMILIES:
-        problem = "there is no model_type" if family is None else f"model_type is {family!r}"
-        raise UserError(f"{source}: {problem}; the supported types are {', '.join(FAMILIES)}")
-    return Pretrained(family, FAMILIES[family].read_config(config, source), files)
+    family = family_named(config.get("model_type"), source)
+    return Pretrained(family.name, family.read_config(config, source), files)

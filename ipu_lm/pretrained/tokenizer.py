@@ -1,65 +1,90 @@
-"""Fast tokenizers, from a model's files or from a list of tokens."""
+"""Fast tokenizers, from a model's files, from a vocabulary file or from a list of tokens."""
 
 from __future__ import annotations
 
+import shutil
 import tempfile
 from pathlib import Path
 from typing import Any, Mapping, Sequence
 
 from ipu_lm.errors import UserError
 from ipu_lm.pretrained.files import ModelFiles, read_json
+from ipu_lm.pretrained.vocabulary_files import has_capitals, read_sentencepieces, read_wordpieces
 from ipu_lm.storage import describe
 
-TOKENIZER_FILES = (
-    "tokenizer.json",
-    "vocab.txt",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-)
+# The first of these that a model has decides its tokenizer.
+_VOCABULARIES = ("tokenizer.json", "vocab.txt", "spiece.model", "vocab.json")
+_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+TOKENIZER_FILES = (*_VOCABULARIES, "merges.txt", *_SETTINGS)
+_USUAL_CLASSES = {"spiece.model": "AlbertTokenizerFast", "vocab.json": "RobertaTokenizerFast"}
 _SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 
 
-def load_tokenizer(name_or_folder: str | Path) -> Any:
-    """The fast tokenizer of a hub model or a folder, with the casing that its files show."""
-    return read_tokenizer(ModelFiles(name_or_folder))
+def load_tokenizer(name_or_path: str | Path) -> Any:
+    """The fast tokenizer of a hub model, a folder or a file, with the casing that it shows."""
+    path = Path(name_or_path).expanduser()
+    if not path.is_file():
+        return read_tokenizer(ModelFiles(name_or_path))
+    kinds = {".model": "spiece.model", ".json": "tokenizer.json"}
+    kind = path.name if path.name in _VOCABULARIES else kinds.get(path.suffix.lower(), "vocab.txt")
+    # Beside a file with its usual name, the other files belong to it.
+    others = (*_SETTINGS, "merges.txt") if path.name == kind else ()
+    beside = {name: path.with_name(name) for name in others if path.with_name(name).is_file()}
+    return _load(kind, {kind: path, **beside}, str(name_or_path))
 
 
 def tokenizer_from_vocabulary(tokens: Sequence[str]) -> Any:
     """An uncased WordPiece tokenizer. BERT's special tokens go first, unless `tokens` has them."""
     absent = [token for token in _SPECIAL_TOKENS if token not in tokens]
-    lines = "".join(f"{token}\n" for token in dict.fromkeys([*absent, *tokens]))
     from transformers import BertTokenizerFast
 
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "vocab.txt").write_text(lines, encoding="utf-8")
+        _write_wordpieces(Path(folder), list(dict.fromkeys([*absent, *tokens])))
         tokenizer = BertTokenizerFast.from_pretrained(folder, do_lower_case=True)
     tokenizer.name_or_path = ""
     return tokenizer
 
 
+def find_vocabulary(files: ModelFiles) -> Path | None:
+    return next(filter(None, map(files.find, _VOCABULARIES)), None)
+
+
 def read_tokenizer(files: ModelFiles) -> Any:
-    paths = {name: path for name in (*TOKENIZER_FILES, "config.json") if (path := files.find(name))}
-    vocabulary = paths.get("tokenizer.json") or paths.get("vocab.txt")
+    vocabulary = find_vocabulary(files)
     if vocabulary is None:  # Transformers 5 would make a tokenizer that knows no words.
-        raise files.missing("tokenizer (tokenizer.json or vocab.txt)")
+        raise files.missing(f"tokenizer ({', '.join(_VOCABULARIES)})")
+    kind = vocabulary.name
+    others = (*_SETTINGS, "config.json", *(["merges.txt"] if kind == "vocab.json" else []))
+    paths = {name: path for name in others if (path := files.find(name))}
+    return _load(kind, {kind: vocabulary, **paths}, files.name)
+
+
+def _load(kind: str, paths: Mapping[str, Path], name: str) -> Any:
+    """`paths` has each file under the name that Transformers looks for, `kind` among them."""
+    vocabulary = paths[kind]
     settings = read_json(paths["tokenizer_config.json"]) if "tokenizer_config.json" in paths else {}
+    casing = {key: value for key, value in _casing(kind, vocabulary).items() if key not in settings}
     import transformers
 
-    says_its_kind = "config.json" in paths or "tokenizer_class" in settings
-    loader = transformers.AutoTokenizer if says_its_kind else transformers.BertTokenizerFast
-    try:
-        tokenizer = loader.from_pretrained(
-            str(vocabulary.parent),
-            local_files_only=True,
-            trust_remote_code=False,
-            **{key: value for key, value in _casing(vocabulary).items() if key not in settings},
-        )
-    except Exception as error:  # The tokenizers library raises bare Exceptions.
-        raise UserError(f"Cannot load the tokenizer of {files.name}: {describe(error)}") from error
+    says_its_kind = "tokenizer_class" in settings or (
+        kind == "tokenizer.json" and "config.json" in paths
+    )
+    loader = "AutoTokenizer" if says_its_kind else _USUAL_CLASSES.get(kind, "BertTokenizerFast")
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            for filename, path in paths.items():
+                shutil.copyfile(path, Path(folder, filename))
+            if kind == "vocab.txt":
+                _write_wordpieces(Path(folder), read_wordpieces(vocabulary))
+            tokenizer = getattr(transformers, loader).from_pretrained(
+                folder, local_files_only=True, trust_remote_code=False, **casing
+            )
+        except Exception as error:  # The tokenizers library raises bare Exceptions.
+            raise UserError(f"Cannot load the tokenizer of {name}: {describe(error)}") from error
+    tokenizer.name_or_path = name
     if not tokenizer.is_fast:
         raise UserError(
-            f"The tokenizer of {files.name}, a {type(tokenizer).__name__}, has no fast form, "
+            f"The tokenizer of {name}, a {type(tokenizer).__name__}, has no fast form, "
             "which is needed to find answers in the text"
         )
     # Transformers quietly appends special tokens that a vocabulary lacks.
@@ -67,18 +92,20 @@ def read_tokenizer(files: ModelFiles) -> Any:
     for token in (tokenizer.unk_token, tokenizer.cls_token, tokenizer.sep_token):
         if token and model.token_to_id(token) is None:
             raise UserError(f"{vocabulary}: the vocabulary has no {token} token")
-    if model.token_to_id(f"\ufeff{tokenizer.pad_token}") is not None:
-        raise UserError(f"{vocabulary}: save it as UTF-8 without a byte order mark")
     return tokenizer
 
 
-def _casing(vocabulary: Path) -> Mapping[str, Any]:
+def _write_wordpieces(folder: Path, tokens: Sequence[str]) -> None:
+    (folder / "vocab.txt").write_bytes("".join(f"{token}\n" for token in tokens).encode())
+
+
+def _casing(kind: str, vocabulary: Path) -> Mapping[str, Any]:
     """Transformers lower-cases unless tokenizer_config.json says not to, even for a cased model."""
-    if vocabulary.name == "vocab.txt":
-        # On bytes, these tests see ASCII letters only: uncased vocabularies have other capitals.
-        tokens = vocabulary.read_bytes().split()
-        return {"do_lower_case": not any(t.isalpha() and not t.islower() for t in tokens)}
-    normalizer = read_json(vocabulary).get("normalizer") or {}
-    if normalizer.get("type") != "BertNormalizer":
+    if kind == "vocab.txt":
+        return {"do_lower_case": not has_capitals(read_wordpieces(vocabulary))}
+    if kind == "spiece.model":
+        return {"do_lower_case": not has_capitals(read_sentencepieces(vocabulary))}
+    normalizer = read_json(vocabulary).get("normalizer")
+    if not isinstance(normalizer, dict) or normalizer.get("type") != "BertNormalizer":
         return {}
     return {"do_lower_case": normalizer["lowercase"], "strip_accents": normalizer["strip_accents"]}

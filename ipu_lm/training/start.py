@@ -52,9 +52,7 @@ def find_start(task: Task, settings: RunSettings, folder: RunFolder) -> Start:
         start = _continued(other, task, settings)
         return Start(start.state, {**start.metadata, "wandb_id": None})
     if training.load and (loaded := _checkpoint_at(Path(training.load))):
-        checkpoints.check_shapes(loaded.state, task.graph)
-        logger.info(f"Starting from the weights in {loaded.path}")
-        return Start(State(loaded.state.weights, seed=training.seed))
+        return Start(State(task.loaded_weights(loaded), seed=training.seed))
     return Start(State(task.initial_weights(training.load), seed=training.seed))
 
 

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Mapping, Protocol
+from typing import Any, Mapping, Protocol
 
 from torch import Tensor
 
 from graphs import Graph
 from ipu_lm.backends.session import Session
 from ipu_lm.data.feed import Feed
+from ipu_lm.training.checkpoints import Checkpoint, check_shapes
+from ipu_lm.training.console import logger
 from ipu_lm.training.loop import Update
 
 
@@ -43,6 +45,7 @@ class Task(Protocol):
     graph: Graph  # on the meta device
     training_outputs: tuple[str, ...] = ("loss",)
     uses_best: bool = False  # export and evaluate the monitor's best weights, not the last
+    architecture: Mapping[str, Any] = {}  # JSON that checkpoints keep for `loaded_weights`
 
     def describe(self, update: Update) -> dict[str, float]:
         """Figures of its own to log with an update."""
@@ -63,6 +66,12 @@ class Task(Protocol):
 
     def initial_weights(self, source: str | None) -> Mapping[str, Tensor]:
         """Those of the model `source`, or without one, those that the settings name."""
+
+    def loaded_weights(self, checkpoint: Checkpoint) -> Mapping[str, Tensor]:
+        """The starting weights, when `--load` names a checkpoint of any task."""
+        check_shapes(checkpoint.state, self.graph)
+        logger.info(f"Starting from the weights in {checkpoint.path}")
+        return checkpoint.state.weights
 
     def export(self, folder: Path, weights: Mapping[str, Tensor], write: bool) -> None:
         """Write the model for use elsewhere. Without `write`, only read the weights in order."""

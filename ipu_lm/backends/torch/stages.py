@@ -19,7 +19,7 @@ class RealTokens:
         self._shape = segment_ids.shape
         self._index = segment_ids.reshape(-1).nonzero().squeeze(1)
         first_ids = torch.arange(len(segment_ids)).unsqueeze(1) * int(segment_ids.max())
-        self.segment_ids = self.gather(segment_ids + first_ids)
+        self.segment_ids = self.gather(segment_ids + segment_ids.sign() * first_ids)
 
     def gather(self, rows: Tensor) -> Tensor:
         return rows.flatten(0, 1).index_select(0, self._index).unsqueeze(0)

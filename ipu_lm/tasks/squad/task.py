@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from dataclasses import asdict
 from pathlib import Path
 from typing import Literal, Mapping
 
@@ -19,6 +20,7 @@ from ipu_lm.data.squad.windows import Windows, make_windows
 from ipu_lm.tasks.encoder_model import EncoderModel
 from ipu_lm.tasks.squad.evaluation import SquadEvaluation
 from ipu_lm.tasks.squad.settings import SquadSettings
+from ipu_lm.training.checkpoints import Checkpoint
 from ipu_lm.training.console import logger
 from ipu_lm.training.task import Task
 
@@ -36,6 +38,7 @@ class SquadTask(Task):
         self._slots = max(1, self._length // _TOKENS_PER_SLOT)
         with torch.device("meta"):
             self.graph = span_graph(self._model.config, self._length, self._slots)
+        self.architecture = asdict(self._model.config)
 
     def feed(self) -> PackedFeed:
         _, windows = self._read("train", self._settings.data.train_file)
@@ -62,6 +65,9 @@ class SquadTask(Task):
 
     def initial_weights(self, source: str | None) -> Mapping[str, Tensor]:
         return self._model.weights(self.graph, self._settings.training.seed, source)
+
+    def loaded_weights(self, checkpoint: Checkpoint) -> Mapping[str, Tensor]:
+        return self._model.loaded_weights(self.graph, self._settings.training.seed, checkpoint)
 
     def export(self, folder: Path, weights: Mapping[str, Tensor], write: bool) -> None:
         self._model.export(folder, weights, write)

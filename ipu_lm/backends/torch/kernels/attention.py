@@ -27,8 +27,10 @@ class PerExampleAttention(PackedAttention):
 
 
 def _example_spans(segment_ids: Tensor) -> list[slice] | None:
-    """Each example's place in the flattened rows, or None if one isn't contiguous."""
+    """Each example's place in the flattened rows, or None if one has gaps or hidden tokens."""
     ids = segment_ids.numpy()
+    if ids.min() < 0:
+        return None
     begins = np.ones(ids.shape, bool)
     begins[:, 1:] = ids[:, 1:] != ids[:, :-1]
     starts = np.flatnonzero(begins).tolist()

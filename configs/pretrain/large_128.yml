@@ -1,0 +1,25 @@
+# BERT-large at length 128, with the training settings of Graphcore's PopXL example.
+model:
+  layers: 24
+  hidden_size: 1024
+  sequence_length: 128
+data:
+  dataset: wikimedia/wikipedia
+  dataset_config: 20231101.en
+masking:
+  mask_tokens: 20
+training:
+  global_batch_size: 2048
+  steps: 225000
+learning_rate:
+  maximum: 5.3e-4
+  warmup_proportion: 0.00625
+execution:
+  data_parallel: auto
+  loss_scaling: 4096
+  phased:
+    micro_batch_size: 8
+    io_tiles: 64
+    available_memory_proportion: [0.4]
+  pipelined:
+    micro_batch_size: 8

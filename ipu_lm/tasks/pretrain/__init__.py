@@ -1,0 +1,1 @@
+"""Pre-training BERT, ALBERT, RoBERTa, ERNIE and SKEP."""

@@ -1,0 +1,28 @@
+"""The settings of `ipu-lm pretrain`."""
+
+# Annotations here are read at run time, also on Python 3.8, and `--help` must not import torch.
+from dataclasses import dataclass
+from typing import Optional
+
+from ipu_lm.data.pretrain.settings import CorpusSettings, MaskingSettings, PretrainValidation
+from ipu_lm.options import option
+from ipu_lm.tasks.model_settings import MUST_MATCH, ModelSettings
+from ipu_lm.training.settings import RunSettings
+
+
+@dataclass(frozen=True)
+class PretrainModel(ModelSettings):
+    sequence_length: int = option(
+        128, "the most tokens in an example", minimum=8, aliases=("max_seq_length", "max_seq_len")
+    )
+    weight_sharing: Optional[bool] = option(
+        None, f"predict tokens with the word embeddings, as by default; {MUST_MATCH}"
+    )
+
+
+@dataclass(frozen=True)
+class PretrainSettings(RunSettings):
+    model: PretrainModel
+    data: CorpusSettings
+    masking: MaskingSettings
+    validation: PretrainValidation

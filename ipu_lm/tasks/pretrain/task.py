@@ -1,0 +1,146 @@
+"""Pre-training on a streamed corpus."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Iterator, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graphs.pretraining import Heads, pretraining_graph
+from ipu_lm.data.feed import FedStep, Feed
+from ipu_lm.data.pretrain import corpus, synthetic
+from ipu_lm.data.pretrain.vocabulary import Vocabulary
+from ipu_lm.errors import UserError
+from ipu_lm.tasks.encoder_model import EncoderModel
+from ipu_lm.tasks.pretrain.evaluation import PretrainEvaluation
+from ipu_lm.tasks.pretrain.objectives import Objectives, name_classifiers
+from ipu_lm.tasks.pretrain.settings import PretrainSettings
+from ipu_lm.training.checkpoints import Checkpoint
+from ipu_lm.training.console import logger
+from ipu_lm.training.loop import Update
+from ipu_lm.training.task import Monitor, Task
+
+_DEMO_NOTE = """
+This text is synthetic, so the scores say nothing about real text. To pre-train on your own:
+
+  python run_pretrain.py --config tiny --input_files corpus.txt    (or: ipu-lm pretrain ...)"""
+
+
+@dataclass(frozen=True)
+class _CorpusFeed:
+    corpus: corpus.Corpus
+    objectives: Objectives
+    rows: int
+
+    @property
+    def fingerprint(self) -> str:
+        return self.corpus.fingerprint
+
+    @property
+    def epoch_steps(self) -> int:
+        return self.corpus.epoch_steps
+
+    def most_rows(self, steps: int) -> int:
+        return self.rows
+
+    def steps(self, position: Mapping[str, Any] | None) -> Iterator[FedStep]:
+        for examples, after in self.corpus.steps(position):
+            yield FedStep(self.objectives.streams(examples), len(examples), after)
+
+
+class PretrainTask(Task):
+    def __init__(self, settings: PretrainSettings) -> None:
+        self._settings, self._length = settings, settings.model.sequence_length
+        data, masking = settings.data, settings.masking
+        vocabulary = synthetic.vocabulary() if corpus.is_synthetic(data) else None
+        self._model = EncoderModel(settings.model, vocabulary)
+        config, tasks = self._model.config, corpus.sentence_tasks(data, masking)
+        if 0 < config.task_types < len(tasks):
+            raise UserError(
+                f"{data.task_group_path} has {len(tasks)} tasks, but the model's "
+                f"task_type_vocab_size is {config.task_types}"
+            )
+        classifiers = name_classifiers(tasks, is_group=data.task_group_path is not None)
+        heads = Heads(
+            corpus.masked_slots(data, masking, self._length),
+            {name: tasks[index].num_labels for index, name in classifiers.items()},
+            sentiment=masking.masking_strategy == "skep",
+            activation=self._model.family.head_activation,
+        )
+        with torch.device("meta"):
+            self.graph = pretraining_graph(config, self._length, heads)
+        self.training_outputs = tuple(self.graph.outputs)
+        self.architecture = asdict(config)
+        self._objectives = Objectives(self.graph, tasks, classifiers)
+
+    def most_rows(self, batch_size: int) -> int:
+        return corpus.most_rows(self._settings.data, self._length, batch_size)
+
+    def feed(self) -> Feed:
+        rows = self.most_rows(self._settings.training.global_batch_size)
+        return _CorpusFeed(self._corpus, self._objectives, rows)
+
+    def describe(self, update: Update) -> dict[str, float]:
+        streams, counts = update.fed.streams, self._corpus.counts(update.fed.position)
+        sums = {name: float(update.outputs[name].sum()) for name in self.training_outputs}
+        return {
+            **self._objectives.figures(self._objectives.weights(streams), sums),
+            "tokens_per_second": int(np.count_nonzero(streams["segment_ids"])) / update.seconds,
+            **{name: counts[name] for name in ("epoch", "dropped_lines") if counts[name]},
+        }
+
+    def evaluation(self) -> PretrainEvaluation:
+        return self._evaluation
+
+    def monitor(self, feed: Feed) -> Monitor | None:
+        if not self._settings.actions.do_eval:
+            return None
+        interval = self._settings.validation.eval_steps
+        return Monitor(self._evaluation, interval, self._evaluation.metric)
+
+    def initial_weights(self, source: str | None) -> Mapping[str, Tensor]:
+        return self._model.weights(self.graph, self._settings.training.seed, source)
+
+    def loaded_weights(self, checkpoint: Checkpoint) -> Mapping[str, Tensor]:
+        return self._model.loaded_weights(self.graph, self._settings.training.seed, checkpoint)
+
+    def export(self, folder: Path, weights: Mapping[str, Tensor], write: bool) -> None:
+        self._model.export(folder, weights, write, with_tokenizer=self._has_tokenizer)
+        if not self._has_tokenizer:
+            logger.info("The data came as token ids and no --tokenizer, so the model has none")
+
+    @cached_property
+    def _has_tokenizer(self) -> bool:
+        settings = self._settings
+        return self._model.has_own_tokenizer() or corpus.needs_tokenizer(
+            settings.data, settings.masking, settings.validation
+        )
+
+    @cached_property
+    def _corpus(self) -> corpus.Corpus:
+        settings, config = self._settings, self._model.config
+        tokenizer = self._model.tokenizer if self._has_tokenizer else None
+        return corpus.Corpus(
+            settings.data,
+            settings.masking,
+            settings.validation,
+            Vocabulary(config.vocab_size, config.token_types, tokenizer),
+            length=self._length,
+            batch_size=settings.training.global_batch_size,
+            seed=settings.training.seed,
+        )
+
+    @cached_property
+    def _evaluation(self) -> PretrainEvaluation:
+        examples, files = (
+            self._corpus.validation_examples(),
+            self._settings.validation.validation_file,
+        )
+        logger.info(f"Validation data: {len(examples)} examples")
+        is_demo = corpus.is_synthetic(self._settings.data) and not files
+        return PretrainEvaluation(self._objectives, examples, _DEMO_NOTE if is_demo else "")
