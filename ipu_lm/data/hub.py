@@ -11,7 +11,7 @@ from ipu_lm.errors import UserError
 HUB_TIMEOUT_SECONDS = 5.0
 
 
-def load_split(name: str, split: str, *, remedy: str) -> Any:
+def load_split(name: str, split: str, *, remedy: str, config: str | None = None) -> Any:
     """Return a split of a hub data set, of its cached copy, or of a local data set folder.
 
     `remedy` ends the error message: it tells the user how to do without the hub.
@@ -23,7 +23,7 @@ def load_split(name: str, split: str, *, remedy: str) -> Any:
     # Offline, `datasets` goes straight to its cache instead of retrying for minutes.
     datasets.config.HF_HUB_OFFLINE = was_offline or problem is not None
     try:
-        return datasets.load_dataset(name, split=split)
+        return datasets.load_dataset(name, config, split=split)
     except Exception as error:  # Its errors, and those of its HTTP clients, share no other base.
         if problem is None or not isinstance(error, ConnectionError):
             problem = _describe(error)

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import gzip
 import json
 import re
-import zlib
 from pathlib import Path
 from typing import Any, Iterator
 
+from ipu_lm.data.files import open_bytes
 from ipu_lm.errors import UserError
 
-_GZIP_MAGIC = b"\x1f\x8b"
 _NOT_BLANK = re.compile(r"[^\s\ufeff]")  # Files joined with `cat` keep each part's byte order mark.
 
 
@@ -38,14 +36,8 @@ def read_json_values(path: Path) -> Iterator[tuple[int, Any]]:
 
 def _read_text(path: Path) -> str:
     try:
-        data = path.read_bytes()
-        if data.startswith(_GZIP_MAGIC):
-            data = gzip.decompress(data)
-        return data.decode("utf-8")
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise UserError(f"{path}: the gzip data is damaged or cut short ({error})") from None
-    except OSError as error:
-        raise UserError(f"{path}: cannot read the file ({error.strerror})") from None
+        with open_bytes(path) as file:
+            return file.read().decode("utf-8")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise UserError(f"{path}, line {line}: not UTF-8 text; save it as UTF-8 JSON") from None

@@ -1,0 +1,127 @@
+"""Reads the masked examples in BERT's and ALBERT's TFRecords, and in Graphcore's packed ones."""
+
+from __future__ import annotations
+
+import itertools
+from pathlib import Path
+from typing import Iterator, Mapping
+
+import numpy as np
+
+from ipu_lm.data.files import open_bytes
+from ipu_lm.data.pretrain.example import Example
+from ipu_lm.data.pretrain.records import Cursor, Limits, Record
+from ipu_lm.errors import UserError
+
+# A record is its length, the length's checksum, the data and the data's checksum.
+_LENGTH_BYTES, _CHECKSUM_BYTES = 8, 4
+_MOST_RECORD_BYTES = 2**24
+
+Features = Mapping[str, np.ndarray]
+
+
+def is_tfrecord(start: bytes) -> bool:
+    """Whether a file starts with a record's length: a small number, so its last bytes are 0."""
+    return start[4:_LENGTH_BYTES] == bytes(4)
+
+
+def read_tfrecords(path: Path, start: Cursor, limits: Limits) -> Iterator[Record]:
+    # The library's own iterator neither seeks nor looks at the checksums.
+    from tfrecord.writer import TFRecordWriter
+
+    def read_checked(count: int, place: str) -> bytes:
+        data, checksum = file.read(count), file.read(_CHECKSUM_BYTES)
+        if len(checksum) < _CHECKSUM_BYTES:
+            raise UserError(f"{place}: the file ends in the middle of this record")
+        if TFRecordWriter.masked_crc(data) != checksum:
+            raise UserError(f"{place}: the record is corrupt (its checksum is wrong)")
+        return data
+
+    with open_bytes(path) as file:
+        file.seek(start.offset)
+        for number in itertools.count(start.number + 1):
+            if not file.peek(1):
+                return
+            place = f"{path}, record {number}"
+            size = int.from_bytes(read_checked(_LENGTH_BYTES, place), "little")
+            if size > _MOST_RECORD_BYTES:
+                raise UserError(f"{place}: larger than {_MOST_RECORD_BYTES} bytes")
+            features = _parse(read_checked(size, place), place)
+            convert = _unpack if "packed_input_ids" in features else _convert
+            yield Record(convert(features, limits, place), size, Cursor(file.tell(), number))
+
+
+def _parse(data: bytes, place: str) -> Features:
+    from google.protobuf.message import DecodeError
+    from tfrecord import example_pb2
+
+    try:
+        features = example_pb2.Example.FromString(data).features.feature
+    except DecodeError:
+        raise UserError(f"{place}: not a tf.train.Example") from None
+    return {
+        name: np.array(list(feature.float_list.value or feature.int64_list.value))
+        for name, feature in features.items()
+    }
+
+
+def _convert(features: Features, limits: Limits, place: str) -> list[Example]:
+    ids, visible, types = _columns(features, place, "", "input_ids", "input_mask", "segment_ids")
+    positions, masked_ids, weights = _columns(
+        features, place, "masked_lm_", "positions", "ids", "weights"
+    )
+    example = limits.stored_example(
+        place,
+        ids=ids,
+        types=types,
+        visible=visible,
+        masked_positions=positions,
+        masked_ids=masked_ids,
+        weights=weights,
+        label=next(iter(features.get("next_sentence_labels", ())), None),
+    )
+    return [example]
+
+
+def _unpack(features: Features, limits: Limits, place: str) -> list[Example]:
+    """The masks hold each token's sequence, from 1. [CLS] and labels are stored from the end."""
+    ids, owners, types, order = _columns(
+        features, place, "packed_", "input_ids", "input_mask", "segment_ids", "position_ids"
+    )
+    positions, masked_ids, masked_owners = _columns(
+        features, place, "packed_masked_lm_", "positions", "ids", "mask"
+    )
+    labels = features.get("packed_next_sentence_labels", np.zeros(0))
+    examples = []
+    for sequence in np.unique(owners[owners > 0]).astype(int):
+        tokens = np.flatnonzero(owners == sequence)
+        tokens = tokens[np.argsort(order[tokens], kind="stable")]
+        masked = masked_owners == sequence
+        is_at = positions[masked, None] == tokens
+        if not is_at.any(axis=1).all():
+            raise UserError(f"{place}: a masked position of sequence {sequence} lies outside it")
+        example = limits.stored_example(
+            f"{place}, sequence {sequence}",
+            ids=ids[tokens],
+            types=types[tokens],
+            visible=np.ones(len(tokens), bool),
+            masked_positions=is_at.argmax(axis=1),
+            masked_ids=masked_ids[masked],
+            weights=np.ones(len(is_at)),
+            label=labels[-sequence] if sequence <= len(labels) else None,
+        )
+        examples.append(example)
+    if not examples:
+        raise UserError(f"{place}: packed_input_mask marks no sequence")
+    return examples
+
+
+def _columns(features: Features, place: str, prefix: str, *names: str) -> list[np.ndarray]:
+    """Features that must be equally long."""
+    names = tuple(prefix + name for name in names)
+    for name in names:
+        if not len(features.get(name, ())):
+            raise UserError(f"{place}: no numbers called '{name}' among {sorted(features)}")
+    if len({len(features[name]) for name in names}) > 1:
+        raise UserError(f"{place}: {', '.join(names)} differ in length")
+    return [features[name] for name in names]
