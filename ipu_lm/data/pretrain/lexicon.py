@@ -8,7 +8,8 @@ from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Iterable, Sequence
 
-from ipu_lm.data.files import read_lines
+from ipu_lm import limits
+from ipu_lm.data.files import check_file_size, read_lines
 from ipu_lm.data.pretrain.skep import is_content_word
 from ipu_lm.errors import UserError
 
@@ -28,6 +29,7 @@ _BEFORE_ADJECTIVES = {"very", "so", "too", "quite", "really", "pretty", "is", "w
 
 def read_lexicon(path: Path) -> dict[str, int]:
     """Lines of a word and then its polarity, as a name or a signed number."""
+    check_file_size(path, limits.SIDE_FILE_BYTES)
     entries: list[tuple[str, float]] = []
     headers = 0
     for line in read_lines(path):

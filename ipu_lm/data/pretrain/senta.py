@@ -21,7 +21,7 @@ from ipu_lm.data.pretrain.records import (
 )
 from ipu_lm.errors import UserError
 
-SENTA_LINE = re.compile(r"[-\d ]+(;[-\d ]*){2,}")
+SENTA_LINE = re.compile(r"([-\d ]+;){3}.*")
 
 
 def read_senta(path: Path, start: Cursor, limits: Limits, has_units: bool) -> Iterator[Record]:

@@ -16,7 +16,7 @@ from ipu_lm.data.pretrain.example import SentenceTask
 from ipu_lm.data.pretrain.rearranging import DATA_FUNCTIONS
 from ipu_lm.errors import UserError
 
-_PATH_AND_NUMBER = re.compile(r"(.*?[^\s,;])[\s,;]+([-+]?[\d.]+(?:[eE]-?\d+)?)")
+_PATH_AND_NUMBER = re.compile(r"(.*?[^\s,;])[\s,;]+([-+]?[\d.]+(?:,\d+)?(?:[eE]-?\d+)?)")
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,8 @@ def read_file_list(path: Path) -> list[tuple[Path, float | None]]:
             continue
         name, probability, place = line.text, None, f"{path}, line {line.number}"
         if not os.path.isfile(_locate(name, path)) and (match := _PATH_AND_NUMBER.fullmatch(name)):
-            name, probability = match[1], _number(match[2], "the mask probability", place)
+            name, written = match[1], match[2].replace(",", ".")
+            probability = _number(written, "the mask probability", place)
             if probability > 1:
                 raise UserError(f"{place}: the mask probability {probability} is above 1")
         if not os.path.isfile(_locate(name, path)):

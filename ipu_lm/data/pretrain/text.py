@@ -74,11 +74,11 @@ def read_sentences(
     lines: Iterable[Line], layout: str, start: Cursor, place: Callable[[int], str]
 ) -> Iterator[Record]:
     """A record for each sentence. `lines` begin at `start`; `place` names a line by its number."""
-    before, after_break = start, False
+    before, after_break, after_blank = start, start == Cursor(), True
     for line in lines:
         text, is_break = line.text, False
         if layout == "wikitext":
-            text, is_break = _from_wikitext(text)
+            text, is_break = _from_wikitext(text, after_blank)
         elif layout == "sentences" and _is_break(text):
             text, is_break = "", True
         elif layout == "jsonl" and text:
@@ -91,17 +91,18 @@ def read_sentences(
                 sentence = Sentence(" " * is_spaced + " ".join(piece.split()), after_break)
                 yield Record([sentence], len(piece), Cursor(*before[:2], index + 1))
             after_break = False
-        before = Cursor(line.end, line.number)
+        before, after_blank = Cursor(line.end, line.number), not line.text
 
 
 def _is_break(line: str) -> bool:
     return not line or _WIKIEXTRACTOR_TAG.fullmatch(line) is not None
 
 
-def _from_wikitext(line: str) -> tuple[str, bool]:
+def _from_wikitext(line: str, after_blank: bool) -> tuple[str, bool]:
     """The line's running text, and whether it is an article's title."""
     if heading := _WIKITEXT_HEADING.fullmatch(line):
-        return "", heading[1] == "= "
+        # Parts of formulas can look like titles, but follow text.
+        return "", heading[1] == "= " and after_blank
     return _WIKITEXT_JOINER.sub(r"\1", line).replace("<unk>", UNKNOWN_WORD), False
 
 

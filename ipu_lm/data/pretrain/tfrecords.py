@@ -12,10 +12,10 @@ from ipu_lm.data.files import open_bytes
 from ipu_lm.data.pretrain.example import Example
 from ipu_lm.data.pretrain.records import Cursor, Limits, Record
 from ipu_lm.errors import UserError
+from ipu_lm.limits import TFRECORD_BYTES
 
 # A record is its length, the length's checksum, the data and the data's checksum.
 _LENGTH_BYTES, _CHECKSUM_BYTES = 8, 4
-_MOST_RECORD_BYTES = 2**24
 
 Features = Mapping[str, np.ndarray]
 
@@ -44,8 +44,8 @@ def read_tfrecords(path: Path, start: Cursor, limits: Limits) -> Iterator[Record
                 return
             place = f"{path}, record {number}"
             size = int.from_bytes(read_checked(_LENGTH_BYTES, place), "little")
-            if size > _MOST_RECORD_BYTES:
-                raise UserError(f"{place}: larger than {_MOST_RECORD_BYTES} bytes")
+            if size > TFRECORD_BYTES:
+                raise UserError(f"{place}: larger than {TFRECORD_BYTES:,} bytes")
             features = _parse(read_checked(size, place), place)
             convert = _unpack if "packed_input_ids" in features else _convert
             yield Record(convert(features, limits, place), size, Cursor(file.tell(), number))

@@ -1,0 +1,16 @@
+import pytest
+
+from ipu_lm.data.pretrain import synthetic, windows
+from ipu_lm.pretrained.tokenizer import tokenizer_from_vocabulary
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    numbered = [f"{letter}{number}" for letter in "ds" for number in range(400)]
+    words = ["plot", "was", "acting", "very", "and", "unk", "sep", "##ly", "##ish"]
+    return tokenizer_from_vocabulary([*synthetic.vocabulary(), *numbered, *words, *"[]<>,-"])
+
+
+@pytest.fixture
+def small_windows(monkeypatch):
+    monkeypatch.setattr(windows, "WINDOW_BYTES", 1000)
