@@ -5,14 +5,14 @@ from __future__ import annotations
 import copy
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any, Sequence
+from typing import Any, Iterator, Sequence
 
 import numpy as np
 
 from ipu_lm.errors import UserError
 
 # The tokenizer's own results take over a hundred bytes a token, so few are kept at a time.
-_TEXTS_PER_CALL = 1000
+_TEXTS_PER_CALL, _CHARACTERS_PER_CALL = 1000, 1_000_000
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,12 @@ class TextEncoder:
         self._special_ids = tokenizer.all_special_ids
         self._unknown_id = tokenizer.unk_token_id
 
+    def definition(self) -> list[Any]:
+        """All that decides its results, as JSON."""
+        from tokenizers import __version__
+
+        return [__version__, self._backend.to_str(), sorted(self._special_ids), self._unknown_id]
+
     def pair_layout(self) -> PairLayout:
         probe = self._backend.encode("a", "a")
         ids = np.array(probe.ids, dtype=np.int32)
@@ -72,8 +78,7 @@ class TextEncoder:
     def encode(self, texts: Sequence[str]) -> Tokens:
         ids, characters = [np.zeros(0, np.int32)], [np.zeros(0, np.int32)]
         counts = [0]
-        for first in range(0, len(texts), _TEXTS_PER_CALL):
-            batch = list(texts[first : first + _TEXTS_PER_CALL])
+        for batch in _batches(texts):
             encodings = self._backend.encode_batch(batch, add_special_tokens=False)
             counts.extend(len(encoding) for encoding in encodings)
             ids.append(np.fromiter(chain.from_iterable(each.ids for each in encodings), np.int32))
@@ -85,3 +90,15 @@ class TextEncoder:
             # SentencePiece vocabularies also hold "<pad>" and the like as ordinary pieces.
             flat_ids[np.isin(flat_ids, self._special_ids)] = self._unknown_id
         return Tokens(flat_ids, np.concatenate(characters).reshape(-1, 2), np.cumsum(counts))
+
+
+def _batches(texts: Sequence[str]) -> Iterator[list[str]]:
+    batch, size = [], 0
+    for text in texts:
+        batch.append(text)
+        size += len(text)
+        if len(batch) == _TEXTS_PER_CALL or size >= _CHARACTERS_PER_CALL:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from dataclasses import asdict
 from pathlib import Path
 from typing import Literal, Mapping
@@ -14,9 +13,9 @@ from torch import Tensor
 from graphs.span import span_graph
 from ipu_lm.data.feed import PackedFeed, Rows
 from ipu_lm.data.squad import synthetic
+from ipu_lm.data.squad.preparation import Prepared, prepare
 from ipu_lm.data.squad.reader import Question, has_unanswerable, load_hub_questions, read_questions
 from ipu_lm.data.squad.rows import fill_rows
-from ipu_lm.data.squad.windows import Windows, make_windows
 from ipu_lm.tasks.encoder_model import EncoderModel
 from ipu_lm.tasks.squad.evaluation import SquadEvaluation
 from ipu_lm.tasks.squad.settings import SquadSettings
@@ -41,7 +40,7 @@ class SquadTask(Task):
         self.architecture = asdict(self._model.config)
 
     def feed(self) -> PackedFeed:
-        _, windows = self._read("train", self._settings.data.train_file)
+        _, (windows, fingerprint, _) = self._read("train", self._settings.data.train_file)
 
         def fill(rows: Rows) -> dict[str, np.ndarray]:
             label_weight = 1 / sum(map(len, rows))
@@ -50,7 +49,7 @@ class SquadTask(Task):
         return PackedFeed(
             windows.lengths,
             fill,
-            _fingerprint(windows),
+            fingerprint,
             self._length,
             self._slots,
             self._settings.training.global_batch_size,
@@ -59,7 +58,7 @@ class SquadTask(Task):
 
     def evaluation(self) -> SquadEvaluation:
         path = self._settings.validation.validation_file
-        questions, windows = self._read("validation", path)
+        questions, (windows, _, _) = self._read("validation", path)
         is_demo = self._is_synthetic and path is None
         return SquadEvaluation(questions, windows, self._length, self._slots, is_demo)
 
@@ -74,7 +73,7 @@ class SquadTask(Task):
 
     def _read(
         self, split: Literal["train", "validation"], path: str | None
-    ) -> tuple[list[Question], Windows]:
+    ) -> tuple[list[Question], Prepared]:
         data, for_training = self._settings.data, split == "train"
         if path:
             questions = read_questions(path, for_training=for_training)
@@ -82,17 +81,18 @@ class SquadTask(Task):
             questions = synthetic.generate_questions(split)
         else:
             questions = load_hub_questions(data.dataset, split, for_training=for_training)
-        windows = make_windows(
+        prepared = prepare(
             questions,
             self._model.tokenizer,
             sequence_length=self._length,
             overlap=data.window_overlap,
             max_question_length=data.max_question_length,
         )
+        windows = prepared.windows
         logger.info(
             f"{split.capitalize()} data: {len(questions)} questions in {len(windows)} windows, in "
             f"the style of SQuAD {'2.0' if has_unanswerable(questions) else '1.1'}, from "
-            f"{path or data.dataset}"
+            f"{path or data.dataset}{' (windows from the cache)' if prepared.is_from_cache else ''}"
         )
         if windows.truncated_questions:
             logger.warning(f"Questions cut to --max_question_length: {windows.truncated_questions}")
@@ -101,15 +101,4 @@ class SquadTask(Task):
                 f"Answers that no window holds whole, and so teach no span: "
                 f"{windows.unreachable_answers}; a larger --window_overlap may help"
             )
-        return questions, windows
-
-
-def _fingerprint(windows: Windows) -> str:
-    """Of the very tokens and labels that the model sees."""
-    digest = hashlib.sha256()
-    for first in range(0, len(windows), 1024):
-        rows = [[window] for window in range(first, min(first + 1024, len(windows)))]
-        streams = fill_rows(windows, rows, slots=1, label_weight=1.0)
-        for name in ("input_ids", "start_positions", "end_positions"):
-            digest.update(streams[name].astype("<i4").tobytes())
-    return digest.hexdigest()
+        return questions, prepared

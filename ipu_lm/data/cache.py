@@ -1,0 +1,63 @@
+"""Arrays that are slow to make, kept between runs. Losing them only costs time."""
+
+from __future__ import annotations
+
+import logging
+import os
+import tempfile
+import zipfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Mapping
+
+import numpy as np
+
+MOST_ENTRIES = 16
+
+_log = logging.getLogger(__name__)
+
+
+def read_arrays(key: str) -> dict[str, np.ndarray] | None:
+    """What `write_arrays` kept under this key, or None if it is absent or damaged."""
+    path = _folder() / f"{key}.npz"
+    if not os.path.isfile(path):
+        return None
+    try:
+        with path.open("rb") as file:
+            if damaged := zipfile.ZipFile(file).testzip():
+                raise ValueError(f"{damaged} does not match its checksum")
+            file.seek(0)
+            stored = np.load(file, allow_pickle=False)
+            # The directory of a zip has no checksum, and could have lost an entry.
+            arrays = {name: stored[name] for name in stored["names"].tolist()}
+    except Exception as error:  # zipfile and NumPy raise nearly anything on damaged data.
+        _log.warning("Ignoring the cache file %s, which cannot be read (%s)", path, error)
+        return None
+    with suppress(OSError):
+        os.utime(path)
+    return arrays
+
+
+def write_arrays(key: str, arrays: Mapping[str, np.ndarray]) -> None:
+    """Safe for several processes at once. Only the entries last used stay."""
+    folder = _folder()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        descriptor, partial = tempfile.mkstemp(".partial.npz", dir=folder)
+        try:
+            with open(descriptor, "wb") as file:
+                np.savez(file, names=np.array(list(arrays)), **arrays)  # type: ignore[arg-type]
+            os.replace(partial, folder / f"{key}.npz")
+        finally:
+            Path(partial).unlink(missing_ok=True)
+    except OSError as error:
+        _log.warning("Going on without the cache in %s: %s", folder, error.strerror)
+        return
+    with suppress(OSError):  # Another process may be deleting them too.
+        for path in sorted(folder.glob("*.npz"), key=os.path.getmtime)[:-MOST_ENTRIES]:
+            path.unlink()
+
+
+def _folder() -> Path:
+    root = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(root, "ipu-lm", "prepared")
