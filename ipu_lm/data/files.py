@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any, Iterator, NamedTuple
 
 from ipu_lm.errors import UserError
-
-MOST_LINE_CHARACTERS = 2**27
+from ipu_lm.limits import CORPUS_LINE_CHARACTERS
 
 _GZIP_MAGIC = b"\x1f\x8b"
 
@@ -35,17 +34,30 @@ def open_bytes(path: Path) -> Iterator[Any]:
         raise UserError(f"{path}: cannot read the file ({error.strerror or error})") from None
 
 
+def check_size(size: int, name: object, most_bytes: int) -> None:
+    if size > most_bytes:
+        raise UserError(f"{name}: it holds more than the limit of {most_bytes:,} bytes")
+
+
+def check_file_size(path: Path, most_bytes: int) -> None:
+    """Call this before reading a file into memory. It keeps nothing of what it decompresses."""
+    if path.is_file():  # A pipe can be read only once.
+        with open_bytes(path) as file:
+            file.seek(most_bytes)
+            check_size(most_bytes + len(file.read(1)), path, most_bytes)
+
+
 def read_lines(path: Path, offset: int = 0, number: int = 0) -> Iterator[Line]:
     """The lines of a UTF-8 file, from the start or from after a line's `end` and `number`."""
     with open_bytes(path) as file:
         file.seek(offset)
         # Bad bytes pass here and fail below, where their line is known.
         lines = io.TextIOWrapper(file, "utf-8", "surrogateescape", newline="")
-        while text := lines.readline(MOST_LINE_CHARACTERS + 1):
+        while text := lines.readline(CORPUS_LINE_CHARACTERS + 1):
             number += 1
-            if len(text) > MOST_LINE_CHARACTERS:
+            if len(text) > CORPUS_LINE_CHARACTERS:
                 raise UserError(
-                    f"{path}, line {number}: longer than {MOST_LINE_CHARACTERS} characters"
+                    f"{path}, line {number}: longer than {CORPUS_LINE_CHARACTERS:,} characters"
                 )
             try:
                 offset += len(text.encode("utf-8"))

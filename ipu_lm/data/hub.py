@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-import threading
 from typing import Any
 
 from ipu_lm.errors import UserError
+from ipu_lm.patience import result_within
 
 HUB_TIMEOUT_SECONDS = 5.0
 
@@ -23,7 +23,8 @@ def load_split(name: str, split: str, *, remedy: str, config: str | None = None)
     # Offline, `datasets` goes straight to its cache instead of retrying for minutes.
     datasets.config.HF_HUB_OFFLINE = was_offline or problem is not None
     try:
-        return datasets.load_dataset(name, config, split=split)
+        # Before version 4, it would otherwise offer to run a data set's own script.
+        return datasets.load_dataset(name, config, split=split, trust_remote_code=False)
     except Exception as error:  # Its errors, and those of its HTTP clients, share no other base.
         if problem is None or not isinstance(error, ConnectionError):
             problem = _describe(error)
@@ -36,31 +37,21 @@ def _hub_problem(name: str) -> str | None:
     """Why the hub cannot serve this data set now, or None when it can."""
     import datasets
     from huggingface_hub import HfApi
+    from huggingface_hub.errors import HFValidationError
 
     if datasets.config.HF_HUB_OFFLINE:
         return "offline mode is on and it is not in the cache"
-    problems: list[str | None] = []
-
-    def ask() -> None:
-        try:
-            HfApi(datasets.config.HF_ENDPOINT).dataset_info(name, timeout=2 * HUB_TIMEOUT_SECONDS)
-            problems.append(None)
-        except Exception as error:
-            status = getattr(getattr(error, "response", None), "status_code", None)
-            if status is not None:
-                problems.append(f"the Hugging Face hub answered HTTP {status}")
-            elif isinstance(error, ValueError):
-                problems.append("it is neither a folder nor a name on the Hugging Face hub")
-            else:
-                problems.append(f"the Hugging Face hub is unreachable: {type(error).__name__}")
-
-    # A request's own timeout covers neither name lookup nor retries.
-    thread = threading.Thread(target=ask, daemon=True)
-    thread.start()
-    thread.join(HUB_TIMEOUT_SECONDS)
-    if problems:
-        return problems[0]
-    return f"the Hugging Face hub did not answer in {HUB_TIMEOUT_SECONDS:g} seconds"
+    api, seconds = HfApi(datasets.config.HF_ENDPOINT), HUB_TIMEOUT_SECONDS
+    answer = result_within(seconds, lambda: api.dataset_info(name, timeout=2 * seconds))
+    if not isinstance(answer, Exception):
+        return None
+    if status := getattr(getattr(answer, "response", None), "status_code", None):
+        return f"the Hugging Face hub answered HTTP {status}"
+    if isinstance(answer, TimeoutError):
+        return f"the Hugging Face hub did not answer in {seconds:g} seconds"
+    if isinstance(answer, HFValidationError):
+        return "it is neither a folder nor a name on the Hugging Face hub"
+    return f"the Hugging Face hub is unreachable: {type(answer).__name__}"
 
 
 def _describe(error: Exception) -> str:

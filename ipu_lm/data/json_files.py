@@ -7,7 +7,8 @@ import re
 from pathlib import Path
 from typing import Any, Iterator
 
-from ipu_lm.data.files import open_bytes
+from ipu_lm import limits
+from ipu_lm.data.files import check_file_size, open_bytes
 from ipu_lm.errors import UserError
 
 _NOT_BLANK = re.compile(r"[^\s\ufeff]")  # Files joined with `cat` keep each part's byte order mark.
@@ -35,6 +36,7 @@ def read_json_values(path: Path) -> Iterator[tuple[int, Any]]:
 
 
 def _read_text(path: Path) -> str:
+    check_file_size(path, limits.DATA_BYTES)
     try:
         with open_bytes(path) as file:
             return file.read().decode("utf-8")

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import json
 import os
-import queue
-import threading
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
+from ipu_lm import limits
 from ipu_lm.errors import UserError
+from ipu_lm.patience import result_within
 from ipu_lm.storage import describe
 
 FIRST_ANSWER_SECONDS = 5.0
@@ -63,21 +63,12 @@ class ModelFiles:
     def _ask_hub(self, filename: str) -> Any:
         """The file's metadata, or the exception that came instead."""
         seconds = LATER_ANSWER_SECONDS if self._hub_answered else FIRST_ANSWER_SECONDS
-        answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
-        def ask() -> None:
-            try:
-                url = huggingface_hub.hf_hub_url(self.name, filename)
-                answers.put(huggingface_hub.get_hf_file_metadata(url, timeout=2 * seconds))
-            except Exception as error:  # The HTTP client, and so its errors, vary by release.
-                answers.put(error)
+        def ask() -> Any:
+            url = huggingface_hub.hf_hub_url(self.name, filename)
+            return huggingface_hub.get_hf_file_metadata(url, timeout=2 * seconds)
 
-        # A request's own timeout does not cover name lookup.
-        threading.Thread(target=ask, daemon=True).start()
-        try:
-            return answers.get(timeout=seconds)
-        except queue.Empty:
-            return TimeoutError(f"no answer in {seconds:g} seconds")
+        return result_within(seconds, ask)
 
     def _cached(self, filename: str, revision: str | None) -> Path | None:
         path = huggingface_hub.try_to_load_from_cache(self.name, filename, revision=revision)
@@ -93,9 +84,16 @@ class ModelFiles:
         return UserError(f"Cannot download {filename} of {self.name}: {describe(error)}")
 
 
+def within_limit(path: Path) -> Path:
+    """`path`, unless it is too large for a config or vocabulary, as a model's weights would be."""
+    if path.stat().st_size > limits.SIDE_FILE_BYTES:
+        raise UserError(f"{path}: it holds more than the limit of {limits.SIDE_FILE_BYTES:,} bytes")
+    return path
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        value = json.loads(path.read_bytes())
+        value = json.loads(within_limit(path).read_bytes())
     except (OSError, ValueError, RecursionError) as error:
         raise UserError(f"{path}: cannot read it as JSON ({describe(error)})") from None
     if not isinstance(value, dict):

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 from ipu_lm.errors import UserError
+from ipu_lm.pretrained.files import within_limit
 from ipu_lm.storage import describe
 
 _NUMBERED = re.compile(r"(.*)\t *([0-9]{1,9})\s*")
@@ -15,7 +16,7 @@ def read_wordpieces(path: Path) -> list[str]:
     """The tokens in the order of their ids, from lines of `token` or of `token<TAB>id`."""
     try:
         # Not `splitlines`, which would also split at characters that are tokens.
-        lines = path.read_text(encoding="utf-8-sig").rstrip("\n").split("\n")
+        lines = within_limit(path).read_text(encoding="utf-8-sig").rstrip("\n").split("\n")
     except (OSError, UnicodeError) as error:
         raise UserError(f"{path}: cannot read it as UTF-8 text ({describe(error)})") from None
     if not any("\t" in line.strip() for line in lines):
@@ -39,7 +40,7 @@ def read_sentencepieces(path: Path) -> list[str]:
     from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
 
     try:
-        model = ModelProto.FromString(path.read_bytes())
+        model = ModelProto.FromString(within_limit(path).read_bytes())
     except (OSError, DecodeError) as error:
         raise UserError(f"{path}: not a SentencePiece model ({describe(error)})") from None
     if not model.pieces or model.trainer_spec.model_type != TrainerSpec.UNIGRAM:

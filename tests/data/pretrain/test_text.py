@@ -103,7 +103,7 @@ def test_sentence_ends(sentences):
     ],
 )
 def test_bad_text_is_located(tmp_path, monkeypatch, content, message):
-    monkeypatch.setattr(files, "MOST_LINE_CHARACTERS", 100)
+    monkeypatch.setattr(files, "CORPUS_LINE_CHARACTERS", 100)
     (tmp_path / "bad").write_bytes(content)
     with pytest.raises(UserError, match=f"bad.*{message}"):
         read_documents(tmp_path / "bad")
