@@ -1,5 +1,25 @@
 """The error that the command line shows as one line, with no traceback."""
 
+import os
+import re
+
+_KEY_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "WANDB_API_KEY")
+_SHORTEST_KEY = 20
+_URL_LOGIN = re.compile(r"(?<=://)[^\s/]+(?=@)")
+_URL_QUERY = re.compile(r"(https?://[^\s?]{1,2000}\?)[^\s)'\"]+")
+_HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}")
+
 
 class UserError(Exception):
     """A file, flag or setting that the user can mend. The message names the cause."""
+
+    def __str__(self) -> str:
+        return without_secrets(super().__str__())
+
+
+def without_secrets(text: str) -> str:
+    """Other libraries' messages may quote a signed address, a proxy's password or a header."""
+    for name in _KEY_VARIABLES:
+        if len(key := os.environ.get(name, "").strip()) >= _SHORTEST_KEY:
+            text = text.replace(key, "***")
+    return _HUB_TOKEN.sub("***", _URL_QUERY.sub(r"\1***", _URL_LOGIN.sub("***", text)))

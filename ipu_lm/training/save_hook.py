@@ -1,4 +1,4 @@
-"""The user's --on_save command."""
+"""The user's --on_save command. It may hold a key, so no message quotes it."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ def parse_command(command: str | None) -> list[str]:
     try:
         return shlex.split(command or "", posix=os.name != "nt")
     except ValueError as error:
-        raise UserError(f"--on_save {command}: {error}") from None
+        raise UserError(f"--on_save: {error}") from None
 
 
 def run_command(command: list[str], checkpoint: Path) -> None:
@@ -25,4 +25,4 @@ def run_command(command: list[str], checkpoint: Path) -> None:
     except subprocess.CalledProcessError as error:
         logger.warning(f"--on_save exited with status {error.returncode} for {checkpoint}")
     except OSError as error:
-        logger.warning(f"--on_save could not start {command[0]}: {error.strerror}")
+        logger.warning(f"--on_save could not start its program: {error.strerror}")
