@@ -45,7 +45,7 @@ def _opened(path: Path) -> Iterator[Any]:
     try:
         with safe_open(str(path), framework="pt") as file:
             yield file
-    except (OSError, SafetensorError) as error:
+    except (OSError, RuntimeError, SafetensorError) as error:  # torch maps the file.
         raise UserError(f"{path}: cannot read it as safetensors ({describe(error)})") from error
 
 

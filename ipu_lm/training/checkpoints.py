@@ -105,7 +105,7 @@ def open_checkpoint(path: str | Path) -> Checkpoint:
         updates=manifest["updates"],
         loss_scale=LossScale(**scale) if scale else None,
     )
-    return Checkpoint(path, state, json.loads((path / _METADATA).read_bytes()))
+    return Checkpoint(path, state, _read_json(path, _METADATA))
 
 
 def latest_checkpoint(directory: str | Path) -> Checkpoint | None:
@@ -151,6 +151,13 @@ def prune_checkpoints(directory: str | Path, keep: int) -> None:
             _delete(path)
         elif whole:
             kept += 1
+
+
+def discard_after(directory: str | Path, step: int) -> None:
+    """Delete the checkpoints of later steps, but no file of the user's."""
+    for path in _checkpoints(Path(directory)):
+        if int(storage.intended_path(path).name.partition("-")[2]) > step and not path.is_symlink():
+            _delete(path)
 
 
 def is_checkpoint(path: str | Path) -> bool:
@@ -201,12 +208,19 @@ def _verified_manifest(path: Path, *, checksums: bool) -> dict[str, Any]:
     return manifest
 
 
-def _read_manifest(path: Path) -> dict[str, Any]:
+def _read_json(path: Path, name: str) -> dict[str, Any]:
     try:
-        manifest = json.loads((path / _MANIFEST).read_bytes())
+        value = json.loads((path / name).read_bytes())
     except (ValueError, RecursionError):
-        raise _DamageError(path, f"{_MANIFEST} is not valid JSON") from None
-    if not isinstance(manifest, dict) or manifest.get("format") != _FORMAT:
+        raise _DamageError(path, f"{name} is not valid JSON") from None
+    if not isinstance(value, dict):
+        raise _DamageError(path, f"{name} is not a JSON object")
+    return value
+
+
+def _read_manifest(path: Path) -> dict[str, Any]:
+    manifest = _read_json(path, _MANIFEST)
+    if manifest.get("format") != _FORMAT:
         raise _DamageError(path, f"{_MANIFEST} is not an ipu-lm manifest")
     # Before anything else, which a later format may define differently.
     version = manifest.get("format_version")
@@ -217,9 +231,29 @@ def _read_manifest(path: Path) -> dict[str, Any]:
         )
     if manifest.pop("crc32", None) != _manifest_checksum(manifest):
         raise _DamageError(path, f"{_MANIFEST} does not match its checksum")
+    if not _is_well_formed(manifest):
+        raise _DamageError(path, f"{_MANIFEST} has a missing or misshapen entry")
     if not all(_OWN_FILES.fullmatch(name) for name in manifest["files"]):
         raise _DamageError(path, f"{_MANIFEST} lists a file that no checkpoint has")
     return manifest
+
+
+def _is_well_formed(manifest: Mapping[str, Any]) -> bool:
+    """The format is documented, so a manifest with a right checksum may be another program's."""
+
+    def has(record: Any, **kinds: Any) -> bool:
+        return isinstance(record, dict) and all(
+            isinstance(record.get(key), kind) for key, kind in kinds.items()
+        )
+
+    scale: Any = manifest.get("loss_scale", {})
+    is_scale = has(scale, value=(int, float), finite_steps=int, overflows=int) and len(scale) == 3
+    return (
+        has(manifest, format_version=int, seed=int, step=int, updates=int, files=dict)
+        and (scale is None or is_scale)
+        and _METADATA in manifest["files"]
+        and all(has(entry, size=int, crc32=str) for entry in manifest["files"].values())
+    )
 
 
 def _manifest_checksum(manifest: Mapping[str, Any]) -> str:

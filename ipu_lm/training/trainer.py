@@ -48,8 +48,11 @@ class Trainer:
         self._save_seconds = 0.0
         self._skipped_in_a_row = 0
 
-    def is_validated_at(self, step: int) -> bool:
-        return self.validator is not None and self._at(self.validator.monitor.interval, step)
+    def is_validation_owed(self, step: int) -> bool:
+        """Whether one fell due in the call to the device that ended at `step`, and wasn't done."""
+        call_start = step - self.settings.execution.device_iterations
+        done = max(call_start, self.validator.last_step) if self.validator else step
+        return any(map(self.is_validated_at, range(done + 1, step + 1)))
 
     def run(self, session: Session, start: Start) -> Path:
         """Train to the end, and return the last checkpoint."""
@@ -76,6 +79,8 @@ class Trainer:
                 step = last.step
                 if self.validator:
                     self.validator.validate(session.state(), self._metadata(last))
+                # One that came during the save or the validation.
+                self._stop_if(max(processes.gather(signals.received or 0)), step)
         assert self._saved is not None
         return self._saved
 
@@ -109,11 +114,17 @@ class Trainer:
                     f"--resume_from {self._saved}, a new --output_dir if you gave one, and a lower "
                     "--maximum or --loss_scaling"
                 )
-            if stop or signal:
-                logger.warning(f"Stopped after step {last.step}. The same command resumes the run.")
-                raise Stopped(signal)
+            self._stop_if(signal, last.step, bool(stop))
             if pause:
                 return last
+
+    def _stop_if(self, signal: int, step: int, out_of_time: bool = False) -> None:
+        if signal or out_of_time:
+            logger.warning(f"Stopped after step {step}. The same command resumes the run.")
+            raise Stopped(signal)
+
+    def is_validated_at(self, step: int) -> bool:
+        return self.validator is not None and self._at(self.validator.monitor.interval, step)
 
     def _at(self, interval: int, step: int) -> bool:
         return step % interval == 0 or step == self.total_steps
@@ -147,6 +158,8 @@ class Trainer:
             command := save_hook.parse_command(self.settings.actions.on_save)
         ):
             save_hook.run_command(command, self._saved)
+        # If the others left now, the first process would be ended in the middle of that command.
+        processes.barrier()
         self._saved_at = time.monotonic()
         self._save_seconds = self._saved_at - began
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any, Mapping
 
+from ipu_lm.backends import processes
 from ipu_lm.backends.state import State
 from ipu_lm.training import checkpoints
 from ipu_lm.training.console import format_figures, logger
@@ -25,6 +26,10 @@ class Validator:
         self._folder, self._tracker = folder, tracker
         self.last_step = folder.rewind_log(_LOG, step)
         self.last_scores: Scores | None = None
+        # Best weights from beyond `step` belong to training that is about to be done again.
+        if folder.is_writer:
+            checkpoints.discard_after(folder.best, step)
+        processes.barrier()
         self.best = checkpoints.latest_checkpoint(folder.best)
 
     def validate(self, state: State, metadata: Mapping[str, Any]) -> None:

@@ -132,7 +132,7 @@ def test_wandb_gets_graphcores_keys_and_the_scores(monkeypatch):
     import wandb
 
     logged = []
-    run = types.SimpleNamespace(id="id", summary={}, finish=lambda exit_code: None)
+    run = types.SimpleNamespace(id="id", step=0, summary={}, finish=lambda exit_code: None)
     run.log = lambda values, step: logged.append((step, values))
     monkeypatch.setattr(wandb, "init", lambda **arguments: run)
     assert squad(wandb=True, do_eval=True) == 0
