@@ -22,7 +22,7 @@ from ipu_lm.tasks.sentiment.settings import SentimentSettings
 from ipu_lm.tasks.sentiment.task import SentimentTask
 
 RATE = 1e-3
-STEPS_A_ROUND = 2
+STEPS_A_ROUND = 3
 
 Steps = Sequence[Mapping[str, np.ndarray]]
 

@@ -52,8 +52,9 @@ def classify(arguments: Sequence[str]) -> int:
     set_up_console(None, is_leader)
     with redirect_stdout(sys.stderr):
         results = Classifier(request.model, **asdict(settings.execution)).predict(texts)
+    is_unicode = "utf" in (sys.stdout.encoding or "utf").lower()
     for text, result in zip(texts, results) if is_leader else ():
         scores = {label: round(score, 4) for label, score in result.scores.items()}
         line = {"label": result.label, "score": scores[result.label], "scores": scores}
-        print(json.dumps({**line, "text": text}, ensure_ascii=False))
+        print(json.dumps({**line, "text": text}, ensure_ascii=not is_unicode))
     return 0

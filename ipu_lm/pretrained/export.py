@@ -34,6 +34,7 @@ def export_model(
     tokenizer: Any,
     *,
     write: bool = True,
+    extra_config: Mapping[str, Any] | None = None,
 ) -> None:
     """Write the model atomically. An earlier export is replaced; other files in `folder` stay.
 
@@ -48,6 +49,7 @@ def export_model(
         "architectures": [kind.architecture(weights)],
         "pad_token_id": 0 if tokenizer is None else tokenizer.pad_token_id,
         **kind.write_config(encoder),
+        **(extra_config or {}),
     }
     with storage.staged_folder(Path(folder), _OWN_FILES) as staging:
         _write_weights(staging, kind, encoder, weights)

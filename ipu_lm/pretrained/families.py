@@ -105,6 +105,8 @@ class Family:
         """The Transformers class for a graph with these parameters."""
         if "head.span.weight" in parameters:
             return f"{self.class_prefix}ForQuestionAnswering"
+        if "head.classifier.weight" in parameters:
+            return f"{self.class_prefix}ForSequenceClassification"
         if "head.sentence.weight" in parameters and "head.sentence" in self.modules:
             return f"{self.class_prefix}ForPreTraining"
         return f"{self.class_prefix}ForMaskedLM"
@@ -131,7 +133,15 @@ def _checked(value: Any, kind: type, setting: str, least: int = 1) -> Any:
     raise UserError(f"{setting} must be {expected}, not {value!r}")
 
 
-def _modules(family: str, *, transform: str, norm: str, decoder: str) -> dict[str, str]:
+def _modules(
+    family: str,
+    *,
+    transform: str,
+    norm: str,
+    decoder: str,
+    summary: str = "",
+    classifier: str = "classifier",
+) -> dict[str, str]:
     return {
         "embeddings.word": f"{family}.embeddings.word_embeddings",
         "embeddings.position": f"{family}.embeddings.position_embeddings",
@@ -140,6 +150,8 @@ def _modules(family: str, *, transform: str, norm: str, decoder: str) -> dict[st
         "embeddings.norm": f"{family}.embeddings.LayerNorm",
         "embeddings.projection": f"{family}.encoder.embedding_hidden_mapping_in",
         "head.span": "qa_outputs",
+        "head.summary": summary or f"{family}.pooler.dense",
+        "head.classifier": classifier,
         "head.pooler": f"{family}.pooler.dense",
         "head.masked_lm.transform": transform,
         "head.masked_lm.norm": norm,
@@ -212,6 +224,7 @@ _DISTILBERT = replace(
         transform="vocab_transform",
         norm="vocab_layer_norm",
         decoder="vocab_projector",
+        summary="pre_classifier",
     ),
     layers="distilbert.transformer.layer.{group}",
     layer_modules={
@@ -252,6 +265,7 @@ _ALBERT = Family(
             transform="predictions.dense",
             norm="predictions.LayerNorm",
             decoder="predictions.decoder",
+            summary="albert.pooler",
         ),
         "head.pooler": "albert.pooler",
         "head.sentence": "sop_classifier.classifier",
@@ -279,7 +293,12 @@ _ROBERTA = replace(
     tokenizer="FacebookAI/roberta-base",
     settings={**_BERT.settings, "position_offset": "pad_token_id"},
     modules=_modules(
-        "roberta", transform="lm_head.dense", norm="lm_head.layer_norm", decoder="lm_head.decoder"
+        "roberta",
+        transform="lm_head.dense",
+        norm="lm_head.layer_norm",
+        decoder="lm_head.decoder",
+        summary="classifier.dense",
+        classifier="classifier.out_proj",
     ),
     layers="roberta.encoder.layer.{group}",
     output_bias="lm_head.bias",

@@ -27,6 +27,7 @@ class Pretrained:
 
     family: str
     encoder: EncoderConfig
+    config: Mapping[str, Any]  # its config.json
     _files: ModelFiles
 
     def has_tokenizer(self) -> bool:
@@ -101,4 +102,4 @@ def open_pretrained(name_or_folder: str | Path) -> Pretrained:
         raise files.missing("config.json")
     config, source = read_json(path), f"config.json of {files.name}"
     family = family_named(config.get("model_type"), source)
-    return Pretrained(family.name, family.read_config(config, source), files)
+    return Pretrained(family.name, family.read_config(config, source), config, files)

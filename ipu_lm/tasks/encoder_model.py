@@ -75,6 +75,7 @@ class EncoderModel:
         if settings.initializer_range:
             config = replace(config, initializer_range=settings.initializer_range)
         self.family, self.config = FAMILIES[family], config
+        self.saved_config = self._source.config if self._source else {}  # hf_model's config.json
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -121,10 +122,23 @@ class EncoderModel:
         return weights
 
     def export(
-        self, folder: Path, weights: Mapping[str, Tensor], write: bool, with_tokenizer: bool = True
+        self,
+        folder: Path,
+        weights: Mapping[str, Tensor],
+        write: bool,
+        with_tokenizer: bool = True,
+        extra_config: Mapping[str, Any] | None = None,
     ) -> None:
         tokenizer = self.tokenizer if with_tokenizer else None
-        export_model(folder, self.family.name, self.config, weights, tokenizer, write=write)
+        export_model(
+            folder,
+            self.family.name,
+            self.config,
+            weights,
+            tokenizer,
+            write=write,
+            extra_config=extra_config,
+        )
 
     def _random_weights(self, graph: Graph, seed: int) -> Mapping[str, Tensor]:
         deviation = self.config.initializer_range

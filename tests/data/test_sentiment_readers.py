@@ -72,6 +72,7 @@ def test_quotes_and_line_breaks_stay_in_the_text(tmp_path):
         ("a.csv", "body,label\ngood,1\n", "line 1: expected one column called text .*body, label"),
         ("a.csv", "text,class,target\ngood,1,1\n", "--label_column"),
         ("a.csv", "text,label\n", "there are no reviews"),
+        ("a.csv", "text,label\n,1\n,0\n", "only empty ones"),
         ("a.csv", "\n", "there is no header"),
         ("a.csv", b"text,label\ncaf\xe9,1\n", "line 2: not UTF-8"),
         ("a.csv", CSV.encode("utf-16-le"), "line 1: not UTF-8"),

@@ -51,12 +51,12 @@ def check_text(text: str, place: str) -> bytes:
     """The text as UTF-8. Bytes that were no UTF-8 have become surrogates, which don't encode."""
     if len(text) > MOST_CHARACTERS:
         raise UserError(f"{place}: the text is over {MOST_CHARACTERS:,} characters long")
+    if "\0" in text:
+        raise UserError(f"{place}: not UTF-8 text, since it has a zero byte; save it as UTF-8")
     try:
-        if "\0" not in text:
-            return text.encode()
+        return text.encode()
     except UnicodeEncodeError:
-        pass
-    raise UserError(f"{place}: not UTF-8 text; save it as UTF-8")
+        raise UserError(f"{place}: not UTF-8 text; save it as UTF-8") from None
 
 
 def check_size(size: int, name: object, most_bytes: int) -> None:

@@ -111,8 +111,8 @@ def _reviews(records: Iterable[tuple[str, list[Any]]], labels: Labels, name: str
         Review(checked_text(text, place), labels.number(label, place))
         for place, (text, label) in records
     ]
-    if not reviews:
-        raise UserError(f"{name}: there are no reviews in it")
+    if not any(review.text for review in reviews):
+        raise UserError(f"{name}: there are no reviews in it, or only empty ones")
     return reviews
 
 

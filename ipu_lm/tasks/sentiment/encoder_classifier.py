@@ -38,6 +38,8 @@ class EncoderClassifier:
         labels, ours = _saved_labels(encoder), encoder.saved_config.get("ipu_lm", {})
         if labels is None:
             raise UserError(f"{source} is not a classifier; train it with ipu-lm sentiment")
+        if len(labels) < 2 or "multi" in str(encoder.saved_config.get("problem_type")):
+            raise UserError(f"{source} is not trained to choose one of several labels")
         longest = min(_USUAL_LENGTH, encoder.config.positions - encoder.config.position_offset)
         return cls(encoder, ours.get("sequence_length", longest), labels, ours.get("keep", "start"))
 
