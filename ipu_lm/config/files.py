@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections import Counter
+import os
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Iterator, Mapping
 
-import yaml
-
+from ipu_lm.config import graphcore
 from ipu_lm.config.schema import Option, suggestion
+from ipu_lm.config.yaml_files import printable, read_yaml
 from ipu_lm.errors import UserError
 
 SCHEDULES = ("phased", "pipelined")
@@ -16,81 +17,104 @@ SCHEDULES = ("phased", "pipelined")
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A checkout keeps the presets beside the package, and a wheel inside it.
 _PRESETS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
-# Graphcore's files group keys under these too.
-_OTHER_SECTIONS = ("attention", "embedding", "checkpoint")
-_DEEPEST_SECTION = 4
+
+
+@dataclass(frozen=True)
+class Config:
+    values: Mapping[str | None, Mapping[str, Any]]  # for each schedule, and under None for all
+    is_ours: bool
+    graphcore_preset: str | None  # which was taken, from a file that has several as theirs do
 
 
 def preset_names(task: str) -> list[str]:
     return sorted(path.stem for path in (_PRESETS / task).glob("*.yml"))
 
 
-def find_config(task: str, name: str) -> Path:
-    if name.lower() in preset_names(task):
-        return _PRESETS / task / f"{name.lower()}.yml"
-    path = Path(name).expanduser()
-    if not path.is_file():
-        presets = preset_names(task)
-        raise UserError(
-            f"--config {name} is neither a file nor one of the presets {', '.join(presets)}"
-            f"{suggestion(name, presets)}"
-        )
-    return path
-
-
-def read_config(path: Path, options: Mapping[str, Option]) -> dict[str | None, dict[str, Any]]:
-    """The file's values for each schedule, and under None those for all."""
-    try:
-        tree = yaml.load(path.read_bytes(), _Loader)
-    except OSError as error:
-        raise UserError(f"{path}: {error.strerror}") from error
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(f"{path}{line}: invalid YAML: {error.problem}") from error
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise UserError(f"{path}: invalid YAML: {str(error).splitlines()[0]}") from error
-    if not isinstance(tree, (dict, type(None))):
-        raise UserError(f"{path}: expected settings as `key: value` lines")
+def read_config(task: str, name: str, options: Mapping[str, Option]) -> Config:
+    """`name` is one of our presets, a file, or FILE:PRESET."""
+    path, preset = _find(task, name)
+    tree, source = read_yaml(path), str(path)
+    if presets := _presets_in(tree, options):
+        # The file's other keys are there only to hold anchors.
+        preset = _choose(presets, preset or graphcore.DEFAULT_PRESETS.get(task, "base"), path)
+        tree, source = presets[preset] or {}, f"{path}:{printable(preset)}"
+        if not isinstance(tree, dict):
+            raise UserError(f"{source}: expected settings as `key: value` lines")
+    elif preset:
+        raise UserError(f"{path} has no presets under `phased:`; use --config {path}")
 
     values: dict[str | None, dict[str, Any]] = {schedule: {} for schedule in (None, *SCHEDULES)}
-    for keys, given in _leaves(tree or {}, (), options, path):
+    for keys, given in _leaves(tree, (), options, source):
         option = options[keys[-1]]
         if option.name == "on_save":
-            raise UserError(f"{path}: on_save runs a command, so it is only taken as a flag")
+            raise UserError(f"{source}: on_save runs a command, so it is only taken as a flag")
         schedule = next((key for key in keys[:-1] if key in SCHEDULES), None)
-        value = option.parse(given, f"{path}: {'.'.join(keys)}")
+        value = option.parse(given, f"{source}: {'.'.join(keys)}")
         if values[schedule].setdefault(option.name, value) != value:
-            raise UserError(f"{path}: {option.name} is set twice, to different values")
-    return values
+            raise UserError(f"{source}: {option.name} is set twice, to different values")
+    return Config(values, path.parent == _PRESETS / task, preset)
+
+
+def _find(task: str, name: str) -> tuple[Path, str | None]:
+    presets = preset_names(task)
+    if name.lower() in presets:
+        return _PRESETS / task / f"{name.lower()}.yml", None
+    whole = os.path.expanduser(name)
+    file, _, preset = whole.rpartition(":")
+    if os.path.isfile(whole):
+        return Path(whole), None
+    if os.path.isfile(file):
+        return Path(file), preset or None
+    raise UserError(
+        f"--config {name} is neither a file nor one of the presets {', '.join(presets)}"
+        f"{suggestion(name, presets)}"
+    )
+
+
+def _presets_in(tree: Mapping[Any, Any], options: Mapping[str, Option]) -> dict[str, Any]:
+    """Under `phased`, Graphcore's files have named presets, and ours have settings."""
+    known = _sections(options).union(options)
+    for key, section in tree.items():
+        if _plain(key) == "phased" and isinstance(section, dict):
+            named = [body for name, body in section.items() if _plain(name) not in known]
+            if any(isinstance(body, dict) for body in named):
+                return {str(name): body for name, body in section.items()}
+    return {}
+
+
+def _choose(presets: Mapping[str, Any], wanted: str, path: Path) -> str:
+    alike = [name for name in presets if _plain(name) == _plain(wanted)]
+    if wanted in presets or len(alike) == 1:
+        return wanted if wanted in presets else alike[0]
+    raise UserError(
+        f"{path} has no preset {wanted} under `phased:`; use --config {path}:PRESET with one of "
+        f"{', '.join(map(printable, presets))}"
+    )
 
 
 def _leaves(
-    tree: Mapping[Any, Any], parents: tuple[str, ...], options: Mapping[str, Option], path: Path
+    tree: Mapping[Any, Any], parents: tuple[str, ...], options: Mapping[str, Option], source: str
 ) -> Iterator[tuple[tuple[str, ...], Any]]:
-    sections = {option.section for option in options.values()}.union(SCHEDULES, _OTHER_SECTIONS)
-    for key, value in tree.items():
-        keys = (*parents, str(key))
-        if key in sections and isinstance(value, dict) and len(keys) <= _DEEPEST_SECTION:
-            yield from _leaves(value, keys, options, path)
+    sections = _sections(options)
+    for typed, value in tree.items():
+        key = _plain(typed)
+        keys = (*parents, key)
+        if key in sections and isinstance(value, (dict, type(None))):
+            yield from _leaves(value or {}, keys, options, source)
         elif key in options:
             yield keys, value
-        elif key not in sections:
-            hint = suggestion(str(key), [*options, *sections])
-            raise UserError(f"{path}: unknown key {'.'.join(keys)}{hint}")
-        elif value is not None:
-            raise UserError(f"{path}: {'.'.join(keys)} is a section, and takes `key: value` lines")
+        elif key in sections:
+            place = ".".join(keys)
+            raise UserError(f"{source}: {place} is a section, and takes `key: value` lines")
+        else:
+            place = ".".join((*parents, printable(typed)))
+            hint = suggestion(printable(typed), [*options, *sections])
+            raise UserError(f"{source}: unknown key {place}{hint}")
 
 
-class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, of which PyYAML would silently keep the last."""
+def _sections(options: Mapping[str, Option]) -> set[str]:
+    return {option.section for option in options.values()}.union(SCHEDULES, graphcore.SECTIONS)
 
-    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        node = super().compose_mapping_node(anchor)
-        seen: Counter[str] = Counter()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
-                seen[key.value] += 1
-                if seen[key.value] > 1:
-                    problem = f"the key {key.value} is repeated"
-                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-        return node
+
+def _plain(key: object) -> str:
+    return str(key).lower()

@@ -6,6 +6,7 @@ import argparse
 from typing import Any, Mapping, NoReturn, Sequence
 
 from ipu_lm.config.files import preset_names
+from ipu_lm.config.graphcore import with_their_options
 from ipu_lm.config.schema import Option, suggestion
 from ipu_lm.errors import UserError
 
@@ -19,16 +20,23 @@ def parse_flags(
     task: str, description: str, options: Mapping[str, Option], arguments: Sequence[str]
 ) -> dict[str, Any]:
     """The flags that were given, as text, by option name; `config` is among them."""
+    options = with_their_options(task, options)
+    presets = ", ".join(preset_names(task))
+    overrides = "the preset, which overrides " if presets else ""
     parser = _Parser(
         prog=f"ipu-lm {task}",
-        usage="%(prog)s [--config PRESET|FILE] [--SETTING VALUE ...]",
+        usage=f"%(prog)s {'[--config PRESET|FILE] ' if presets else ''}[--SETTING VALUE ...]",
         description=description,
-        epilog="A flag overrides the preset, which overrides the default shown in brackets.",
+        epilog=f"A flag overrides {overrides}the default shown in brackets.",
         allow_abbrev=False,
         argument_default=argparse.SUPPRESS,
     )
-    presets = ", ".join(preset_names(task))
-    parser.add_argument("--config", metavar="NAME", help=f"a YAML file or a preset: {presets}")
+    if presets:
+        parser.add_argument(
+            "--config",
+            metavar="NAME",
+            help=f"a YAML file, FILE:PRESET for one of Graphcore's, or a preset: {presets}",
+        )
     sections = dict.fromkeys(option.section for option in options.values())
     groups = {section: parser.add_argument_group(section) for section in sections}
     for name, option in options.items():
@@ -58,4 +66,7 @@ def _argument(option: Option) -> dict[str, Any]:
         argument["nargs"] = "+"
     elif bool in option.kinds:
         argument.update(nargs="?", const="True")
+    elif option.name in ("load", "save"):
+        # Graphcore's benchmarks cancel a preset's by giving the flag with no value.
+        argument.update(nargs="?", const="None")
     return argument

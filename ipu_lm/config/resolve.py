@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Mapping
 
-from ipu_lm.config.files import find_config, read_config
+from ipu_lm.config.files import read_config
+from ipu_lm.config.graphcore import their_defaults, with_their_options
 from ipu_lm.config.keywords import parse_keywords
 from ipu_lm.config.schema import Settings, build_settings, options_of
 from ipu_lm.program.settings import ExecutionSettings
@@ -21,11 +22,11 @@ _OVERRIDDEN_BY = {
 def resolve_settings(
     task: str, settings_class: type[Settings], config: str, overrides: Mapping[str, Any]
 ) -> Settings:
-    """`config` is a preset's name or a file. `overrides` are by flag name, as text or values."""
-    options = options_of(settings_class)
+    """`config` is a preset, FILE or FILE:PRESET. `overrides` are by flag, as text or values."""
+    options = with_their_options(task, options_of(settings_class))
     flags = parse_keywords(options, overrides)
-    sections = read_config(find_config(task, config), options)
-    common = sections[None]
+    file = read_config(task, config, options)
+    common = file.values[None]
     if _SPLITS & flags.keys():
         # A split on the command line implies its schedule, whichever one the file had.
         common = {key: value for key, value in common.items() if key not in {*_SPLITS, "schedule"}}
@@ -36,5 +37,15 @@ def resolve_settings(
     execution = ExecutionSettings(
         **{name: value for name, value in chosen.items() if options[name].section == "execution"}
     )
-    section = sections["pipelined" if execution.wants_pipeline else "phased"]
-    return build_settings(settings_class, {**common, **section, **flags})
+    written = {**common, **file.values["pipelined" if execution.wants_pipeline else "phased"]}
+    values = {**written, **flags}
+    if file.graphcore_preset is not None:
+        values = {**their_defaults(task, file.graphcore_preset, values), **values}
+    # A run's config.yml spells out every default, and those are not the user's choices.
+    changed = [name for name, value in written.items() if value != options[name].default]
+    values["given"] = tuple(sorted({*flags, *([] if file.is_ours else changed)}))
+    if values.get("eval"):
+        values["dropout_prob"] = 0.0
+    else:
+        values["given"] = tuple(name for name in values["given"] if name != "eval")
+    return build_settings(settings_class, values)

@@ -94,6 +94,8 @@ def options_of(settings_class: type) -> dict[str, Option]:
     for section, section_class in get_type_hints(settings_class).items():
         hints = get_type_hints(section_class)
         for field in dataclasses.fields(section_class):
+            if not field.metadata:  # not declared with `option`, and so not the user's to set
+                continue
             hint = hints[field.name]
             kinds = get_args(hint) if get_origin(hint) is Union else (hint,)
             option = Option(field.name, section, kinds, field.default, **field.metadata)

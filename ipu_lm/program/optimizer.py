@@ -16,7 +16,9 @@ class Optimizer:
     scaled by the norm of its weights over the norm of that step.
     """
 
-    name: Literal["adamw", "adam", "lamb", "sgd"] = option("adamw", "the optimiser")
+    name: Literal["adamw", "adam", "lamb", "sgd"] = option(
+        "adamw", "the optimiser", aliases=("optimizer",)
+    )
     beta1: float = option(0.9, "decay of the first moment", minimum=0, below=1)
     beta2: float = option(0.999, "decay of the second moment", minimum=0, below=1)
     epsilon: float = option(1e-6, "added to the second moment's root", above=0)

@@ -18,9 +18,10 @@ from ipu_lm.data.feed import Feed
 from ipu_lm.errors import UserError
 from ipu_lm.program.program import Program
 from ipu_lm.program.target import Target
-from ipu_lm.training import checkpoints, save_hook
+from ipu_lm.training import checkpoints, graphcore, save_hook
 from ipu_lm.training.console import format_figures, logger, set_up_console
 from ipu_lm.training.evaluator import Evaluator
+from ipu_lm.training.idle_settings import report_idle_settings
 from ipu_lm.training.programs import Programs
 from ipu_lm.training.rates import learning_rate
 from ipu_lm.training.run_folder import RunFolder
@@ -47,7 +48,7 @@ def run_task(
     """Do what the settings ask. `preset` only names the default folder."""
     actions = settings.actions
     deadline = Deadline(actions.max_hours)
-    if not (actions.do_train or actions.do_eval):
+    if not (actions.do_train or actions.do_eval or settings.output.save):
         raise UserError("--do_train and --do_eval are both False, which leaves nothing to do")
     save_hook.parse_command(actions.on_save)
     with open_target(settings.execution, only_planning=actions.plan) as target:
@@ -55,6 +56,7 @@ def run_task(
         if actions.compile_only and not target.is_ipu:
             raise UserError(f"--compile_only is for popxl and poptorch, not {target.backend}")
         logger.info(f"Back end: {target}")
+        report_idle_settings(settings, target)
         folder = RunFolder(settings, f"{task_name}-{preset}")
         target = dataclasses.replace(target, offload_dir=str(folder.path))
         programs = Programs(make_task(), settings, target)
@@ -87,7 +89,10 @@ class _Run:
     def __init__(self, programs: Programs, folder: RunFolder) -> None:
         self._task, self._settings, self._folder = programs.task, programs.settings, folder
         self._target: Target = programs.target
-        actions = self._settings.actions
+        actions, output = self._settings.actions, self._settings.output
+        self._saver = None
+        if output.save:
+            self._saver = graphcore.Saver(output, self._task.graph, self._target, folder)
         self._start = find_start(self._task, self._settings, folder)
         self._evaluation = self._task.evaluation() if actions.do_eval else None
         self._training = self._prepare_training(programs) if actions.do_train else None
@@ -126,6 +131,8 @@ class _Run:
             if self._training:
                 self._task.export(folder.path / "model", state.weights, folder.is_writer)
                 logger.info(f"Model saved in {folder.path / 'model'}")
+            if self._saver:
+                self._saver.save(state, self._tracker)
             if not (self._evaluation and self._evaluator):
                 return {}
             scores = scores or self._evaluator.score(self._evaluation, state)

@@ -23,7 +23,7 @@ from ipu_lm.training.settings import RunSettings
 
 _CONFIG_HEADER = "# The settings of this ipu-lm run. Pass the file to --config to repeat it.\n"
 # These say what one command does, or where, and would mislead in a recipe.
-_NOT_SAVED = ("plan", "compile_only", "profile", "max_hours", "on_save", "output_dir")
+_NOT_SAVED = ("plan", "compile_only", "profile", "max_hours", "on_save", "output_dir", "given")
 
 
 class RunFolder:

@@ -1,8 +1,8 @@
 """The settings that every task has."""
 
 # Annotations here are read at run time, also on Python 3.8, and `--help` must not import torch.
-from dataclasses import dataclass
-from typing import Literal, Optional
+from dataclasses import dataclass, field
+from typing import Iterable, Literal, Optional, Tuple
 
 from ipu_lm.options import option
 from ipu_lm.program.optimizer import Optimizer
@@ -22,6 +22,8 @@ class Actions:
     on_save: Optional[str] = option(
         None, "a command to run with each new checkpoint's path; a flag only, never from a file"
     )
+    # The settings that came from the user, and not from our presets or defaults.
+    given: Tuple[str, ...] = field(default=(), compare=False)
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ class TrainingSettings:
     seed: int = option(42, "decides new weights, data order and dropout", minimum=0, below=2**32)
     load: Optional[str] = option(
         None,
-        "start from the weights of this checkpoint, run folder or Transformers model",
+        "starting weights: a checkpoint (ours or Graphcore's), run folder or Transformers model",
         path=True,
     )
     resume_from: Optional[str] = option(
@@ -68,12 +70,18 @@ class OutputSettings:
     output_dir: Optional[str] = option(
         None, "where results go; by default a folder under runs/ named from the settings"
     )
+    save: Optional[str] = option(
+        None, "also write the final weights in Graphcore's format, to a folder or wandb://NAME"
+    )
+    save_precision: Literal["auto", "float16", "float32"] = option(
+        "auto", "of --save; auto is float16 for a run in float16, else float32"
+    )
     save_steps: Optional[int] = option(
         None, "updates between checkpoints; there is also one every 30 minutes", minimum=1
     )
     keep_checkpoints: int = option(2, "how many of the newest checkpoints stay", minimum=1)
     log_steps: int = option(1, "updates between printed lines; log.jsonl has them all", minimum=1)
-    log_level: Optional[Literal["debug", "info", "warning", "error"]] = option(
+    log_level: Optional[Literal["debug", "info", "warning", "error", "critical"]] = option(
         None, "how much to print; by default APP_LOG_LEVEL, or info"
     )
     wandb: bool = option(True, "report to Weights & Biases, if logged in")
@@ -89,3 +97,7 @@ class RunSettings:
     learning_rate: RateSettings
     execution: ExecutionSettings
     output: OutputSettings
+
+    def idle_settings(self) -> Iterable[Tuple[bool, Tuple[str, ...], str]]:
+        """A task's own rules: whether some settings have no effect, their names, and why."""
+        return ()

@@ -9,7 +9,7 @@ from typing import Any, Mapping
 
 from ipu_lm.backends.state import State
 from ipu_lm.errors import UserError
-from ipu_lm.training import checkpoints
+from ipu_lm.training import checkpoints, graphcore
 from ipu_lm.training.console import logger
 from ipu_lm.training.identity import differences
 from ipu_lm.training.run_folder import RunFolder
@@ -53,6 +53,9 @@ def find_start(task: Task, settings: RunSettings, folder: RunFolder) -> Start:
         return Start(start.state, {**start.metadata, "wandb_id": None})
     if training.load and (loaded := _checkpoint_at(Path(training.load))):
         return Start(State(task.loaded_weights(loaded), seed=training.seed))
+    if training.load and graphcore.is_checkpoint(training.load):
+        weights = graphcore.load_weights(training.load, task.graph, training.seed)
+        return Start(State(weights, seed=training.seed))
     return Start(State(task.initial_weights(training.load), seed=training.seed))
 
 

@@ -12,6 +12,8 @@ from typing import Any, Iterator, Mapping
 from ipu_lm.training.console import logger
 from ipu_lm.training.settings import RunSettings
 
+DEFAULT_PROJECT = "ipu-lm"
+
 
 class Tracker:
     """Does nothing until started, nor after a failure."""
@@ -24,11 +26,11 @@ class Tracker:
         with self._giving_up_on_failure():
             import wandb
 
-            if not _can_report(wandb):
+            if not (is_offline(wandb) or is_logged_in(wandb)):
                 logger.info("Not reporting to Weights & Biases: no login (see `wandb login`)")
                 return
             self._run = wandb.init(
-                project=os.environ.get("WANDB_PROJECT", "ipu-lm"),
+                project=os.environ.get("WANDB_PROJECT", DEFAULT_PROJECT),
                 name=os.environ.get("WANDB_NAME", folder.resolve().name),
                 dir=str(folder.resolve()),
                 config=dataclasses.asdict(settings),
@@ -47,6 +49,17 @@ class Tracker:
             with self._giving_up_on_failure():
                 self._run.summary.update(dict(metrics))
 
+    def upload(self, folder: Path, name: str, kind: str) -> bool:
+        """Whether the folder was handed over, as an artifact."""
+        if self._run:
+            with self._giving_up_on_failure():
+                import wandb
+
+                artifact = wandb.Artifact(name, type=kind)
+                artifact.add_dir(str(folder))
+                self._run.log_artifact(artifact)
+        return self._run is not None
+
     def __enter__(self) -> Tracker:
         return self
 
@@ -64,9 +77,11 @@ class Tracker:
             logger.warning(f"Going on without Weights & Biases, which failed: {error}")
 
 
-def _can_report(wandb: Any) -> bool:
-    if wandb.setup().settings.mode in ("offline", "dryrun", "disabled"):
-        return True
+def is_offline(wandb: Any) -> bool:
+    return wandb.setup().settings.mode in ("offline", "dryrun", "disabled")
+
+
+def is_logged_in(wandb: Any) -> bool:
     # The last release for Python 3.8 has no `prompt`, and later ones deprecate `wandb.api`.
     if "prompt" in inspect.signature(wandb.login).parameters:
         return bool(wandb.login(prompt=False, verify=False))

@@ -127,7 +127,7 @@ def test_files_as_people_write_them(tmp_path, text):
         ("epochs: true", "epochs must be a whole number"),
         ("model: bert", "model is a section"),
         ("- epochs", "expected settings"),
-        ("model: &loop {model: *loop}", "is a section"),
+        ("model: &loop {model: *loop}", "is inside its own anchor"),
         ("on_save: echo", "only taken as a flag"),
         ("seed: !!python/object/apply:os.getpid []", "invalid YAML"),
     ],

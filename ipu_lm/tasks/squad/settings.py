@@ -2,7 +2,7 @@
 
 # Annotations here are read at run time, also on Python 3.8, and `--help` must not import torch.
 from dataclasses import dataclass
-from typing import Optional
+from typing import Iterator, Optional, Tuple
 
 from ipu_lm.options import option
 from ipu_lm.tasks.model_settings import ModelSettings
@@ -37,3 +37,7 @@ class SquadSettings(RunSettings):
     model: ModelSettings
     data: SquadData
     validation: SquadValidation
+
+    def idle_settings(self) -> Iterator[Tuple[bool, Tuple[str, ...], str]]:
+        yield not self.actions.do_train, ("train_file",), "with --do_train False"
+        yield not self.actions.do_eval, ("validation_file",), "with --do_eval False"
