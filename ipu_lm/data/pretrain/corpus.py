@@ -167,11 +167,16 @@ class Corpus:
     def _sentiment_words(self) -> SentimentWords:
         masking, spell = self._masking, Speller(self._vocabulary.text_tokenizer())
         if masking.lexicon:
-            lexicon = read_lexicon(Path(masking.lexicon))
+            entries = read_lexicon(Path(masking.lexicon)).items()
+            lexicon = {spell.respell(word): polarity for word, polarity in entries}
         else:
             items = (item for stream in self._streams for item in stream.sample(_MINED_WINDOWS))
             passages = (spell(item, item.words()) for item in items if isinstance(item, Unmasked))
-            lexicon = mine_lexicon(passages, masking.positive_words, masking.negative_words)
+            positives, negatives = (
+                [spell.respell(word) for word in " ".join(given).replace(",", " ").split()]
+                for given in (masking.positive_words, masking.negative_words)
+            )
+            lexicon = mine_lexicon(passages, positives, negatives)
         positive = sum(lexicon.values())
         logger.info(
             f"Lexicon {f'from {masking.lexicon}' if masking.lexicon else 'mined from the text'}: "

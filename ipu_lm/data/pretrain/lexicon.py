@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import re
 from collections import Counter, defaultdict
@@ -13,6 +14,8 @@ from ipu_lm.data.files import check_file_size, read_lines
 from ipu_lm.data.pretrain.skep import is_content_word
 from ipu_lm.errors import UserError
 
+logger = logging.getLogger(__name__)
+
 _NAMED_SCORES = {
     **dict.fromkeys(("positive", "pos", "+"), 1.0),
     **dict.fromkeys(("negative", "neg", "-"), -1.0),
@@ -22,7 +25,7 @@ _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?")
 _MOST_HEADER_LINES = 3
 
 _NEIGHBOURHOOD = 10  # words on either side of a starting word
-_LEAST_MEETINGS = 5
+_LEAST_DEVIATIONS = 2.5  # from an even spread, or chance would fill the lexicon
 _LEAST_SCORE = math.log(2)
 _BEFORE_ADJECTIVES = {"very", "so", "too", "quite", "really", "pretty", "is", "was", "are", "were"}
 
@@ -42,6 +45,7 @@ def read_lexicon(path: Path) -> dict[str, int]:
                     f"{path}, line {line.number}: expected a word, a tab and then positive, "
                     f"negative or a signed number, not {line.text[:60]!r}"
                 )
+            logger.warning(f"{path}, line {line.number}: taken for a heading: {line.text[:60]!r}")
     # Among ones and zeros alone, 0 is negative. On a signed scale it is neutral.
     zero_is_negative = not any(score < 0 for _, score in entries)
     polarities = defaultdict(set)
@@ -76,11 +80,7 @@ def mine_lexicon(
     Each side's starting words count as one, since most words never meet most of them. The word's
     own frequency cancels, which leaves how often it meets each side.
     """
-    starting = {
-        word: polarity
-        for polarity, given in enumerate((negative, positive))
-        for word in " ".join(given).lower().replace(",", " ").split()
-    }
+    starting = {**dict.fromkeys(negative, 0), **dict.fromkeys(positive, 1)}
     meetings: list[Counter[str]] = [Counter(), Counter()]
     adjectives: set[str] = set()
     for words in passages:
@@ -94,12 +94,14 @@ def mine_lexicon(
     for total, flag in zip(totals, ("--negative_words", "--positive_words")):
         if not total:
             raise UserError(f"None of {flag} occurs in the text; give others, or a --lexicon")
-    lexicon = {}
+    lexicon, share = {}, totals[1] / sum(totals)
     for word in filter(is_content_word, adjectives):
         counts = [side[word] for side in meetings]
         # One more meeting, shared in proportion, pulls rare words towards neutral.
         rates = [count / total + 1 / sum(totals) for count, total in zip(counts, totals)]
         score = math.log(rates[1] / rates[0])
-        if sum(counts) >= _LEAST_MEETINGS and abs(score) >= _LEAST_SCORE:
+        deviation = math.sqrt(sum(counts) * share * (1 - share))
+        excess = abs(counts[1] - sum(counts) * share)
+        if abs(score) >= _LEAST_SCORE and excess >= _LEAST_DEVIATIONS * deviation:
             lexicon[word] = int(score > 0)
     return {**lexicon, **starting}

@@ -21,7 +21,8 @@ from ipu_lm.data.pretrain.records import (
 )
 from ipu_lm.errors import UserError
 
-SENTA_LINE = re.compile(r"([-\d ]+;){3}.*")
+# Other separators match too, so that such a file is refused rather than read as prose.
+SENTA_LINE = re.compile(r'([-\d "]+[;,\t]){3}.*')
 
 
 def read_senta(path: Path, start: Cursor, limits: Limits, has_units: bool) -> Iterator[Record]:

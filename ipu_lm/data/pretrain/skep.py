@@ -36,12 +36,18 @@ class Speller:
 
     def __init__(self, tokenizer: Any) -> None:
         decode = tokenizer.backend_tokenizer.decode
+        self._normalizer = tokenizer.backend_tokenizer.normalizer
         # Chinese characters of one unit come back with spaces between them.
         self._spell = functools.lru_cache(2**16)(lambda ids: "".join(decode(ids).lower().split()))
 
     def __call__(self, sequence: Unmasked, words: Sequence[range]) -> list[str]:
         ids = tuple(sequence.ids.tolist())
         return [self._spell(ids[word.start : word.stop]) for word in words]
+
+    def respell(self, word: str) -> str:
+        """As it would be spelt from text, which may have lost its accents to the tokenizer."""
+        normal = self._normalizer.normalize_str(word) if self._normalizer else word
+        return "".join(normal.lower().split())
 
 
 @dataclass(frozen=True)

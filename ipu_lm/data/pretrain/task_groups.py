@@ -16,7 +16,7 @@ from ipu_lm.data.pretrain.example import SentenceTask
 from ipu_lm.data.pretrain.rearranging import DATA_FUNCTIONS
 from ipu_lm.errors import UserError
 
-_PATH_AND_NUMBER = re.compile(r"(.*?[^\s,;])[\s,;]+([-+]?[\d.]+(?:,\d+)?(?:[eE]-?\d+)?)")
+_PATH_AND_NUMBER = re.compile(r"(.*?[^\s,;])[\s,;]+([-+]?[\d.]+(?:,\d+)?(?:[eE][-+]?\d+)?)")
 
 
 @dataclass(frozen=True)

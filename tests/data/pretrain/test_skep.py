@@ -9,7 +9,7 @@ from tests.data.pretrain.corpora import make_corpus, original, take, whole
 def skep_examples(tokenizer, tmp_path):
     def examples(text, **flags):
         (tmp_path / "text").write_text(f"{text}\n\n" * 30)
-        (tmp_path / "lexicon").write_text("great\t3\ngood\t2\ngoodish\t1\nawful\t-3\n")
+        (tmp_path / "lexicon").write_bytes("Gréat\t3\ngood\t2\ngoodish\t1\nawful\t-3".encode())
         flags.update(masking_strategy="skep", lexicon=str(tmp_path / "lexicon"), short_seq_prob=0)
         corpus = whole(tokenizer, tmp_path / "text", length=64, sentence_task="none", **flags)
         return corpus.validation_examples()
@@ -94,7 +94,7 @@ def test_vader(test_data):
 
 def test_mining_finds_the_company_of_the_starting_words():
     texts = ["the plot is long , good and very lovely", "the plot is long , bad and so dreary"] * 9
-    lexicon = mine_lexicon([text.split() for text in texts], ["Good,fine"], ["bad"])
+    lexicon = mine_lexicon([text.split() for text in texts], ["good", "fine"], ["bad"])
     assert lexicon == {"good": 1, "fine": 1, "lovely": 1, "bad": 0, "dreary": 0}
     with pytest.raises(UserError, match="None of --negative_words"):
         mine_lexicon([["good"]], ["good"], ["bad"])

@@ -98,7 +98,8 @@ def test_sentence_ends(sentences):
         (b'{"body": "a"}', r"line 1: no 'text' field among \['body'\]"),
         (b'{"text": ["a"]}', "line 1: 'text' must be text"),
         (b'[{"text": "a"}]', "line 1: expected an object"),
-        (gzip.compress(b"some text\n" * 100)[:-9], "gzip data is damaged"),
+        (gzip.compress(b"some text\n" * 100, mtime=0)[:-9], "gzip data is damaged"),
+        (b"2 9 3,0 0 0,0 1 2,-1 0 -1,1", "line 1: has 1 fields between semicolons"),
         (b"a" * 101, "line 1: longer than 100 characters"),
     ],
 )
