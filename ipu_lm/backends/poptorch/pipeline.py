@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from graphs import Graph
+from ipu_lm.backends.custom import substitute_modules
 from ipu_lm.backends.poptorch.tracing import StageTracer
 from ipu_lm.program.program import Block, Program
 
@@ -31,6 +32,7 @@ class Pipeline(nn.Module):
             return tensor.to(own_dtype, copy=True)
 
         self.graph = graph.copy_with(own_tensor)
+        substitute_modules(self.graph, "poptorch")
         self.tracer = StageTracer(poptorch)
         self._poptorch, self._program = poptorch, program
         self.train(program.training)

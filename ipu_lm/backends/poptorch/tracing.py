@@ -14,6 +14,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from graphs import Graph
+from ipu_lm.backends import custom
 from ipu_lm.backends.poptorch.substitutes import SUBSTITUTES
 from ipu_lm.errors import UserError
 
@@ -42,7 +43,8 @@ class StageTracer(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name not in self._first_calls:
             self._first_calls[name] = self._place(traceback.walk_stack(inspect.currentframe()))
-        return SUBSTITUTES.get(func, func)(*args, **(kwargs or {}))
+        replacement = custom.SUBSTITUTES["poptorch"].get(name) or SUBSTITUTES.get(func, func)
+        return replacement(*args, **(kwargs or {}))
 
     def explain(self, error: Exception) -> UserError:
         """For a failure after the trace, when the SDK names an operator but not its caller."""

@@ -10,7 +10,9 @@ import torch
 from torch import fx, nn
 
 from graphs import Graph
+from ipu_lm.backends.custom import POPXL_RULES, substitute_modules
 from ipu_lm.backends.popxl.builder import Builder, DeviceTensor, Tensors, identifier
+from ipu_lm.backends.popxl.custom_rules import apply_custom_rule, call_whole
 from ipu_lm.backends.popxl.rules import RULES, Lowering, Unsupported
 from ipu_lm.backends.popxl.shapes import Shapes, Spec, propagate_shapes, returned
 from ipu_lm.backends.popxl.tracing import (
@@ -116,6 +118,7 @@ def lower_stages(builder: Builder, graph: Graph, program: Program) -> list[Stage
     """Stages that compute the same on the same shapes share one StageGraph."""
     # A copy without data of its own, so that setting the mode leaves the caller's graph alone.
     model = graph.copy_with(lambda name, tensor: tensor).train(program.training)
+    substitute_modules(model, "popxl")
     specs = stream_specs(graph, program)
     shared: dict[Any, StageGraph] = {}
     stages = []
@@ -153,13 +156,15 @@ def activation_type(builder: Builder, spec: Spec) -> Any:
 
 def _apply_rule(low: Lowering, node: fx.Node, values: Mapping[fx.Node, Any]) -> Any:
     name, place = operation_name(node), node.meta["place"]
+    args: Any = fx.map_arg(node.args, values.__getitem__)
+    kwargs: Any = fx.map_arg(node.kwargs, values.__getitem__)
+    if node.target is call_whole or name in POPXL_RULES:
+        return apply_custom_rule(low, node, args, kwargs)
     if node.op == "call_method" and f"Tensor.{name}" in RULES:
         name = f"Tensor.{name}"
     if name not in RULES:
         instead = "poptorch, cpu or cuda" if name in ("lstm", "lstm_cell") else "cpu or cuda"
         raise refusal(place, f"it has no rule for `{name}`", instead)
-    args: Any = fx.map_arg(node.args, values.__getitem__)
-    kwargs: Any = fx.map_arg(node.kwargs, values.__getitem__)
     try:
         inspect.signature(RULES[name]).bind(low, *args, **kwargs)
     except TypeError as error:

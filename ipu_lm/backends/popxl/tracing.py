@@ -6,11 +6,14 @@ import hashlib
 import os
 import traceback
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor, fx, nn
 
+from ipu_lm.backends.custom import POPXL_RULES, SUBSTITUTES
+from ipu_lm.backends.popxl.custom_rules import WholeModule, call_whole
 from ipu_lm.errors import UserError
 
 # What a stage takes from the one before and passes to the next. No argument can have these names.
@@ -119,6 +122,7 @@ class _Tracer(fx.Tracer):
     def __init__(self, stage_name: str) -> None:
         super().__init__()
         self._stage_name = stage_name
+        self._substitutes = dict(SUBSTITUTES["popxl"])
         self.modules = [stage_name]  # left as it was when an error is raised
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
@@ -127,12 +131,33 @@ class _Tracer(fx.Tracer):
     def call_module(self, m: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
         path = self.path_of_module(m).replace("stage", self._stage_name, 1)
         self.modules.append(f"{path} ({type(m).__name__})")
-        if isinstance(m, _RECURRENT):
+        if type(m) in POPXL_RULES:
+            names = (name for name, _ in (*m.named_parameters(), *m.named_buffers()))
+            args = (WholeModule(m), {name: attrgetter(name)(m) for name in names}, *args)
+            result = self.create_proxy("call_function", call_whole, args, kwargs)
+        elif isinstance(m, _RECURRENT) and type(m) not in SUBSTITUTES["popxl"]:
             instead = "poptorch, cpu or cuda" if isinstance(m, nn.LSTM) else "cpu or cuda"
             raise refusal(self._here(), f"PopXL has no {type(m).__name__}", instead)
-        result = forward(*args, **kwargs)
+        else:
+            result = forward(*args, **kwargs)
         self.modules.pop()
         return result
+
+    def create_arg(self, a: Any) -> Any:
+        return a if isinstance(a, WholeModule) else super().create_arg(a)
+
+    def create_proxy(self, kind: str, target: Any, *details: Any, **named: Any) -> Any:
+        name = target if kind == "call_method" else getattr(target, "__name__", None)
+        if name not in self._substitutes:
+            return super().create_proxy(kind, target, *details, **named)
+        # Taken out meanwhile, so that a substitute can call the operation that it replaces.
+        replacement, (args, kwargs) = self._substitutes.pop(name), details[:2]
+        result = replacement(*args, **kwargs)
+        self._substitutes[name] = replacement
+        return result
+
+    def to_bool(self, obj: fx.Proxy) -> bool:
+        raise refusal(self._here(), "it branches on a tensor's data or shape (use torch.where)")
 
     def create_node(self, *args: Any, **kwargs: Any) -> fx.Node:
         node = super().create_node(*args, **kwargs)

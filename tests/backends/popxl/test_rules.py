@@ -259,7 +259,7 @@ REFUSED = {
     "`and_` on the bits": lambda x, w, ids: x * (ids & 1)[..., None],
     "label_smoothing": lambda x, w, ids: x * F.cross_entropy(x, x, label_smoothing=0.1),
     "soft labels": lambda x, w, ids: x * F.cross_entropy(x, x),
-    "cannot be traced .*control flow": lambda x, w, ids: x if x.sum() > 0 else -x,
+    "branches on a tensor's data": lambda x, w, ids: x if x.sum() > 0 else -x,
     "no rule for `item`": lambda x, w, ids: x * x.sum().item(),
     "`masked_fill_` changes a tensor in place": lambda x, w, ids: (x.masked_fill_(x > 0, 0), x)[1],
     "`relu` changes a tensor in place": lambda x, w, ids: F.relu(x, inplace=True) + x,
