@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Sequence
+from typing import BinaryIO, Sequence
 
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
@@ -17,7 +17,7 @@ _NARROWEST_NUMBERED = 0.011  # as a share of the step
 
 
 def draw_timeline(
-    path: str | Path,
+    path: str | Path | BinaryIO,
     rows: Sequence[tuple[str, Sequence[Span]]],
     title: str,
     subtitle: str,

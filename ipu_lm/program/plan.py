@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import base64
+import html
+import io
 import itertools
 from pathlib import Path
-from typing import Iterator, Sequence
+from typing import BinaryIO, Iterator, Sequence
 
 from graphs import Graph
 from ipu_lm.errors import UserError
@@ -45,29 +48,27 @@ class Plan:
         return idle_share(simulate(self.program, self._costs, self.program.batch.micro_batches))
 
     def __str__(self) -> str:
-        batch = self.program.batch
-        calls = f"; {batch.device_iterations} steps a call" if batch.device_iterations > 1 else ""
-        setting = "layers_per_ipu" if self._layout.order else "layers_per_phase"
-        summary = [
-            ["Target", str(self.target)],
-            ["Schedule", self._schedule()],
-            ["Split", flag(setting, self._layout.split)],
-            ["Batch", f"{batch}{calls}"],
-            ["Devices", self._devices()],
-        ]
-        if self._layout.order:
-            summary.append(["Idle", f"{self.idle_share:.1%} of the devices' time (estimate)"])
-        apart = "" if self.target.is_ipu else ", apart from Python and its libraries"
-        verdict = f"Does not fit: {self.problem}" if self.problem else "Fits, by this estimate."
-        sections = [
-            _table(summary, left=2),
-            _table(list(self._placement_rows()), left=2),
-            f"Peak memory (an estimate{apart})\n{_table(list(self._memory_rows()), left=1)}",
-            verdict,
-        ]
-        return "\n\n".join(sections)
+        tables = (
+            f"{title}\n{_table(rows, left)}".lstrip("\n") for title, rows, left in self._tables()
+        )
+        return "\n\n".join([*tables, self._verdict()])
 
-    def draw(self, path: str | Path) -> None:
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        """What a notebook shows."""
+        picture = io.BytesIO()
+        self.draw(picture)
+        summary, *others = self._tables()
+        tables = [_html_table(*summary, heading=False), *(_html_table(*each) for each in others)]
+        source = f"data:image/png;base64,{base64.b64encode(picture.getvalue()).decode()}"
+        return (
+            f'<div class="tex2jax_ignore mathjax_ignore">{"".join(tables)}'
+            f"<p>{html.escape(self._verdict())}</p>"
+            f'<img src="{source}" alt="The timeline of a step" style="max-width: 100%"></div>'
+        )
+
+    def draw(self, path: str | Path | BinaryIO) -> None:
         """Save the timeline of a step, shortened if it has too many micro-batches to show."""
         from ipu_lm.program.picture import draw_timeline  # Matplotlib is slow to import.
 
@@ -91,6 +92,30 @@ class Plan:
             draw_timeline(path, rows, title, subtitle, idle_label)
         except OSError as error:
             raise UserError(f"can't write {path}: {error.strerror}") from None
+
+    def _tables(self) -> list[tuple[str, list[list[str]], int]]:
+        """Each table's title, its rows, and how many of its columns hold words."""
+        batch = self.program.batch
+        calls = f"; {batch.device_iterations} steps a call" if batch.device_iterations > 1 else ""
+        setting = "layers_per_ipu" if self._layout.order else "layers_per_phase"
+        summary = [
+            ["Target", str(self.target)],
+            ["Schedule", self._schedule()],
+            ["Split", flag(setting, self._layout.split)],
+            ["Batch", f"{batch}{calls}"],
+            ["Devices", self._devices()],
+        ]
+        if self._layout.order:
+            summary.append(["Idle", f"{self.idle_share:.1%} of the devices' time (estimate)"])
+        apart = "" if self.target.is_ipu else ", apart from Python and its libraries"
+        return [
+            ("", summary, 2),
+            ("", list(self._placement_rows()), 2),
+            (f"Peak memory (an estimate{apart})", list(self._memory_rows()), 1),
+        ]
+
+    def _verdict(self) -> str:
+        return f"Does not fit: {self.problem}" if self.problem else "Fits, by this estimate."
 
     def _schedule(self) -> str:
         layout = self._layout
@@ -157,6 +182,19 @@ class Plan:
 def describe_plan(graph: Graph, program: Program, target: Target) -> Plan:
     """Describe what `plan_program` made of this graph for this target."""
     return Plan(GraphCosts(graph), program, target)
+
+
+def _html_table(title: str, rows: Sequence[Sequence[str]], left: int, heading: bool = True) -> str:
+    lines = [f'<caption style="text-align: left">{html.escape(title)}</caption>'] if title else []
+    for number, row in enumerate(rows):
+        tag = "th" if heading and number == 0 else "td"
+        cells = (
+            f'<{tag} style="text-align: {"left" if column < left else "right"}">'
+            f"{html.escape(cell)}</{tag}>"
+            for column, cell in enumerate(row)
+        )
+        lines.append(f"<tr>{''.join(cells)}</tr>")
+    return f'<table style="margin: 0 0 1em">{"".join(lines)}</table>'
 
 
 def _table(rows: Sequence[Sequence[str]], left: int) -> str:

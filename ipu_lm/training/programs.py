@@ -8,7 +8,7 @@ from typing import Sequence
 
 from ipu_lm.data.feed import Feed
 from ipu_lm.errors import UserError
-from ipu_lm.program.plan import describe_plan
+from ipu_lm.program.plan import Plan, describe_plan
 from ipu_lm.program.planner import plan_program
 from ipu_lm.program.program import Program
 from ipu_lm.program.target import Target
@@ -40,6 +40,8 @@ class Programs:
             f"Batch: {self.settings.training.global_batch_size} examples in up to {needed} rows, "
             f"with room for {program.batch}; {total_steps} updates"
         )
+        size = sum(parameter.numel() for parameter in self.task.graph.parameters())
+        logger.info(f"Model: {len(self.task.graph.stages) - 2} layers, {size:,} parameters")
         blocks = ", ".join(block.name for block in program.blocks)
         logger.info(f"Schedule: {program.schedule} ({blocks}); offload: {program.offload}")
         return program
@@ -47,12 +49,15 @@ class Programs:
     def inference(self, outputs: Sequence[str]) -> Program:
         return plan_inference(self.task.graph, self.target, self.settings.execution, outputs)
 
-    def show_plan(self, picture: Path) -> None:
+    def plan(self) -> Plan:
         rows = self.settings.execution.rows_per_step
         if rows == "auto":
             rows = self.task.most_rows(self.settings.training.global_batch_size)
             logger.info(f"Planning for {rows} rows, one example in each; see --rows_per_step")
-        plan = describe_plan(self.task.graph, self._training(rows, must_fit=False), self.target)
+        return describe_plan(self.task.graph, self._training(rows, must_fit=False), self.target)
+
+    def show_plan(self, picture: Path) -> None:
+        plan = self.plan()
         print(plan)
         plan.draw(picture)
         print(f"Timeline: {picture}")
