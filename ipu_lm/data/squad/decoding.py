@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from dataclasses import dataclass
 from typing import Sequence
 
 import numpy as np
@@ -12,6 +14,19 @@ from ipu_lm.data.squad.windows import Windows
 
 CANDIDATES = 20
 MAX_ANSWER_TOKENS = 30
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """`text` is `passage[start:end]`; it is empty for "no answer".
+
+    `score` is the probability of its first token times that of its last, within their window.
+    """
+
+    text: str
+    score: float
+    start: int
+    end: int
 
 
 class AnswerDecoder:
@@ -26,6 +41,7 @@ class AnswerDecoder:
         self._seen = np.zeros(len(windows), bool)
         self._span_scores = np.full(len(windows), -np.inf)
         self._null_scores = np.zeros(len(windows))
+        self._log_totals = np.zeros(len(windows))  # of both softmaxes
         self._characters = np.zeros((len(windows), 2), np.int64)
 
     def add(
@@ -36,10 +52,14 @@ class AnswerDecoder:
         for row, _, window, offset in placements(windows, rows):
             self._seen[window] = True
             self._null_scores[window] = start_logits[row, offset] + end_logits[row, offset]
-            if not windows.passage_lengths[window]:
-                continue
             begin = offset + windows.passage_positions[window]
             passage = slice(begin, begin + windows.passage_lengths[window])
+            self._log_totals[window] = sum(
+                _log_total(logits[row, passage], logits[row, offset])
+                for logits in (start_logits, end_logits)
+            )
+            if not windows.passage_lengths[window]:
+                continue
             score, first, last = _best_span(start_logits[row, passage], end_logits[row, passage])
             characters = windows.passages.characters[windows.passage_starts[window] :]
             self._span_scores[window] = score
@@ -47,22 +67,34 @@ class AnswerDecoder:
 
     def predictions(self) -> dict[str, str]:
         """Question id to answer, in the questions' order. "No answer" is the empty string."""
+        return {question.id: found.text for question, found in zip(self._questions, self.answers())}
+
+    def answers(self) -> list[Prediction]:
         if not self._seen.all():
             raise RuntimeError(f"{np.sum(~self._seen)} of {len(self._seen)} windows have no logits")
         bounds = np.searchsorted(self._windows.question_indices, range(len(self._questions) + 1))
-        return {
-            question.id: self._answer(question.context, begin, end)
+        return [
+            self._answer(question.context, begin, end)
             for question, begin, end in zip(self._questions, bounds, bounds[1:])
-        }
+        ]
 
-    def _answer(self, context: str, begin: int, end: int) -> str:
+    def _answer(self, context: str, begin: int, end: int) -> Prediction:
         best = begin + int(np.argmax(self._span_scores[begin:end]))
         # Windows that miss the answer rightly say "none", so the least sure one speaks for all.
-        if self._allow_no_answer and self._null_scores[begin:end].min() > self._span_scores[best]:
-            return ""
-        first_character, end_character = self._characters[best]
+        null = begin + int(np.argmin(self._null_scores[begin:end]))
+        if self._allow_no_answer and self._null_scores[null] > self._span_scores[best]:
+            return Prediction("", math.exp(self._null_scores[null] - self._log_totals[null]), 0, 0)
+        first_character, end_character = map(int, self._characters[best])
         # SentencePiece counts the blank before a word as part of it.
-        return context[first_character:end_character].strip()
+        text = context[first_character:end_character].strip()
+        start = context.index(text, first_character)
+        score = math.exp(self._span_scores[best] - self._log_totals[best])
+        return Prediction(text, score, start, start + len(text))
+
+
+def _log_total(passage_logits: np.ndarray, null_logit: float) -> float:
+    logits = np.append(passage_logits, null_logit)
+    return float(logits.max() + np.log(np.exp(logits - logits.max()).sum()))
 
 
 def _best_span(start_logits: np.ndarray, end_logits: np.ndarray) -> tuple[float, int, int]:

@@ -42,6 +42,19 @@ def read_questions(path: str | Path, *, for_training: bool) -> list[Question]:
     return _checked_questions(_file_records(path), str(path), for_training)
 
 
+def read_unanswered(path: str | Path) -> list[Question]:
+    """Read the same layouts for a model to answer. Answers are ignored, and ids optional."""
+    path = Path(path).expanduser()
+    records = (
+        (place, {**record, "answers": [], "is_impossible": None})
+        if isinstance(record, dict)
+        else (place, record)
+        for place, record in _file_records(path)
+    )
+    # As in training, a record's place stands in for its id, and ids may repeat.
+    return _checked_questions(records, str(path), for_training=True)
+
+
 def load_hub_questions(
     name: str = DEFAULT_DATASET, split: str = "train", *, for_training: bool
 ) -> list[Question]:

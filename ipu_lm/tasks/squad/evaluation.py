@@ -16,25 +16,36 @@ from ipu_lm.tasks.squad import metric
 from ipu_lm.training.inference import infer
 from ipu_lm.training.task import Scores
 
+# A row has one slot for this many tokens. Few real windows are shorter.
+_TOKENS_PER_SLOT = 24
+
+
+def slots_in_row(row_length: int) -> int:
+    return max(1, row_length // _TOKENS_PER_SLOT)
+
+
+def decode_windows(session: Session, windows: Windows, decoder: AnswerDecoder) -> None:
+    """Pack the windows, and give the decoder their logits."""
+    slots = slots_in_row(windows.sequence_length)
+    for rows, outputs in infer(
+        session,
+        pack_rows(windows.lengths, windows.sequence_length, slots),
+        lambda rows: fill_rows(windows, rows, slots=slots, label_weight=0.0),
+    ):
+        decoder.add(rows, outputs["start_logits"], outputs["end_logits"])
+
 
 @dataclass
 class SquadEvaluation:
     questions: Sequence[Question]
     windows: Windows
-    row_length: int
-    slots: int
     is_demo: bool = False
     outputs: tuple[str, ...] = ("start_logits", "end_logits")
 
     def score(self, session: Session, step: int) -> Scores:
         allow_no_answer = has_unanswerable(self.questions)
         decoder = AnswerDecoder(self.questions, self.windows, allow_no_answer=allow_no_answer)
-        for rows, outputs in infer(
-            session,
-            pack_rows(self.windows.lengths, self.row_length, self.slots),
-            lambda rows: fill_rows(self.windows, rows, slots=self.slots, label_weight=0.0),
-        ):
-            decoder.add(rows, outputs["start_logits"], outputs["end_logits"])
+        decode_windows(session, self.windows, decoder)
         predictions = decoder.predictions()
         return Scores(
             metric.score(self.questions, predictions),

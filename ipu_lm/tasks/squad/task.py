@@ -17,14 +17,11 @@ from ipu_lm.data.squad.preparation import Prepared, prepare
 from ipu_lm.data.squad.reader import Question, has_unanswerable, load_hub_questions, read_questions
 from ipu_lm.data.squad.rows import fill_rows
 from ipu_lm.tasks.encoder_model import EncoderModel
-from ipu_lm.tasks.squad.evaluation import SquadEvaluation
+from ipu_lm.tasks.squad.evaluation import SquadEvaluation, slots_in_row
 from ipu_lm.tasks.squad.settings import SquadSettings
 from ipu_lm.training.checkpoints import Checkpoint
 from ipu_lm.training.console import logger
 from ipu_lm.training.task import Task
-
-# A row has one slot for this many tokens. Few real windows are shorter.
-_TOKENS_PER_SLOT = 24
 
 
 class SquadTask(Task):
@@ -34,7 +31,7 @@ class SquadTask(Task):
         vocabulary = synthetic.vocabulary() if self._is_synthetic else None
         self._model = EncoderModel(settings.model, vocabulary)
         self._length = settings.model.sequence_length
-        self._slots = max(1, self._length // _TOKENS_PER_SLOT)
+        self._slots = slots_in_row(self._length)
         with torch.device("meta"):
             self.graph = span_graph(self._model.config, self._length, self._slots)
         self.architecture = asdict(self._model.config)
@@ -60,7 +57,7 @@ class SquadTask(Task):
         path = self._settings.validation.validation_file
         questions, (windows, _, _) = self._read("validation", path)
         is_demo = self._is_synthetic and path is None
-        return SquadEvaluation(questions, windows, self._length, self._slots, is_demo)
+        return SquadEvaluation(questions, windows, is_demo)
 
     def initial_weights(self, source: str | None) -> Mapping[str, Tensor]:
         return self._model.weights(self.graph, self._settings.training.seed, source)
