@@ -24,10 +24,11 @@ class Graph(nn.Module):
 
     Each stage but the first takes the previous stage's result as its first argument. Its other
     arguments are the input streams of the same name. The last stage returns a dict of the output
-    streams; training minimises the sum of the one called `loss`.
+    streams. Every tensor has rows as its first dimension, and rows never mix.
 
-    Every tensor has rows as its first dimension, and rows never mix. A row of zeros in every input
-    is filler: it must give finite outputs and no loss.
+    The output `loss` has a value for each row or label, and `ipu_lm.train` minimises their mean.
+    A `Task` weights its own labels instead: its sessions minimise the sum of `loss`, and a row of
+    zeros in every input is filler, which must give finite outputs and no loss.
 
     With packed rows, `segments` names the input that numbers each row's examples from 1, with 0 for
     padding. A stage may then set `per_token = True` to promise that it takes and returns

@@ -9,13 +9,22 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ipu_lm.api.planning import plan
+    from ipu_lm.api.prediction import predict
+    from ipu_lm.api.tasks import TaskResult, pretrain, sentiment, squad
+    from ipu_lm.api.training import TrainResult, train
+    from ipu_lm.backends.custom import popxl_rule, substitute
     from ipu_lm.backends.session import Session
     from ipu_lm.data.feed import FedStep, PackedFeed
+    from ipu_lm.data.squad.decoding import Prediction
     from ipu_lm.errors import UserError
     from ipu_lm.options import option
+    from ipu_lm.program.plan import Plan
     from ipu_lm.storage import staged_folder
     from ipu_lm.tasks.encoder_model import EncoderModel
     from ipu_lm.tasks.model_settings import ModelSettings
+    from ipu_lm.tasks.sentiment.predictor import Classification, Classifier
+    from ipu_lm.tasks.squad.predictor import QuestionAnswerer
     from ipu_lm.training.console import logger
     from ipu_lm.training.inference import infer, open_inference
     from ipu_lm.training.loop import Update
@@ -23,33 +32,57 @@ if TYPE_CHECKING:
     from ipu_lm.training.task import Monitor, Scores, Task
 
 __all__ = [
+    "Classification",
+    "Classifier",
     "EncoderModel",
     "FedStep",
     "ModelSettings",
     "Monitor",
     "PackedFeed",
+    "Plan",
+    "Prediction",
+    "QuestionAnswerer",
     "RunSettings",
     "Scores",
     "Session",
     "Task",
+    "TaskResult",
+    "TrainResult",
     "Update",
     "UserError",
     "infer",
     "logger",
     "open_inference",
     "option",
+    "plan",
+    "popxl_rule",
+    "predict",
+    "pretrain",
+    "sentiment",
+    "squad",
     "staged_folder",
+    "substitute",
+    "train",
 ]
 
 # Each is imported on first use, so that `--help` and the pytest plugin don't wait for torch.
 _EXPORTS = {
+    "api.planning": ("plan",),
+    "api.prediction": ("predict",),
+    "api.tasks": ("TaskResult", "pretrain", "sentiment", "squad"),
+    "api.training": ("TrainResult", "train"),
+    "backends.custom": ("popxl_rule", "substitute"),
     "backends.session": ("Session",),
     "data.feed": ("FedStep", "PackedFeed"),
+    "data.squad.decoding": ("Prediction",),
     "errors": ("UserError",),
     "options": ("option",),
+    "program.plan": ("Plan",),
     "storage": ("staged_folder",),
     "tasks.encoder_model": ("EncoderModel",),
     "tasks.model_settings": ("ModelSettings",),
+    "tasks.sentiment.predictor": ("Classification", "Classifier"),
+    "tasks.squad.predictor": ("QuestionAnswerer",),
     "training.console": ("logger",),
     "training.inference": ("infer", "open_inference"),
     "training.loop": ("Update",),

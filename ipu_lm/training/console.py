@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import sys
+from contextlib import suppress
 from typing import Any, Mapping
 
 from tqdm.auto import tqdm
@@ -16,10 +17,13 @@ _SECONDS_BETWEEN_LOGGED_BARS = 60
 
 class _AboveTheBars(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        if _is_interactive():
-            tqdm.write(self.format(record), file=sys.stdout)
-        else:
-            print(self.format(record), flush=True)
+        # Ctrl-C also ends the `tee` that reads this, and the run must still reach its checkpoint.
+        with suppress(OSError):
+            if _is_interactive():
+                tqdm.write(self.format(record), file=sys.stdout)
+            else:
+                print(self.format(record))
+            sys.stdout.flush()
 
 
 class _BarsAsLines:
@@ -45,7 +49,7 @@ def set_up_console(level: str | None, is_leader: bool) -> None:
     logger.propagate = False
 
 
-def progress_bar(description: str, total: int, unit: str, initial: int = 0) -> tqdm[Any]:
+def progress_bar(description: str, total: int | None, unit: str, initial: int = 0) -> tqdm[Any]:
     style: dict[str, Any] = {"dynamic_ncols": True}
     if not _is_interactive():
         style = {

@@ -53,7 +53,7 @@ def train(
             waiting = (time.perf_counter() - began) / len(numbers)
             remaining = steps.stop - numbers.stop
             upcoming = reader.submit(list, itertools.islice(feed, min(per_call, remaining)))
-            rates = [rate(number) for number in numbers]
+            rates = [rate(number) for number in numbers[: len(fed)]]
             results = session.run_steps(
                 [{**step.streams, "learning_rate": value} for step, value in zip(fed, rates)]
             )

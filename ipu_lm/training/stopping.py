@@ -6,6 +6,7 @@ import os
 import signal
 import threading
 import time
+from contextlib import suppress
 from typing import Any
 
 
@@ -19,16 +20,20 @@ class Stopped(KeyboardInterrupt):
 
 
 class StopSignals:
-    """Inside `with`, Ctrl-C and SIGTERM are only noted, until a second Ctrl-C."""
+    """Inside `with`, Ctrl-C, SIGTERM and SIGHUP are only noted, until a second Ctrl-C."""
 
-    def __init__(self) -> None:
+    def __init__(self, outcome: str = "with a checkpoint") -> None:
+        self._message = f"\nStopping after this update, {outcome}. Ctrl-C stops at once.\n"
         self.received: int | None = None
         self._handlers: dict[int, Any] = {}
 
     def __enter__(self) -> StopSignals:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                self._handlers[number] = signal.signal(number, self._note)
+            numbers = [signal.SIGINT, signal.SIGTERM]
+            # A closed terminal, unless the run is under nohup.
+            if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+                numbers.append(signal.SIGHUP)
+            self._handlers = {number: signal.signal(number, self._note) for number in numbers}
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -40,7 +45,8 @@ class StopSignals:
             raise KeyboardInterrupt
         self.received = number
         # Not through the logger, which the signal may have interrupted.
-        os.write(2, b"\nStopping after this update, with a checkpoint. Ctrl-C stops at once.\n")
+        with suppress(OSError):
+            os.write(2, self._message.encode())
 
 
 class Deadline:

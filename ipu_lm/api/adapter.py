@@ -1,0 +1,65 @@
+"""Fits an ordinary model to the back ends, on a copy that shares its weights and their names."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from graphs import Graph, Stream
+from ipu_lm.errors import UserError
+
+LABEL_WEIGHTS = "label_weights"
+
+_NEED_THEIR_WEIGHTS_TYPE = (nn.Linear, nn.modules.conv._ConvNd, nn.LayerNorm, nn.GroupNorm, nn.LSTM)
+
+
+def for_inference(graph: Graph) -> Graph:
+    """Float streams stay float32 in half precision, so layers convert what they are given."""
+    model = graph.copy_with(lambda name, tensor: tensor)
+    for module in model.modules():
+        if isinstance(module, _NEED_THEIR_WEIGHTS_TYPE):
+            module.register_forward_pre_hook(_match_weights)
+    return model
+
+
+def for_training(graph: Graph) -> Graph:
+    """A graph whose loss is weighted by the stream LABEL_WEIGHTS, since devices only ever sum."""
+    if "loss" not in graph.outputs:
+        raise UserError(
+            f"training needs an output stream called 'loss'; the graph has {list(graph.outputs)}"
+        )
+    model = for_inference(graph)
+    if LABEL_WEIGHTS in graph.inputs:
+        return model
+    weighting = _Weighting()
+    # Hooks, because a module round the last stage would rename its parameters.
+    model.stages[-1].register_forward_pre_hook(weighting.take_weights, with_kwargs=True)
+    model.stages[-1].register_forward_hook(weighting.weigh_loss)
+    model.inputs[LABEL_WEIGHTS] = Stream(graph.outputs["loss"].shape, torch.float32)
+    model.outputs["loss"] = Stream((), torch.float32)
+    model.stage_streams = (*graph.stage_streams[:-1], (*graph.stage_streams[-1], LABEL_WEIGHTS))
+    weighting.label_axes = tuple(range(1, 1 + len(graph.outputs["loss"].shape)))
+    return model
+
+
+class _Weighting:
+    label_axes: tuple[int, ...]
+
+    def take_weights(self, stage: nn.Module, args: Any, kwargs: dict[str, Tensor]) -> Any:
+        others = dict(kwargs)
+        self._weights = others.pop(LABEL_WEIGHTS)
+        return args, others
+
+    def weigh_loss(self, stage: nn.Module, args: Any, outputs: dict[str, Tensor]) -> Any:
+        loss = outputs["loss"].float() * self._weights
+        del self._weights  # it may belong to a trace, which can't be copied with the graph
+        return {**outputs, "loss": loss.sum(self.label_axes) if self.label_axes else loss}
+
+
+def _match_weights(layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    name = next((name for name, _ in layer.named_parameters(recurse=False)), None)
+    if name is None or not args or not hasattr(args[0], "type_as"):
+        return args
+    return (args[0].type_as(getattr(layer, name)), *args[1:])

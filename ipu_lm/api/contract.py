@@ -1,0 +1,183 @@
+"""Finds the stage that breaks a Graph's promises, by running a few rows through it on the CPU."""
+
+from __future__ import annotations
+
+from typing import Any, Iterator, Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from graphs import Graph
+from ipu_lm.api.examples import Streams, filled
+from ipu_lm.errors import UserError
+
+_ROWS = 3
+# A new model's rows differ little, so be strict, except where torch may choose other kernels.
+_SAME_SHAPES, _OTHER_SHAPES = 1e-5, 1e-3
+_PER_ROW = 'return one loss for each row or label (reduction="none"), and ipu_lm takes the mean'
+
+
+def check_shapes(graph: Graph, batch: Mapping[str, np.ndarray]) -> None:
+    """Each stage passes on one tensor of rows, and the last gives the declared outputs."""
+    for rows in (range(_ROWS), [0]):
+        for probe in _probes(graph, batch, rows):
+            probe.check_shape(len(rows))
+
+
+def check_rows(graph: Graph, batch: Mapping[str, np.ndarray]) -> None:
+    """A row's result depends on that row alone. Otherwise the micro-batch size would change it."""
+    for probe in _probes(graph, batch, range(_ROWS)):
+        probe.check_rows()
+
+
+def run_rows(graph: Graph, batch: Mapping[str, np.ndarray], rows: Sequence[int]) -> list[Any]:
+    """Each stage's result, in evaluation mode."""
+    return [probe.result for probe in _probes(graph, batch, rows)]
+
+
+def cpu_copy(graph: Graph) -> Graph:
+    """Running it leaves the graph's own mode, buffers and gradients alone."""
+    buffers = dict(graph.named_buffers())
+
+    def convert(name: str, tensor: Tensor) -> Tensor:
+        if tensor.is_meta:
+            raise UserError(f"{name} is on the meta device, and so has no value")
+        dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
+        return tensor.to("cpu", dtype, copy=name in buffers)
+
+    return graph.copy_with(convert)
+
+
+def random_stages(graph: Graph, batch: Mapping[str, np.ndarray], training: bool) -> list[int]:
+    probes = _probes(graph, batch, range(_ROWS))
+    return [index for index, probe in enumerate(probes) if probe.is_random(training)]
+
+
+def probe_rows(graph: Graph, batch: Mapping[str, np.ndarray], rows: Sequence[int]) -> Streams:
+    """Rows past the batch's end start again, and a stream that it lacks is taken as ones."""
+    return {
+        name: batch.get(name, filled(stream, 1, 1)).take(rows, 0, mode="wrap")
+        for name, stream in graph.inputs.items()
+    }
+
+
+def _probes(graph: Graph, batch: Mapping[str, np.ndarray], rows: Sequence[int]) -> Iterator[_Probe]:
+    model, previous = cpu_copy(graph), None
+    streams = {
+        name: torch.as_tensor(array) for name, array in probe_rows(graph, batch, rows).items()
+    }
+    for index in range(len(model.stage_names)):
+        probe = _Probe(model, index, previous, streams)
+        yield probe
+        previous = probe.result
+
+
+class _Reads(TorchFunctionMode):
+    """Notices when Python takes a tensor for true or false."""
+
+    found = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.found |= getattr(func, "__name__", "") in ("__bool__", "item")
+        return func(*args, **(kwargs or {}))
+
+
+class _Probe:
+    """One stage with its inputs."""
+
+    def __init__(
+        self, model: Graph, index: int, previous: Tensor | None, streams: Mapping[str, Tensor]
+    ) -> None:
+        self._model, self._index, self._previous, self._streams = model, index, previous, streams
+        self._is_last = index == len(model.stage_names) - 1
+        self._reads = _Reads()
+        self.result = self._run(range(len(next(iter(streams.values())))), training=False)
+
+    def check_shape(self, rows: int) -> None:
+        if not self._is_last:
+            if not isinstance(self.result, Tensor):
+                raise self._fault(f"must return one tensor, not {type(self.result).__name__}")
+            if self.result.shape[:1] != (rows,):
+                shape = list(self.result.shape)
+                raise self._fault(f"must return rows first, but gives {shape} for {rows} row(s)")
+            return
+        declared = self._model.outputs
+        if not isinstance(self.result, dict) or not declared.keys() <= self.result.keys():
+            got = list(self.result) if isinstance(self.result, dict) else type(self.result).__name__
+            raise self._fault(f"must return a dict with the outputs {list(declared)}, not {got}")
+        for name, stream in declared.items():
+            shape, expected = list(self.result[name].shape), [rows, *stream.shape]
+            if name == "loss" and not shape and rows > 1:
+                raise self._fault(f"takes a mean or sum of the loss over rows; {_PER_ROW}")
+            if shape != expected:
+                raise self._fault(
+                    f"gives {name!r} the shape {shape} for {rows} row(s), but its Stream expects "
+                    f"{expected}"
+                )
+
+    def check_rows(self) -> None:
+        stage = self._model.stages[self._index]
+        buffers = {name: tensor.clone() for name, tensor in stage.named_buffers()}
+        # With the seed and the shapes unchanged, so are the dropout masks.
+        together = self._run(range(_ROWS), training=True)
+        mixed = set()
+        for row in (0, _ROWS - 1):
+            alone = self._run([row] * _ROWS, training=True)
+            mixed |= self._differing(together, alone, row, _SAME_SHAPES)
+        counted, doubled = (
+            self._differing(self.result, self._run(rows, training=False), 0, _OTHER_SHAPES)
+            for rows in ([0], [*range(_ROWS)] * 2)
+        )
+        if mixed | counted and self._reads.found:
+            raise self._fault(
+                "branches on a tensor's data, so one row's result depends on the others in its "
+                "micro-batch; use torch.where"
+            )
+        if mixed | counted == {"loss"} and (doubled or together["loss"].diff(dim=0).eq(0).all()):
+            raise self._fault(f"takes a mean of the loss over its micro-batch; {_PER_ROW}")
+        if mixed | counted:
+            raise self._fault(
+                "mixes rows: one row's result depends on the others in its micro-batch, as with "
+                "batch normalisation, a reduction over dimension 0 or batch_first=False"
+            )
+        for name, tensor in stage.named_buffers():
+            if name in buffers and not _close(tensor, buffers[name], 0.0):
+                raise self._fault(f"changes its buffer {name!r}, but buffers are constants")
+
+    def is_random(self, training: bool) -> bool:
+        self._run(range(_ROWS), training)
+        return self._drew_numbers
+
+    def _run(self, rows: Sequence[int], training: bool) -> Any:
+        chosen = list(rows)
+        previous = None if self._previous is None else self._previous[chosen]
+        streams = {name: stream[chosen] for name, stream in self._streams.items()}
+        with torch.no_grad(), torch.random.fork_rng(devices=[]), self._reads:
+            before = torch.default_generator.manual_seed(0).get_state()
+            result = self._model.train(training).run_stage(self._index, previous, streams)
+            self._drew_numbers = not torch.equal(before, torch.get_rng_state())
+        return result
+
+    def _differing(self, first: Any, second: Any, row: int, tolerance: float) -> set[str]:
+        names = self._model.outputs if self._is_last else ["result"]
+        if not self._is_last:
+            first, second = {"result": first}, {"result": second}
+        return {
+            name for name in names if not _close(first[name][row], second[name][row], tolerance)
+        }
+
+    def _fault(self, cause: str) -> UserError:
+        return UserError(f"stage {self._model.stage_names[self._index]!r} {cause}")
+
+
+def _close(first: Tensor, second: Tensor, tolerance: float) -> bool:
+    if first.shape != second.shape:
+        return False
+    first, second = first.double(), second.double()
+    finite = first[first.isfinite()].abs()
+    scale = float(finite.mean()) if len(finite) else 0.0
+    return torch.allclose(
+        first, second, rtol=tolerance, atol=tolerance * (scale + 0.01), equal_nan=True
+    )

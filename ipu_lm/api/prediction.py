@@ -1,0 +1,82 @@
+"""`ipu_lm.predict`: a user's graph, forward only."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any, Sequence
+
+import numpy as np
+
+from graphs import Graph
+from ipu_lm.api import contract
+from ipu_lm.api.adapter import LABEL_WEIGHTS, for_inference
+from ipu_lm.api.examples import Data, Examples, Streams, filled
+from ipu_lm.backends import processes
+from ipu_lm.errors import UserError
+from ipu_lm.training.console import progress_bar, set_up_console
+from ipu_lm.training.inference import open_inference
+
+_ROWS_READ_AT_ONCE = 1024
+
+
+def predict(
+    graph: Graph, data: Data, *, outputs: Sequence[str] | None = None, **execution: Any
+) -> dict[str, np.ndarray]:
+    """The named outputs for every example, in order; by default all of them but the loss.
+
+    `data` is as for `train`, and may lack streams that these outputs don't depend on, such as
+    labels. `execution` takes the command line's execution settings.
+    """
+    names = list(outputs or [name for name in graph.outputs if name != "loss"] or graph.outputs)
+    check_outputs(graph, names)
+    streams = dict(graph.inputs)
+    if "loss" in graph.outputs:
+        streams.setdefault(LABEL_WEIGHTS, graph.outputs["loss"])  # so training data serves too
+    examples = Examples(data, streams, optional=streams)
+    batches = examples.batches(_ROWS_READ_AT_ONCE)
+    first = next(batches, None)
+    if not first:
+        raise UserError("the data holds no examples")
+    contract.check_shapes(graph, first)
+    _check_unused(graph, first, names)
+
+    set_up_console(None, processes.process_index() == 0)
+    results = []
+    model = for_inference(contract.cpu_copy(graph))
+    with open_inference(model, outputs=names, **execution) as session:
+        size = session.program.batch.rows
+        with progress_bar("Predicting", examples.count, "row") as bar:
+            for batch in itertools.chain([first], batches):
+                if batch.keys() != first.keys():
+                    raise UserError(f"examples have {list(first)} at first, then {list(batch)}")
+                rows = len(next(iter(batch.values())))
+                whole = _completed(graph, batch, 0)
+                results += session.run_steps(
+                    [
+                        {name: array[start : start + size] for name, array in whole.items()}
+                        for start in range(0, rows, size)
+                    ]
+                )
+                bar.update(rows)
+    return {name: np.concatenate([result[name] for result in results]) for name in names}
+
+
+def check_outputs(graph: Graph, names: Sequence[str]) -> None:
+    if isinstance(names, str) or not {*names} <= {*graph.outputs}:
+        raise UserError(f"outputs must be a list from {list(graph.outputs)}, not {names!r}")
+
+
+def _completed(graph: Graph, batch: Streams, value: int) -> Streams:
+    rows = len(next(iter(batch.values())))
+    return {name: batch.get(name, filled(each, rows, value)) for name, each in graph.inputs.items()}
+
+
+def _check_unused(graph: Graph, batch: Streams, outputs: Sequence[str]) -> None:
+    """Zeros stand in for a missing stream, so it must make no difference."""
+    missing = [name for name in graph.inputs if name not in batch]
+    if not missing:
+        return
+    zeros, ones = (contract.run_rows(graph, _completed(graph, batch, v), [0])[-1] for v in (0, 1))
+    for name in outputs:
+        if not np.array_equal(zeros[name], ones[name]):
+            raise UserError(f"the data lacks {missing}, without which there is no {name!r}")

@@ -1,0 +1,63 @@
+import base64
+import re
+from pathlib import Path
+
+import pytest
+
+import ipu_lm
+from ipu_lm.cli import main
+from tests.api.models import Head, Middle, Stem, graph_of
+from tests.runs import flags, log_of, metrics_of, write_questions
+
+pytestmark = pytest.mark.usefixtures("in_tmp_path")
+
+SMALL = {"config": "demo", "steps": 2, "backend": "cpu"}
+
+
+def test_a_task_function_does_what_its_command_does():
+    write_questions("questions.jsonl")
+    files = {"train_file": Path("questions.jsonl"), "validation_file": "questions.jsonl"}
+    settings = {**SMALL, **files, "hidden_size": 16, "heads": 2, "global_batch_size": 8}
+    assert main(["squad", *flags(**settings, output_dir="command")]) == 0
+    result = ipu_lm.squad(**settings, output_dir="function")
+    assert result.folder == Path("function").resolve()
+    assert result.metrics == metrics_of("command")
+    assert result.losses == [line["loss"] for line in log_of("command")]
+    assert result.model.answer("Who?", "the fox").text in ("the", "fox", "the fox")
+
+
+def test_sentiment_returns_a_classifier():
+    result = ipu_lm.sentiment(**SMALL)
+    assert 0 <= result.metrics["accuracy"] <= 1
+    assert result.model.predict("a good film")[0].label in ("negative", "positive")
+
+
+def test_pretrain_returns_a_model_that_fills_masks():
+    result = ipu_lm.pretrain(**SMALL, do_eval=False)
+    assert len(result.losses) == 2
+    guesses = result.model(f"the {result.model.tokenizer.mask_token}")
+    assert 0 < guesses[0]["score"] < 1
+
+
+def test_an_unknown_setting_suggests_the_nearest():
+    with pytest.raises(ipu_lm.UserError, match="did you mean global_batch_size"):
+        ipu_lm.squad("demo", global_batch=3)
+
+
+def test_a_tasks_plan_is_the_one_that_the_command_prints(capsys):
+    settings = {"config": "demo", "backend": "poptorch", "target": "pod4"}
+    plan = ipu_lm.plan("squad", **settings)
+    assert not Path("runs").exists()
+    assert main(["squad", "--plan", *flags(**settings)]) == 0
+    assert str(plan) in capsys.readouterr().out
+
+
+def test_a_plan_shows_itself_with_stage_names_as_text():
+    name = "<b>$x$ & y</b>"
+    graph = graph_of(**{"stem": Stem(), name: Middle(), "head": Head()})
+    plan = ipu_lm.plan(graph, backend="popxl", target="pod4", global_batch_size=8)
+    page = plan._repr_html_()
+    assert name in str(plan)
+    assert "<b>" not in page
+    assert "&lt;b&gt;$x$ &amp; y&lt;/b&gt;</td>" in page
+    assert base64.b64decode(re.search('base64,([^"]+)', page)[1]).startswith(b"\x89PNG")
