@@ -15,6 +15,8 @@ from ipu_lm.program.optimizer import Optimizer
 from ipu_lm.program.planner import plan_program
 from ipu_lm.program.settings import ExecutionSettings
 from ipu_lm.program.target import Target
+from ipu_lm.testing.executions import KEEPS_GRADIENTS, step_gradients
+from ipu_lm.testing.executions import unsplit_gradients as unsplit_gradients
 
 LENGTH, SLOTS, VOCABULARY = 16, 3, 37
 CPU = Target()
@@ -151,18 +153,8 @@ def train(graph, steps, target=CPU, **arguments):
 
 
 def gradients(graph, inputs, target=CPU, **arguments):
-    """A back end's gradients: with beta1 = 0, the first moment after one update."""
-    optimizer = Optimizer(beta1=0.0, gradient_clipping=0.0)
-    step = {**inputs, "learning_rate": 1e-3}
-    state, _ = train(graph, [step], target, optimizer=optimizer, **arguments)
-    prefix = "first_moment/"
-    return {key[len(prefix) :]: t for key, t in state.moments.items() if key.startswith(prefix)}
-
-
-def unsplit_gradients(graph, inputs):
-    model = copy.deepcopy(graph).train()
-    unsplit_outputs(model, inputs)["loss"].sum().backward()
-    return {name: t.grad for name, t in model.named_parameters() if t.requires_grad}
+    session = make_session(graph, target, optimizer=KEEPS_GRADIENTS, **arguments)
+    return step_gradients(session, inputs)
 
 
 def assert_same_tensors(actual, expected, atol=1e-5, rtol=1e-4):

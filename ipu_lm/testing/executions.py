@@ -1,0 +1,105 @@
+"""The ways in which this machine can run a graph, and the gradients that each gives."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any, Iterator, Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graphs import Graph
+from ipu_lm.backends.custom import IPU_BACKENDS
+from ipu_lm.backends.discovery import ipus_at_hand, open_target
+from ipu_lm.backends.session import Session
+from ipu_lm.config.keywords import execution_settings
+from ipu_lm.errors import UserError
+from ipu_lm.program.optimizer import Optimizer
+from ipu_lm.program.planner import plan_program
+from ipu_lm.program.program import Program
+from ipu_lm.program.settings import ExecutionSettings
+from ipu_lm.program.target import Target
+
+# After one update, its first moment is the gradient itself, on every back end.
+KEEPS_GRADIENTS = Optimizer(beta1=0.0, gradient_clipping=0.0)
+
+_ON_TORCH: tuple[dict[str, Any], ...] = (
+    {"schedule": "phased"},
+    {"schedule": "phased", "offload": "disk", "data_parallel": 2},  # a phase for each stage
+    {"schedule": "pipelined", "pipeline_order": "1f1b", "recompute": True},
+    {"schedule": "pipelined", "pipeline_order": "afab", "data_parallel": 2},
+)
+_VARIANTS: dict[str, tuple[dict[str, Any], ...]] = {
+    "cpu": _ON_TORCH,
+    "cuda": _ON_TORCH,
+    "popxl": ({"data_parallel": 2},),
+    "poptorch": ({"data_parallel": 2},),
+}
+_COMMON = {"precision": "float32", "micro_batch_size": 2, "executable_cache_dir": None}
+
+
+@dataclass(frozen=True)
+class Execution:
+    settings: ExecutionSettings
+    target: Target
+    program: Program
+
+    def __str__(self) -> str:
+        blocks = " | ".join(block.name for block in self.program.blocks)
+        return f"{self.target}, {self.program.schedule} as {blocks}"
+
+
+def backends_at_hand() -> list[str]:
+    return ["cpu", *(["cuda"] if torch.cuda.is_available() else []), *IPU_BACKENDS]
+
+
+def executions(graph: Graph, backends: Sequence[str], rows: int) -> Iterator[Execution]:
+    """Each schedule of each back end. Without IPUs, their back ends are emulated."""
+    if isinstance(backends, str) or not backends or not {*backends} <= {*_VARIANTS}:
+        raise ValueError(f"backends must be a list from {list(_VARIANTS)}, not {backends!r}")
+    for backend in backends:
+        emulate = backend in IPU_BACKENDS and not ipus_at_hand()
+        for variant in _VARIANTS[backend]:
+            settings = execution_settings(
+                {"backend": backend, "emulate": emulate, **_COMMON, **variant}
+            )
+            with open_target(settings) as target:
+                yield Execution(settings, target, _plan(graph, target, settings, rows))
+
+
+def step_gradients(session: Session, streams: Mapping[str, np.ndarray]) -> dict[str, Tensor]:
+    """Run one step on a new session whose optimiser is KEEPS_GRADIENTS, and close it."""
+    with closing(session), session:
+        session.run({**streams, "learning_rate": 1e-3})
+        moments, prefix = session.state().moments, "first_moment/"
+        return {
+            key[len(prefix) :]: moments[key].clone() for key in moments if key.startswith(prefix)
+        }
+
+
+def unsplit_gradients(graph: Graph, streams: Mapping[str, np.ndarray]) -> dict[str, Tensor]:
+    """Plain torch on the whole step."""
+    model = copy.deepcopy(graph).train()
+    with torch.enable_grad():
+        outputs = model(**{name: torch.as_tensor(streams[name]) for name in graph.inputs})
+        outputs["loss"].sum().backward()
+    return {
+        name: torch.zeros_like(tensor) if tensor.grad is None else tensor.grad
+        for name, tensor in model.named_parameters()
+        if tensor.requires_grad
+    }
+
+
+def _plan(graph: Graph, target: Target, settings: ExecutionSettings, rows: int) -> Program:
+    if target.backend == "poptorch":
+        # Left alone, the planner would put a small model on one IPU. Two values ask for two.
+        spread = dataclasses.replace(settings, available_memory_proportion=(0.28, 0.28))
+        try:
+            return plan_program(graph, target, spread, rows=rows, optimizer=KEEPS_GRADIENTS)
+        except UserError:
+            pass  # It has one stage, or its stages share weights.
+    return plan_program(graph, target, settings, rows=rows, optimizer=KEEPS_GRADIENTS)
