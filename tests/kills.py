@@ -1,0 +1,135 @@
+"""Kills runs at random moments, repeats the command, and compares with an unbroken run."""
+
+import json
+import multiprocessing
+import os
+import signal
+import sys
+from multiprocessing import forkserver
+from pathlib import Path
+from unittest import mock
+
+from ipu_lm.data.pretrain import synthetic
+from ipu_lm.data.sentiment.reviews import Labels
+from ipu_lm.data.sentiment.synthetic import generate_reviews
+from tests.runs import ROOT, flags, free_port, log_of, write_questions
+
+TASKS = ("squad", "pretrain", "sentiment")
+MOMENTS = ("update", "save", "validation")
+STEPS = 8
+
+_LONGEST_DELAY_SECONDS = 0.005
+_PATIENCE_SECONDS = 300
+_TIMINGS = ("seconds", "waiting_seconds", "samples_per_second", "tokens_per_second")
+
+
+def small_command(task, folder, **changes):
+    """With dropout, on data that ends more than once in STEPS updates. Writes it to `folder`."""
+    data = Path(folder, "data.jsonl").resolve()
+    if task == "squad":
+        write_questions(data)
+        own = {"validation_file": data, "heads": 2}
+    elif task == "pretrain":
+        records = [{"text": text} for text in synthetic.generate_documents()[:8]]
+        data.write_text("".join(json.dumps(record) + "\n" for record in records))
+        vocabulary = data.with_name("vocab.txt")
+        special = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+        vocabulary.write_text("\n".join(dict.fromkeys([*special, *synthetic.vocabulary()])))
+        own = {"tokenizer": vocabulary, "validation_file": data, "heads": 2}
+        own.update(eval_steps=3, max_eval_steps=1, eval_batch_size=8)
+    else:
+        reviews = generate_reviews("train", Labels(["negative", "positive"]))[:30]
+        data.write_text("".join(json.dumps(review._asdict()) + "\n" for review in reviews))
+        own = {"held_out": 0.3, "sequence_length": 12}
+    values = {
+        "config": "demo", "train_file": data, "hidden_size": 16, "dropout_prob": 0.2,
+        "global_batch_size": 8, "micro_batch_size": 4, "steps": STEPS, "save_steps": 2,
+        "backend": "cpu", "output_dir": "run", **own, **changes,
+    }
+    return [task, *flags(**values)]
+
+
+def outcome(folder):
+    """All that a run leaves which must not depend on how often it was stopped."""
+    run = Path(folder, "run")
+    log = [{k: v for k, v in line.items() if k not in _TIMINGS} for line in log_of(run)]
+    patterns = (f"checkpoints/step-{len(log)}/*", "model/*", "*.json", "validation.jsonl")
+    paths = [path for pattern in patterns for path in run.glob(pattern)]
+    return {"log": log, **{path.relative_to(run).as_posix(): path.read_bytes() for path in paths}}
+
+
+class Experiment:
+    """One task on so many processes. Constructing it makes the unbroken run."""
+
+    def __init__(self, task, folder, processes=1):
+        self._folder, self._processes, self._trials = Path(folder), processes, 0
+        self._unbroken = self._folder / "unbroken"
+        self._unbroken.mkdir(parents=True)
+        self._arguments = small_command(task, folder)
+        self._finish(self._unbroken)
+        self.expected = outcome(self._unbroken)
+        assert [line["step"] for line in self.expected["log"]] == list(range(1, STEPS + 1))
+        assert f"checkpoints/step-{STEPS}/weights-00001.safetensors" in self.expected
+
+    def kill_and_resume(self, moment, chance):
+        """The names of the results that then differ from the unbroken run's."""
+        self._trials += 1
+        folder = self._folder / f"killed-{self._trials}"
+        folder.mkdir()
+        victim = 0 if moment == "save" else chance.randrange(self._processes)
+        moments = (self._unbroken / f"moments-{victim}.txt").read_text().split()
+        number = chance.choice([number for number, kind in enumerate(moments) if kind == moment])
+        statuses = self._run(folder, {victim: (number, chance.random() * _LONGEST_DELAY_SECONDS)})
+        assert statuses[victim] == -signal.SIGKILL, _console(folder)
+        self._finish(folder)
+        found = outcome(folder)
+        return [
+            name
+            for name in {**found, **self.expected}
+            if found.get(name) != self.expected.get(name)
+        ]
+
+    def _finish(self, folder):
+        assert set(self._run(folder, {})) == {0}, _console(folder)
+
+    def _run(self, folder, kills):
+        # A cache of its own, so that every first run passes through the same moments.
+        environment = {"XDG_CACHE_HOME": str(folder / "cache")}
+        if self._processes > 1:
+            environment.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=free_port())
+            environment["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+        workers = []
+        for rank in range(self._processes):
+            own = {**environment, "WORLD_SIZE": str(self._processes), "RANK": str(rank)}
+            workers.append(fork(_forked_run, self._arguments, folder, own, kills.get(rank)))
+        return [wait(worker) for worker in workers]
+
+
+def fork(function, *arguments):
+    """Start a process that has torch and Transformers imported already, and has never used them."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["tests.forked", "tests.kills"])
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    with mock.patch.dict(os.environ, PYTHONPATH=path):
+        forkserver.ensure_running()
+    process = context.Process(target=function, args=arguments, daemon=True)
+    process.start()
+    return process
+
+
+def wait(process):
+    """Its exit status, or None if it had to be ended."""
+    process.join(_PATIENCE_SECONDS)
+    status = process.exitcode
+    process.kill()
+    return status
+
+
+def _forked_run(*arguments):
+    from tests import forked
+
+    forked.run(*arguments)
+
+
+def _console(folder):
+    return "\n".join(path.read_text() for path in sorted(folder.glob("console-*.txt")))
