@@ -5,14 +5,22 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import os
-from contextlib import contextmanager
+import secrets
+import sys
 from pathlib import Path
-from typing import Any, Iterator, Mapping
+from typing import Any, Callable, Mapping
 
+from ipu_lm.errors import without_secrets
+from ipu_lm.patience import result_within
 from ipu_lm.training.console import logger
+from ipu_lm.training.identity import short_hash
 from ipu_lm.training.settings import RunSettings
 
 DEFAULT_PROJECT = "ipu-lm"
+# With no connection, wandb waits for ever to finish a run, and again when Python exits.
+PATIENCE_SECONDS = 60.0
+_UPLOAD_SECONDS = 3600.0
+_PARTING_SECONDS = 1.0
 
 
 class Tracker:
@@ -20,44 +28,44 @@ class Tracker:
 
     def __init__(self) -> None:
         self._run: Any = None
+        self._first_step = 0
+        self._finishing_seconds: float | None = None
         self.run_id: str | None = None
 
     def start(self, settings: RunSettings, folder: Path, run_id: str | None) -> None:
-        with self._giving_up_on_failure():
-            import wandb
-
-            if not (is_offline(wandb) or is_logged_in(wandb)):
-                logger.info("Not reporting to Weights & Biases: no login (see `wandb login`)")
-                return
-            self._run = wandb.init(
-                project=os.environ.get("WANDB_PROJECT", DEFAULT_PROJECT),
-                name=os.environ.get("WANDB_NAME", folder.resolve().name),
-                dir=str(folder.resolve()),
-                config=dataclasses.asdict(settings),
-                id=run_id,
-                resume="allow" if run_id else None,
-            )
-            self.run_id = self._run.id
+        """`run_id` is the checkpoint's. It is handed on even if this command reports nothing."""
+        self.run_id = run_id
+        if not (settings.output.wandb and self._attempt(_can_report)):
+            return
+        # wandb would upload the command line, and --on_save may hold a key.
+        arguments, sys.argv = sys.argv, sys.argv[:1]
+        try:
+            self._run = self._attempt(lambda: self._open(settings, folder.resolve()))
+        finally:
+            sys.argv = arguments
 
     def log(self, values: Mapping[str, float], step: int) -> None:
-        if self._run:
-            with self._giving_up_on_failure():
-                self._run.log(dict(values), step=step)
+        # wandb drops the steps that it had before a resume, with a warning for each.
+        if self._run and step >= self._first_step:
+            self._attempt(lambda: self._run.log(dict(values), step=step))
 
     def summarise(self, metrics: Mapping[str, float]) -> None:
         if self._run:
-            with self._giving_up_on_failure():
-                self._run.summary.update(dict(metrics))
+            self._attempt(lambda: self._run.summary.update(dict(metrics)))
 
     def upload(self, folder: Path, name: str, kind: str) -> bool:
         """Whether the folder was handed over, as an artifact."""
-        if self._run:
-            with self._giving_up_on_failure():
-                import wandb
 
-                artifact = wandb.Artifact(name, type=kind)
-                artifact.add_dir(str(folder))
-                self._run.log_artifact(artifact)
+        def hand_over() -> None:
+            import wandb
+
+            artifact = wandb.Artifact(name, type=kind)
+            artifact.add_dir(str(folder))
+            self._run.log_artifact(artifact)
+
+        self._finishing_seconds = _UPLOAD_SECONDS
+        if self._run:
+            self._attempt(hand_over, _UPLOAD_SECONDS)
         return self._run is not None
 
     def __enter__(self) -> Tracker:
@@ -65,16 +73,55 @@ class Tracker:
 
     def __exit__(self, error_type: object, *details: object) -> None:
         if self._run:
-            with self._giving_up_on_failure():
-                self._run.finish(exit_code=1 if error_type else 0)
+            seconds = (
+                _PARTING_SECONDS if error_type is KeyboardInterrupt else self._finishing_seconds
+            )
+            self._attempt(lambda: self._run.finish(exit_code=1 if error_type else 0), seconds)
 
-    @contextmanager
-    def _giving_up_on_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self._run = None
-            logger.warning(f"Going on without Weights & Biases, which failed: {error}")
+    def _open(self, settings: RunSettings, folder: Path) -> Any:
+        import wandb
+
+        self.run_id = self.run_id or _first_id(folder / "wandb" / f"id-{short_hash(settings)}")
+        config = dataclasses.asdict(settings)
+        del config["actions"]
+        run = wandb.init(
+            project=os.environ.get("WANDB_PROJECT", DEFAULT_PROJECT),
+            name=os.environ.get("WANDB_NAME", folder.name),
+            dir=str(folder),
+            config=config,
+            id=self.run_id,
+            resume="allow",
+        )
+        self._first_step = run.step
+        return run
+
+    def _attempt(self, call: Callable[[], Any], seconds: float | None = None) -> Any:
+        result = result_within(seconds or PATIENCE_SECONDS, call)
+        if not isinstance(result, Exception):
+            return result
+        self._run = None
+        cause = without_secrets(str(result))
+        logger.warning(f"Going on without Weights & Biases, which failed: {cause}")
+        # It begins by cancelling the wait at exit, so it need not end.
+        result_within(_PARTING_SECONDS, lambda: sys.modules["wandb"].teardown())
+        return None
+
+
+def _first_id(path: Path) -> str:
+    """Kept in a file, for a run that is killed before its first checkpoint."""
+    if not (path.exists() and path.stat().st_size):
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6))
+    return path.read_text()
+
+
+def _can_report() -> bool:
+    import wandb
+
+    if is_offline(wandb) or is_logged_in(wandb):
+        return True
+    logger.info("Not reporting to Weights & Biases: no login (see `wandb login`)")
+    return False
 
 
 def is_offline(wandb: Any) -> bool:
