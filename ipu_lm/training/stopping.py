@@ -7,7 +7,11 @@ import signal
 import threading
 import time
 from contextlib import suppress
+from contextlib import suppress
 from typing import Any
+
+# Under torch 2.0's torchrun, one Ctrl-C arrives twice: from the terminal, and passed on.
+_ECHO_SECONDS = 1.0
 
 
 class Stopped(KeyboardInterrupt):
@@ -25,6 +29,7 @@ class StopSignals:
     def __init__(self, outcome: str = "with a checkpoint") -> None:
         self._message = f"\nStopping after this update, {outcome}. Ctrl-C stops at once.\n"
         self.received: int | None = None
+        self._echo_until = 0.0
         self._handlers: dict[int, Any] = {}
 
     def __enter__(self) -> StopSignals:
@@ -41,11 +46,16 @@ class StopSignals:
             signal.signal(number, handler)
 
     def _note(self, number: int, frame: object) -> None:
+        if time.monotonic() < self._echo_until:
+            return
         if self.received and number == signal.SIGINT:
             raise KeyboardInterrupt
         self.received = number
+        if "TORCHELASTIC_RUN_ID" in os.environ:
+            self._echo_until = time.monotonic() + _ECHO_SECONDS
         # Not through the logger, which the signal may have interrupted.
         with suppress(OSError):
+            with suppress(OSError):
             os.write(2, self._message.encode())
 
 
