@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ipu_lm import limits
 from ipu_lm.data.sentiment import lines
 from ipu_lm.data.sentiment.glove import Glove
 from ipu_lm.data.sentiment.imdb import read_aclimdb
@@ -152,7 +153,7 @@ def test_a_bad_or_oversized_archive_is_refused(aclimdb, monkeypatch):
             read_aclimdb(saved(aclimdb, name, content), "train", LABELS)
     with pytest.raises(UserError, match="missing: cannot read"):
         read_aclimdb(aclimdb / "missing", "train", LABELS)
-    monkeypatch.setattr(lines, "MOST_BYTES", 2000)
+    monkeypatch.setattr(limits, "DATA_BYTES", 2000)
     with pytest.raises(UserError, match="limit of 2,000 bytes"):
         read_aclimdb(aclimdb / "imdb.tar.gz", "train", LABELS)
 

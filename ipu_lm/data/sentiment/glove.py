@@ -10,10 +10,9 @@ from typing import Collection, Iterator, Sequence
 
 import numpy as np
 
-from ipu_lm.data.sentiment.lines import decode_lines, read_lines, reading
+from ipu_lm.data.sentiment.lines import decode_lines, reading, stream_lines
 from ipu_lm.errors import UserError
-
-MOST_BYTES = 2**34  # decompressed; the largest GloVe has 5.6 GB
+from ipu_lm.limits import WORD_VECTOR_BYTES
 
 _HEADER = re.compile(r"[0-9]+ ([0-9]+)")  # word2vec's: the count of words, and their width
 _NUMBER = re.compile(r"[-+]?[0-9]*\.?[0-9]+(e[-+]?[0-9]+)?", re.IGNORECASE)
@@ -65,10 +64,10 @@ class Glove:
 
     def _raw_lines(self) -> Iterator[str]:
         if self._member is None:
-            yield from read_lines(self._path, MOST_BYTES)
+            yield from stream_lines(self._path, WORD_VECTOR_BYTES)
             return
         with reading(self._name), zipfile.ZipFile(self._path) as archive:
-            yield from decode_lines(archive.open(self._member), self._name, MOST_BYTES)
+            yield from decode_lines(archive.open(self._member), self._name, WORD_VECTOR_BYTES)
 
     def _entries(self) -> Iterator[tuple[int, str, str]]:
         for number, line in self._lines():

@@ -7,6 +7,8 @@ import tarfile
 from pathlib import Path
 from typing import IO, Iterator
 
+from ipu_lm import limits
+from ipu_lm.data.files import check_file_size, check_size
 from ipu_lm.data.sentiment import lines
 from ipu_lm.data.sentiment.reviews import Labels, Review
 from ipu_lm.errors import UserError
@@ -21,7 +23,7 @@ def read_aclimdb(path: str | Path, split: str, labels: Labels) -> list[Review]:
     with lines.reading(path):
         for match, file in (_in_folder if path.is_dir() else _in_archive)(path, split):
             place = f"{path}: {match.string}"
-            text = "".join(lines.decode_lines(file, place, lines.MOST_CHARACTERS)).strip()
+            text = "".join(lines.decode_lines(file, place, limits.TEXT_CHARACTERS)).strip()
             found.append((match[2].lower(), match[3], Review(text, labels.number(match[2], place))))
     for kind in sorted({"pos", "neg"} - {kind for kind, _, _ in found}):
         raise UserError(f"{path}: there are no reviews in {split}/{kind}/*.txt")
@@ -42,11 +44,12 @@ def _in_folder(folder: Path, split: str) -> Iterator[tuple[re.Match[str], IO[byt
 
 
 def _in_archive(path: Path, split: str) -> Iterator[tuple[re.Match[str], IO[bytes]]]:
+    check_file_size(path, limits.DATA_BYTES)
     if not tarfile.is_tarfile(path):
         raise UserError(f"{path}: expected the aclImdb folder, or a tar.gz of it")
     with tarfile.open(path) as archive:
         for member in archive:
-            lines.check_size(member.offset_data + member.size, path, lines.MOST_BYTES)
+            check_size(member.offset_data + member.size, path, limits.DATA_BYTES)
             match = _match(member.name, split)
             if match and member.isfile() and (file := archive.extractfile(member)):
                 yield match, file

@@ -11,11 +11,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Iterator
 
-from ipu_lm.data.files import open_bytes
+from ipu_lm import limits
+from ipu_lm.data.files import check_file_size, check_size, open_bytes
 from ipu_lm.errors import UserError
-
-MOST_CHARACTERS = 2**20  # in a line or a text
-MOST_BYTES = 2**31  # of texts in one source, decompressed
+from ipu_lm.limits import TEXT_CHARACTERS
 
 
 @contextmanager
@@ -30,7 +29,13 @@ def reading(name: object) -> Iterator[None]:
         raise UserError(f"{name}: cannot read it ({error.strerror or error})") from None
 
 
-def read_lines(path: Path, most_bytes: int = MOST_BYTES) -> Iterator[str]:
+def read_lines(path: Path) -> Iterator[str]:
+    """For a file whose texts will all be held in memory."""
+    check_file_size(path, limits.DATA_BYTES)
+    return stream_lines(path, limits.DATA_BYTES)
+
+
+def stream_lines(path: Path, most_bytes: int) -> Iterator[str]:
     with open_bytes(path) as file:
         yield from decode_lines(file, str(path), most_bytes)
 
@@ -39,9 +44,9 @@ def decode_lines(file: IO[bytes], name: str, most_bytes: int) -> Iterator[str]:
     """Each line ends in a line feed, whatever the file has, except perhaps the last."""
     size = 0
     with io.TextIOWrapper(file, "utf-8", "surrogateescape") as text:
-        for number, line in enumerate(iter(lambda: text.readline(MOST_CHARACTERS + 1), ""), 1):
-            if len(line) > MOST_CHARACTERS:
-                raise UserError(f"{name}, line {number}: over {MOST_CHARACTERS:,} characters long")
+        for number, line in enumerate(iter(lambda: text.readline(TEXT_CHARACTERS + 1), ""), 1):
+            if len(line) > TEXT_CHARACTERS:
+                raise UserError(f"{name}, line {number}: over {TEXT_CHARACTERS:,} characters long")
             size += len(check_text(line, f"{name}, line {number}"))
             check_size(size, name, most_bytes)
             yield line.lstrip("\ufeff")
@@ -49,16 +54,11 @@ def decode_lines(file: IO[bytes], name: str, most_bytes: int) -> Iterator[str]:
 
 def check_text(text: str, place: str) -> bytes:
     """The text as UTF-8. Bytes that were no UTF-8 have become surrogates, which don't encode."""
-    if len(text) > MOST_CHARACTERS:
-        raise UserError(f"{place}: the text is over {MOST_CHARACTERS:,} characters long")
+    if len(text) > TEXT_CHARACTERS:
+        raise UserError(f"{place}: the text is over {TEXT_CHARACTERS:,} characters long")
     if "\0" in text:
         raise UserError(f"{place}: not UTF-8 text, since it has a zero byte; save it as UTF-8")
     try:
         return text.encode()
     except UnicodeEncodeError:
         raise UserError(f"{place}: not UTF-8 text; save it as UTF-8") from None
-
-
-def check_size(size: int, name: object, most_bytes: int) -> None:
-    if size > most_bytes:
-        raise UserError(f"{name}: it holds more than the limit of {most_bytes:,} bytes")

@@ -12,6 +12,7 @@ from typing import Any, Iterable, Iterator, Sequence
 from ipu_lm.data.hub import load_split
 from ipu_lm.data.json_files import read_json_values
 from ipu_lm.errors import UserError
+from ipu_lm.limits import TEXT_CHARACTERS
 
 DEFAULT_DATASET = "rajpurkar/squad"
 
@@ -129,7 +130,7 @@ def _checked_questions(
             question = _parse_question(record, place, for_training)
         except _BadRecord as error:
             has_id = isinstance(record, dict) and isinstance(record.get("id"), (str, int))
-            label = f" (id {record['id']!r})" if has_id else ""
+            label = f" (id {record['id']!r:.80})" if has_id else ""
             raise UserError(f"{source}, {place}{label}: {error}") from None
         # Predictions are keyed by id, so a repeat would be scored against another's answer.
         if not for_training and question.id in places:
@@ -246,6 +247,8 @@ def _text(value: Any, name: str) -> str:
         return str(value)
     if not isinstance(value, str):
         raise _BadRecord(f"'{name}' must be text, not {reprlib.repr(value)}")
+    if len(value) > TEXT_CHARACTERS:
+        raise _BadRecord(f"'{name}' is over {TEXT_CHARACTERS:,} characters long")
     try:
         value.encode("utf-8")
     except UnicodeEncodeError as error:  # JSON can escape half an emoji; tokenizers fail on it.
