@@ -7,7 +7,6 @@ import signal
 import threading
 import time
 from contextlib import suppress
-from contextlib import suppress
 from typing import Any
 
 # Under torch 2.0's torchrun, one Ctrl-C arrives twice: from the terminal, and passed on.
@@ -55,7 +54,6 @@ class StopSignals:
             self._echo_until = time.monotonic() + _ECHO_SECONDS
         # Not through the logger, which the signal may have interrupted.
         with suppress(OSError):
-            with suppress(OSError):
             os.write(2, self._message.encode())
 
 
