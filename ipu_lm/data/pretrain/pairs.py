@@ -97,7 +97,8 @@ class Cutter:
 
     def _lay_out(self, spans: Sequence[_Span], label: int | None) -> Unmasked:
         layout = self.layout
-        ids, units, starts = [], [], []
+        ids: list[np.ndarray] = []
+        units, starts = [], []
         for special, (document, start, end) in zip((layout.before, layout.between), spans):
             starts.append(sum(map(len, ids)) + len(special))
             ids += [special, document.ids[start:end]]
@@ -115,7 +116,7 @@ class Cutter:
 
 def _short_sentences(bounds: Sequence[int], room: int) -> list[int]:
     """Divide sentences that no example could hold, so that trimming does not lose most of them."""
-    divided = []
+    divided: list[int] = []
     for start, end in zip(bounds, bounds[1:]):
         divided += range(start, end, room // 2) if end - start > room else [start]
     return [*divided, bounds[-1]]
