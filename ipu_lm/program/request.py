@@ -11,7 +11,7 @@ from ipu_lm.program.layout import Layout
 from ipu_lm.program.memory import MemoryModel
 from ipu_lm.program.program import Batch
 from ipu_lm.program.settings import ExecutionSettings
-from ipu_lm.program.target import Target
+from ipu_lm.program.target import IPU_TILES, Target
 
 _SPLITS = {"phased": "layers_per_phase", "pipelined": "layers_per_ipu"}
 _IPU_BACKENDS = {"phased": "popxl", "pipelined": "poptorch"}
@@ -103,6 +103,7 @@ def choose_schedule(target: Target, settings: ExecutionSettings) -> str:
                 f"use --backend {_IPU_BACKENDS[schedule]}, cpu or cuda"
             )
         _refuse_torch_only_settings(target, settings)
+        _check_io_tiles(target)
     elif schedule == "pipelined" and settings.offload != "auto":
         raise UserError(
             f"--offload {settings.offload} moves idle phases, and a pipeline has none; "
@@ -144,6 +145,14 @@ def _refuse_torch_only_settings(target: Target, settings: ExecutionSettings) -> 
             raise UserError(
                 f"{target.backend} has no {feature}; use {alternative}, or --backend cpu or cuda"
             )
+
+
+def _check_io_tiles(target: Target) -> None:
+    tiles = target.ipu.io_tiles
+    if target.backend == "popxl" and tiles and tiles not in range(32, IPU_TILES, 2):
+        raise UserError(
+            f"--io_tiles must be 0, or an even number from 32 to {IPU_TILES - 2}, not {tiles}"
+        )
 
 
 def in_groups(layers: int, size: int) -> tuple[int, ...]:

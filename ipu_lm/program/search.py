@@ -79,6 +79,8 @@ def _steps(request: Request, layout: Layout) -> Iterator[Changes]:
     while size > 1:
         size //= 2
         yield {"micro_batch_size": size}
+    if target.backend == "popxl" and target.ipu.io_tiles:
+        yield {"io_tiles": 0}
     if target.is_ipu and target.precision == "float32":
         yield {"precision": "float16"}
     # PopXL has no LSTM.
@@ -97,8 +99,10 @@ def _merged(steps: list[Changes]) -> Changes:
 
 
 def _fitting(request: Request, changes: Changes) -> Layout | None:
+    io_tiles = changes.get("io_tiles", request.target.ipu.io_tiles)
     target = dataclasses.replace(
         request.target,
+        ipu=dataclasses.replace(request.target.ipu, io_tiles=io_tiles),
         backend=changes.get("backend", request.target.backend),
         precision=changes.get("precision", request.target.precision),
         devices=NAMED_SYSTEMS.get(changes.get("target", ""), request.target.devices),

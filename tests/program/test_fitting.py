@@ -172,3 +172,8 @@ def test_full_streaming_memory_is_relieved_by_larger_phases():
 def test_nothing_is_suggested_when_nothing_helps():
     with pytest.raises(UserError, match="no execution setting helps"):
         planned(SIX, Target(memory=100))
+
+
+def test_too_many_io_tiles_are_named_as_the_cause():
+    with pytest.raises(UserError, match=r"would fit with --io_tiles 0$"):
+        planned(SIX, ipus("popxl", 4, ipu=IpuOptions(io_tiles=1400)))

@@ -8,7 +8,7 @@ from torch import nn
 
 from graphs import Graph, Stream
 from ipu_lm.errors import UserError
-from ipu_lm.program.target import Target
+from ipu_lm.program.target import IpuOptions, Target
 from tests.program.planning import ipus, layer_counts, planned
 from tests.support import CPU, small_graph, tied_graph
 
@@ -108,6 +108,10 @@ def test_devices_and_replicas(target, rows, settings, devices, replicas, micro_b
         (POPXL, {"data_parallel": 17}, "at most 16"),
         (POPTORCH, {"layers_per_ipu": 3, "data_parallel": 16}, "needs 32 IPUs.*at most 8"),
         (ipus("poptorch", 4), {"layers_per_ipu": 1}, "needs 5 IPUs.*at most 4"),
+        *(
+            (ipus("popxl", 4, ipu=IpuOptions(io_tiles=tiles)), {}, f"32 to 1470, not {tiles}")
+            for tiles in (8, 33, 1472)
+        ),
         (POPXL, {"offload": "disk"}, "no offload to disk.*--backend cpu"),
         (POPXL, {"dynamic_loss_scaling": True}, "no dynamic loss scaling.*--backend cpu"),
         (ipus("poptorch", 4, "bfloat16"), {}, "no bfloat16.*--backend cpu"),
