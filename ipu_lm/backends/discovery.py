@@ -74,8 +74,9 @@ def _ipu_target(backend: str, settings: ExecutionSettings, only_planning: bool) 
         name = f"{devices} IPUs"
         if not devices:
             raise UserError(
-                "The Poplar SDK finds no IPU (see gc-monitor). To plan or compile without one, "
-                "name a --target; to run without one, add --emulate"
+                "The Poplar SDK finds no IPU (see gc-monitor). To run without one, add --emulate. "
+                "To plan or compile, name a --target; popxl compiles only if POPXL_OFFLINE_DEVICE "
+                "also holds Poplar's name for that system"
             )
     else:
         devices = NAMED_SYSTEMS[system]
