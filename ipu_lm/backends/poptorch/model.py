@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import os
+import logging
 import tempfile
 from typing import Any
 
 from torch import Tensor
 
+from ipu_lm.backends.cache import make_cache_folder
 from ipu_lm.backends.poptorch.optimizers import make_optimizer
 from ipu_lm.backends.poptorch.options import make_options
 from ipu_lm.backends.poptorch.pipeline import Pipeline
@@ -15,6 +16,8 @@ from ipu_lm.backends.poptorch.tracing import one_line
 from ipu_lm.errors import UserError
 from ipu_lm.program.program import Program
 from ipu_lm.program.target import Target
+
+logger = logging.getLogger(__name__)
 
 
 class CompiledModel:
@@ -34,7 +37,10 @@ class CompiledModel:
         self._poptorch, self._pipeline, self._example = poptorch, pipeline, example
         self._program, self._target = program, target
         self._scratch = None if target.ipu.cache_dir else tempfile.TemporaryDirectory()
-        self._cache_dir = self._scratch.name if self._scratch else _made(str(target.ipu.cache_dir))
+        self._cache_dir = (
+            self._scratch.name if self._scratch else make_cache_folder(str(target.ipu.cache_dir))
+        )
+        _warn_of_rounding(program)
         self.optimizer: Any = None
         self.wrapped = self._wrap(offline=True)
         try:
@@ -79,11 +85,12 @@ class CompiledModel:
         return poptorch.trainingModel(self._pipeline, options, self.optimizer)
 
 
-def _made(folder: str) -> str:
-    try:
-        os.makedirs(folder, exist_ok=True)
-    except OSError as error:
-        raise UserError(
-            f"cannot create --executable_cache_dir {folder}: {error.strerror}"
-        ) from error
-    return folder
+def _warn_of_rounding(program: Program) -> None:
+    """The cache's hash holds the device's size, and only a real device's is rounded up."""
+    used = len(program.devices) * program.batch.replicas
+    if used & (used - 1):
+        logger.warning(
+            f"This program uses {used} IPUs and PopTorch reserves {1 << used.bit_length()}, so it "
+            "compiles again when it first attaches, even after --compile_only. To compile once, "
+            "make --layers_per_ipu's IPUs and --data_parallel powers of two"
+        )

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from graphs import Graph
 from ipu_lm.backends.custom import substitute_modules
+from ipu_lm.backends.poptorch.constants import Constants
 from ipu_lm.backends.poptorch.tracing import StageTracer
 from ipu_lm.program.program import Block, Program
 
@@ -33,13 +34,15 @@ class Pipeline(nn.Module):
 
         self.graph = graph.copy_with(own_tensor)
         substitute_modules(self.graph, "poptorch")
-        self.tracer = StageTracer(poptorch)
+        self._constants = Constants(self.graph)
+        self.tracer = StageTracer(poptorch, self._constants)
         self._poptorch, self._program = poptorch, program
         self.train(program.training)
 
     def forward(self, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         poptorch, program = self._poptorch, self._program
         streams = dict(zip(self.graph.inputs, inputs))
+        self._constants.start_trace()
         result: Any = None
         for block in program.blocks:
             with poptorch.Block(block.name, ipu_id=block.device):
@@ -59,6 +62,8 @@ class Pipeline(nn.Module):
 
     def _outputs(self, results: dict[str, Tensor]) -> tuple[Tensor, ...]:
         outputs = tuple(results[name] for name in self._program.outputs)
-        if not self._program.training:
-            return outputs
-        return (*outputs, self._poptorch.identity_loss(results["loss"], reduction="sum"))
+        with self._poptorch.NameScope(self._constants.name):
+            if not self._program.training:
+                # So that the scope has an operation to name.
+                return tuple(map(self._poptorch.nop, outputs))
+            return (*outputs, self._poptorch.identity_loss(results["loss"], reduction="sum"))

@@ -15,13 +15,15 @@ from torch.overrides import TorchFunctionMode
 
 from graphs import Graph
 from ipu_lm.backends import custom
+from ipu_lm.backends.poptorch.constants import Constants
 from ipu_lm.backends.poptorch.substitutes import SUBSTITUTES
 from ipu_lm.errors import UserError
 
 
 class StageTracer(TorchFunctionMode):
-    def __init__(self, poptorch: Any) -> None:
+    def __init__(self, poptorch: Any, constants: Constants) -> None:
         super().__init__()
+        self._constants = constants
         folders = (os.path.dirname(file) for file in (torch.__file__, poptorch.__file__, __file__))
         self._not_the_model = (*(folder + os.sep for folder in folders), inspect.getfile(Graph))
         self._stage = ""
@@ -43,6 +45,7 @@ class StageTracer(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name not in self._first_calls:
             self._first_calls[name] = self._place(traceback.walk_stack(inspect.currentframe()))
+        self._constants.add([*args, *(kwargs or {}).values()])
         replacement = custom.SUBSTITUTES["poptorch"].get(name) or SUBSTITUTES.get(func, func)
         return replacement(*args, **(kwargs or {}))
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import os
 from typing import Any
 
+from ipu_lm.backends.cache import make_cache_folder
 from ipu_lm.backends.popxl.builder import Builder
 from ipu_lm.backends.sdk import import_sdk
 from ipu_lm.errors import UserError
@@ -51,7 +51,7 @@ def make_builder(program: Program, target: Target) -> Builder:
         options.engineOptions = {**options.engineOptions, "debug.nanOverflowMode": "true"}
     options.enableEngineCaching = target.ipu.cache_dir is not None
     if target.ipu.cache_dir is not None:
-        options.cachePath = os.path.expanduser(target.ipu.cache_dir)
+        options.cachePath = make_cache_folder(target.ipu.cache_dir)
     return builder
 
 

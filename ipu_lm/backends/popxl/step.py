@@ -47,7 +47,9 @@ class DeviceProgram:
                 self.controls = popxl.h2d_stream((len(CONTROLS),), popxl.float32, "controls")
                 self.reports = popxl.d2h_stream((len(REPORTS),), popxl.float32, "reports")
                 carried["updates"] = builder.float32(0)
-            builder.loop("steps", batch.device_iterations, self._step, {}, carried=carried)
+            # The executable cache hashes graphs' names, and hardly any session option.
+            name = f"steps_with_{builder.target.ipu.io_tiles}_io_tiles"
+            builder.loop(name, batch.device_iterations, self._step, {}, carried=carried)
 
     def _step(self, _: DeviceTensor, tensors: Tensors) -> Tensors:
         builder, ops = self._builder, self._builder.ops

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import hashlib
 import secrets
-from pathlib import Path
 from typing import Sequence
 
 import torch
+
+from ipu_lm.emulator.cache import leave_marker
 
 from . import checks
 from .enums import MeanReductionStrategy, OutputMode, ReductionType
@@ -69,19 +70,16 @@ class Executable:
         divisor = self._accumulation * self._replicas if mean and not self._running_mean else 1
         return Updater(spec, self._variables, self._trained, loss_dtype, divisor, self._round)
 
-    def record_in_cache(self) -> None:
+    def record_in_cache(self, device_ipus: int) -> None:
         """Leave a marker named by the program, where the SDK would save the executable."""
         popart = self._options._Popart.options
         if not popart.get("enableEngineCaching"):
             return
         options = sorted(x for x in self._options.toDict().items() if x[0] not in _HOST_OPTIONS)
         optimizer = self.updater.spec.compiled_in() if self.updater else None
-        program = repr((self.graph.fingerprint(), options, optimizer, self._trained))
-        folder = Path(popart.get("cachePath", "session_cache"))
-        marker = folder / f"{hashlib.sha256(program.encode()).hexdigest()[:20]}.emulated"
-        if not marker.exists():
-            folder.mkdir(parents=True, exist_ok=True)
-            marker.write_text("The PopTorch emulator compiled a program with this hash.\n")
+        hashed = repr((self.graph.structure(), options, optimizer, self._trained, device_ipus))
+        folder = popart.get("cachePath", "session_cache")
+        leave_marker(folder, hashed, self.graph.constant_values(), refusal)
 
     def write_variables(self, host: Tensors) -> None:
         for name, old in self._variables.items():

@@ -89,7 +89,8 @@ class PoplarExecutor:
         )
         executable = Executable(graph, options, self._spec, self._group_numbers())
         self._ipus = hardware.ipus_to_reserve(executable.ipus, options)
-        executable.record_in_cache()
+        # An offline target has just the IPUs that the program uses.
+        executable.record_in_cache(self._ipus or executable.ipus)
         # Later calls are held to these shapes, types and Python values.
         shapes = [torch.empty(tensor.shape, dtype=tensor.dtype) for tensor in tensors_in(call)]
         self._first_call: Call = replace_tensors(call, shapes)

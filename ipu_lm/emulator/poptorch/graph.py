@@ -12,6 +12,12 @@ from .errors import refusal
 from .precision import kernel_dtype
 from .strategies import Place
 
+# Operators whose Python numbers become constant tensors, where others' become attributes.
+_NUMBERS_ARE_CONSTANTS = {
+    *("add", "sub", "rsub", "mul", "div", "pow", "masked_fill", "where"),
+    *("eq", "ne", "lt", "le", "gt", "ge"),
+}
+
 
 @dataclass(frozen=True)
 class Value:
@@ -86,6 +92,7 @@ class Graph:
     # What `forward` changed in place: the value at the start, and the value at the end.
     overwritten: dict[int, int] = field(default_factory=dict)
     forward_stages: int = 1
+    name_scopes: list[str] = field(default_factory=list)
 
     def prune(self) -> None:
         """Drop whatever no output depends on, as PopTorch does before it checks anything."""
@@ -112,18 +119,25 @@ class Graph:
                 raise refusal(f"Floating-point exception in aten::{node.name}.", node.line)
         return values
 
-    def fingerprint(self) -> str:
-        """Digest all that is compiled in: constants, but no weights and no source lines."""
+    def structure(self) -> str:
+        """Describe what the SDK's cache hashes: operations, names and shapes, but no values."""
         steps = [
-            (node.name, node.args, node.kwargs, node.place, node.differentiable, node.results)
+            (node.name, _attributes(node), node.place, node.differentiable, node.results)
             for node in self.nodes
         ]
         arguments = [self.types[number] for number in (*self.inputs, *self.variables.values())]
-        structure = (steps, arguments, self.variables, self.trainable, self.outputs)
-        digest = hashlib.sha256(repr((structure, self.overwritten)).encode())
+        interface = (arguments, self.variables, self.trainable, self.outputs, self.overwritten)
+        return repr((steps, self.name_scopes, interface))
+
+    def constant_values(self) -> str:
+        digest = hashlib.sha256(repr([(node.args, node.kwargs) for node in self.nodes]).encode())
         for constant in self.constants.values():
             digest.update(constant.numpy().tobytes())
         return digest.hexdigest()
+
+
+def _attributes(node: Node) -> Any:
+    return node.operands if node.name in _NUMBERS_ARE_CONSTANTS else (node.args, node.kwargs)
 
 
 def _finite(numbers: Any, values: dict[int, torch.Tensor]) -> bool:

@@ -122,14 +122,17 @@ def cond(
 
 
 class NameScope:
-    """Names operations in the SDK's profiles."""
+    """Names operations in the SDK's profiles, and so in the hash of its executable cache."""
 
     def __init__(self, name: str) -> None:
         require(isinstance(name, str), "A NameScope's name must be a string.")
         self.name = name
 
     def __enter__(self) -> None:
-        return None
+        tracer = active_tracer()
+        self._first_node = len(tracer.graph.nodes) if tracer else 0
 
     def __exit__(self, type: Any, value: Any, traceback: Any) -> None:
-        return None
+        tracer = active_tracer()
+        if tracer and len(tracer.graph.nodes) > self._first_node:
+            tracer.graph.name_scopes.append(self.name)

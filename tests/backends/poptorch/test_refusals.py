@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from graphs import Graph, Stream
+from ipu_lm.backends.poptorch.constants import Constants
 from ipu_lm.backends.poptorch.limits import check_updates
 from ipu_lm.backends.poptorch.tracing import StageTracer
 from ipu_lm.emulator import machine, poptorch
@@ -94,7 +95,7 @@ def test_a_stage_that_cannot_compile_is_named_with_its_line(function, cause):
 
 
 def test_an_operator_that_the_sdk_refuses_after_tracing_is_traced_back():
-    tracer = StageTracer(poptorch)
+    tracer = StageTracer(poptorch, Constants(nn.Identity()))
     with tracer.stage("odd"):
         unsupported(torch.ones(2, 2))
     error = tracer.explain(poptorch.Error("Unsupported ops found in compiled model:\n[aten::tril]"))

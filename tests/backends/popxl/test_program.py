@@ -78,6 +78,18 @@ def test_seed_step_weights_and_loss_scale_leave_the_program_as_it_is(tmp_path):
     assert len(list(tmp_path.iterdir())) == 3
 
 
+def test_another_number_of_io_tiles_is_another_program(tmp_path):
+    for tiles in 32, 64:
+        make_session(small_graph(layers=1), ipus(io_tiles=tiles, cache_dir=str(tmp_path)))
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_a_cache_folder_that_cannot_be_made(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(UserError, match="--executable_cache_dir"):
+        make_session(small_graph(layers=1), ipus(cache_dir=str(tmp_path / "file/cache")))
+
+
 def test_constants_carry_their_values_in_their_names():
     """The SDK's cache hashes names, and would otherwise miss a changed constant."""
     builder = Builder(ipus())

@@ -163,3 +163,20 @@ def test_the_cache_holds_one_entry_for_each_program(pipelined, tmp_path):
 
     assert [entries(offline=True), entries(), entries(seed=2), entries(lr=0.5)] == [1, 1, 1, 1]
     assert [entries(rows=10), entries(max_grad_norm=1.0), entries(max_grad_norm=2.0)] == [2, 3, 4]
+
+
+def test_a_stale_cached_program_is_refused_unless_a_name_differs(tmp_path):
+    def compile_scaling(factor, name="scaling"):
+        class Scaling(torch.nn.Module):
+            def forward(self, values):
+                with poptorch.NameScope(name):
+                    return values * factor
+
+        settings = poptorch.Options().enableExecutableCaching(str(tmp_path))
+        poptorch.inferenceModel(Scaling(), settings.useOfflineIpuTarget()).compile(torch.ones(2))
+
+    compile_scaling(0.5)
+    compile_scaling(0.5)
+    compile_scaling(0.3, "renamed")
+    with pytest.raises(poptorch.Error, match="other constants or options"):
+        compile_scaling(0.3)

@@ -129,6 +129,23 @@ def test_the_cache_ignores_variables_but_not_compiled_in_numbers(monkeypatch, tm
     assert counts == [1, 1, 1, 2, 3, 4]
 
 
+@pytest.mark.parametrize("change", [{"step": 2.0}, {"io_tiles": 64}], ids=str)
+def test_a_stale_cached_program_is_refused(change, monkeypatch, tmp_path):
+    def compile_counter(step=1.0, io_tiles=32):
+        ir = popxl.Ir()
+        ir._pb_ir.getSessionOptions().numIOTiles = io_tiles
+        with ir.main_graph:
+            total = popxl.variable(0.0)
+            total += step
+        popxl.Session(ir, "ipu_hw")
+
+    monkeypatch.setenv("POPXL_CACHE_DIR", str(tmp_path))
+    compile_counter()
+    compile_counter()
+    with pytest.raises(popart_exception, match="other constants or options"):
+        compile_counter(**change)
+
+
 def test_the_seed_decides_stochastic_rounding():
     def rounded(seed):
         ir = popxl.Ir()

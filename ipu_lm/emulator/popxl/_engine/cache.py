@@ -1,41 +1,42 @@
-"""Stands in for the executable cache, so that a needless recompilation can be seen."""
+"""What of a program enters the hash of the SDK's executable cache, and what does not."""
 
 from __future__ import annotations
 
 import dataclasses
 import hashlib
-from pathlib import Path
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, Iterator
+
+from ...cache import leave_marker
+from ..errors import refusal
 
 if TYPE_CHECKING:
     from ..ir import Ir
 
 
 def record_in_cache(ir: Ir) -> None:
-    """Leave one small file, named by the program's hash, where the SDK would leave its build."""
     options = ir._options
-    if not options.enableEngineCaching:
-        return
-    digest = hashlib.sha256()
-    for fact in _facts(ir):
-        digest.update(_describe(fact).encode())
-    marker = Path(options.cachePath, f"{digest.hexdigest()[:20]}.emulated")
-    marker.parent.mkdir(parents=True, exist_ok=True)
-    if not marker.exists():
-        marker.write_text("The PopXL emulator compiled a program with this hash.\n")
+    if options.enableEngineCaching:
+        hashed, unhashed = (_describe(list(facts)) for facts in (_hashed(ir), _unhashed(ir)))
+        leave_marker(options.cachePath, hashed, unhashed, refusal)
 
 
-def _facts(ir: Ir) -> Iterator[Any]:
-    """Yield all that an executable depends on, which leaves out the values of variables."""
-    options = dataclasses.replace(ir._options, cachePath="", enableEngineCaching=False)
-    yield options, ir.num_host_transfers, ir._remote_buffers
+def _unhashed(ir: Ir) -> Iterator[Any]:
+    yield dataclasses.replace(ir._options, cachePath="")
+    for graph in ir._graphs_in_use():
+        for constant in graph.constants:
+            yield hashlib.sha256(constant._data.tobytes()).hexdigest()
+
+
+def _hashed(ir: Ir) -> Iterator[Any]:
+    """Yield the program without its tensors' values, and the options that reach Poplar's engine."""
+    options = ir._options
+    yield options.engineOptions, options.enableStochasticRounding, options.enablePrefetchDatastreams
+    yield ir.replication_factor, ir.num_host_transfers, ir._remote_buffers
     for variable in ir.main_graph.variables:
         yield variable, variable.replica_grouping, variable._remote
     for graph in ir._graphs_in_use():
-        yield graph, graph.inputs, graph.outputs
-        for constant in graph.constants:
-            yield constant, hashlib.sha256(constant._data.tobytes()).hexdigest()
+        yield graph, graph.inputs, graph.outputs, graph.constants
         for op in graph._ops:
             settings = {k: v for k, v in vars(op).items() if k not in ("line", "gradients")}
             settings["after"] = [earlier.index for earlier in op.after]
