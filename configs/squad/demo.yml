@@ -7,11 +7,12 @@ model:
   sequence_length: 128
   max_positional_length: 128
   dropout_prob: 0.0
+  initializer_range: 0.1  # at BERT's 0.02, so narrow a model learns very slowly
 data:
   dataset: synthetic
 training:
   global_batch_size: 32
-  steps: 300
+  steps: 200
 learning_rate:
   maximum: 3.0e-3
   warmup_proportion: 0.1

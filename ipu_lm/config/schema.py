@@ -34,6 +34,14 @@ _BOOLEANS = {
     **dict.fromkeys(("true", "yes", "on", "1"), True),
     **dict.fromkeys(("false", "no", "off", "0"), False),
 }
+# What other trainers call our settings, where the nearest spelling would mislead.
+_USUAL_NAMES = {
+    "batch_size": "global_batch_size",
+    "lr": "learning_rate",
+    "max_steps": "steps",
+    "num_train_epochs": "epochs",
+    "model_name_or_path": "hf_model",
+}
 _DESCRIPTIONS = {
     bool: "True or False",
     int: "a whole number",
@@ -119,7 +127,8 @@ def suggestion(name: str, known: Iterable[str], prefix: str = "") -> str:
     spelling = name.rpartition(".")[2].lower().replace("-", "_")
     names = list(known)
     completions = sorted((name for name in names if name.startswith(spelling)), key=len)
-    nearest = completions or difflib.get_close_matches(spelling, names, n=1)
+    usual = [_USUAL_NAMES[spelling]] if _USUAL_NAMES.get(spelling) in names else []
+    nearest = usual or completions or difflib.get_close_matches(spelling, names, n=1)
     return f"; did you mean {prefix}{nearest[0]}?" if nearest else ""
 
 

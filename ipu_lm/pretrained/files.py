@@ -57,7 +57,8 @@ class ModelFiles:
             return UserError(f"The model {self.name} has no {what}")
         return UserError(
             f"Cannot load the model {self.name}: it is not a folder, {self._hub_problem}, "
-            f"and the cache has no {what}"
+            f"and the cache has no {what}. Without the hub, give --hf_model a folder and "
+            "--train_file and --validation_file local files, or try --config demo"
         )
 
     def _ask_hub(self, filename: str) -> Any:

@@ -46,10 +46,13 @@ class Programs:
         logger.info(f"Schedule: {program.schedule} ({blocks}); offload: {program.offload}")
         return program
 
-    def inference(self, outputs: Sequence[str]) -> Program:
-        return plan_inference(self.task.graph, self.target, self.settings.execution, outputs)
+    def inference(self, outputs: Sequence[str], must_fit: bool = True) -> Program:
+        graph, execution = self.task.graph, self.settings.execution
+        return plan_inference(graph, self.target, execution, outputs, must_fit)
 
     def plan(self) -> Plan:
+        if not self.settings.actions.do_train:
+            return describe_plan(self.task.graph, self.inference((), must_fit=False), self.target)
         rows = self.settings.execution.rows_per_step
         if rows == "auto":
             rows = self.task.most_rows(self.settings.training.global_batch_size)

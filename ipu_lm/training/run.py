@@ -14,6 +14,7 @@ from ipu_lm.backends.discovery import open_target
 from ipu_lm.backends.poptorch.limits import check_updates
 from ipu_lm.backends.session import Session
 from ipu_lm.backends.state import State
+from ipu_lm.config.files import preset_names
 from ipu_lm.data.feed import Feed
 from ipu_lm.errors import UserError
 from ipu_lm.program.program import Program
@@ -33,7 +34,7 @@ from ipu_lm.training.tracking import Tracker
 from ipu_lm.training.trainer import Trainer
 from ipu_lm.training.validation import Validator
 
-_SMALLER_PRESETS = {"large": "base", "tiny": "demo"}
+_SMALLER_PRESETS = ("base", "tiny", "demo")
 
 
 @dataclass(frozen=True)
@@ -71,8 +72,14 @@ def run_task(
             if actions.compile_only:
                 run.compile()
                 return RunResult(folder.path, {})
-            quicker = f"--config {_SMALLER_PRESETS.get(preset, 'tiny')}, or fewer --steps"
-            return RunResult(folder.path, run.execute(deadline, quicker))
+            return RunResult(folder.path, run.execute(deadline, _quicker(task_name, preset)))
+
+
+def _quicker(task_name: str, preset: str) -> str:
+    """What to try instead of a long run: the first of the task's smaller presets."""
+    first = {"large": 0, "tiny": 2, "demo": 3}.get(preset, 1)
+    smaller = [name for name in _SMALLER_PRESETS[first:] if name in preset_names(task_name)]
+    return f"--config {smaller[0]}, or fewer --steps" if smaller else "fewer --steps"
 
 
 @dataclass(frozen=True)
@@ -155,6 +162,8 @@ class _Run:
                 f"The checkpoint is at step {self._start.state.step}, past this run's {total}; "
                 "raise --steps, which counts from the start of training"
             )
+        if (warmup := self._settings.learning_rate.warmup_steps or 0) > total:
+            logger.warning(f"The run ends at step {total}, inside its {warmup} --warmup_steps")
         if self._target.backend == "poptorch":
             check_updates(
                 range(self._start.state.step, total),
@@ -189,7 +198,7 @@ class _Run:
         if state.step == training.total_steps:
             logger.info(f"Training is already complete, at step {state.step}")
         else:
-            folder.remove("metrics.json")  # it would describe earlier weights
+            folder.remove_scores()
             with closing(self._session(training.program)) as session:
                 last_checkpoint = trainer.run(session, start)
             # Read from disk, so that the session's memory is free for evaluation.

@@ -24,6 +24,8 @@ from ipu_lm.training.settings import RunSettings
 _CONFIG_HEADER = "# The settings of this ipu-lm run. Pass the file to --config to repeat it.\n"
 # These say what one command does, or where, and would mislead in a recipe.
 _NOT_SAVED = ("plan", "compile_only", "profile", "max_hours", "on_save", "output_dir", "given")
+_SCORES = ("metrics.json", "predictions.json", "eval_results.txt")
+_RESULTS = ("log.jsonl", "validation.jsonl", *_SCORES)
 
 
 class RunFolder:
@@ -50,8 +52,21 @@ class RunFolder:
         with self._writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
 
+    def check_unused(self) -> None:
+        """With no checkpoint to continue, only an unfinished run's files may be overwritten."""
+        training = self._settings.actions.do_train
+        foreign = () if (self.path / "config.yml").exists() else _RESULTS
+        for name in (*foreign, *(["model"] if training else [])):
+            if (self.path / name).exists():
+                raise UserError(
+                    f"{self.path / name} would be overwritten, and there is no checkpoint to "
+                    "continue; choose another --output_dir"
+                )
+        if self.checkpoints.is_file():
+            raise UserError(f"{self.checkpoints} is a file, where the run needs a folder")
+
     def begin(self) -> None:
-        """Make the folder and write config.yml."""
+        """Make the folder and write config.yml, unless this only scores the run there."""
         config = self.path / "config.yml"
         with self._writing(config):
             if config.exists() and not config.read_bytes().startswith(_CONFIG_HEADER.encode()):
@@ -65,8 +80,10 @@ class RunFolder:
             name: {key: value for key, value in section.items() if key not in _NOT_SAVED}
             for name, section in dataclasses.asdict(self._settings).items()
         }
-        text = yaml.safe_dump(sections, sort_keys=False, allow_unicode=True)
-        self.write_text("config.yml", _CONFIG_HEADER + text)
+        has_trained = self.checkpoints.exists() or (self.path / "model").exists()
+        if self._settings.actions.do_train or not (has_trained and config.exists()):
+            text = yaml.safe_dump(sections, sort_keys=False, allow_unicode=True)
+            self.write_text("config.yml", _CONFIG_HEADER + text)
         processes.barrier()
         if not config.exists():
             raise UserError(f"{self.path} must be on a file system that every process shares")
@@ -79,8 +96,9 @@ class RunFolder:
                 partial.write_bytes(text.encode())
                 os.replace(partial, self.path / name)
 
-    def remove(self, name: str) -> None:
-        if self.is_writer:
+    def remove_scores(self) -> None:
+        """Once training goes on, they would describe earlier weights."""
+        for name in _SCORES if self.is_writer else ():
             with self._writing(self.path / name):
                 (self.path / name).unlink(missing_ok=True)
 

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Mapping
 
+from torch import Tensor
+
 from ipu_lm.backends.state import State
 from ipu_lm.errors import UserError
 from ipu_lm.training import checkpoints, graphcore
@@ -26,19 +28,15 @@ _MAY_CHANGE_IN_A_NEW_FOLDER = (
 class Start:
     state: State
     metadata: Mapping[str, Any] = field(default_factory=dict)  # of the checkpoint continued
+    checkpoint: Path | None = None
 
 
 def find_start(task: Task, settings: RunSettings, folder: RunFolder) -> Start:
     training = settings.training
-    if training.load and training.resume_from:
-        raise UserError("--load and --resume_from both say where to start; give one of them")
     if own := checkpoints.latest_checkpoint(folder.checkpoints):
-        if changed := differences(settings, own.metadata.get("settings", {})):
-            raise UserError(
-                f"{folder.path} holds a run with other settings: {'; '.join(changed)}. Repeat "
-                "them, or choose another --output_dir"
-            )
+        _check_same_run(settings, own, folder)
         return _continued(own, task, settings)
+    folder.check_unused()
     if training.resume_from:
         other = _checkpoint_at(Path(training.resume_from))
         if other is None:
@@ -50,13 +48,43 @@ def find_start(task: Task, settings: RunSettings, folder: RunFolder) -> Start:
                 "To take the weights alone, use --load"
             )
         start = _continued(other, task, settings)
-        return Start(start.state, {**start.metadata, "wandb_id": None})
-    if training.load and (loaded := _checkpoint_at(Path(training.load))):
-        return Start(State(task.loaded_weights(loaded), seed=training.seed))
-    if training.load and graphcore.is_checkpoint(training.load):
-        weights = graphcore.load_weights(training.load, task.graph, training.seed)
-        return Start(State(weights, seed=training.seed))
-    return Start(State(task.initial_weights(training.load), seed=training.seed))
+        return dataclasses.replace(start, metadata={**start.metadata, "wandb_id": None})
+    load = training.load
+    if not (load or settings.actions.do_train):
+        if (folder.path / "model").is_dir():
+            load = str(folder.path)
+        elif "hf_model" not in settings.actions.given:
+            logger.warning(
+                f"{folder.path} holds no trained run, so this scores the starting weights. "
+                "To score a run, repeat its flags or give its --output_dir"
+            )
+    return Start(State(_weights(task, load, training.seed), seed=training.seed))
+
+
+def _weights(task: Task, load: str | None, seed: int) -> Mapping[str, Tensor]:
+    if load is None:
+        return task.initial_weights(None)
+    if loaded := _checkpoint_at(Path(load)):
+        return task.loaded_weights(loaded)
+    if Path(load, "config.yml").is_file() and Path(load, "model").is_dir():
+        return task.initial_weights(str(Path(load, "model")))  # its checkpoints were deleted
+    if graphcore.is_checkpoint(load):
+        return graphcore.load_weights(load, task.graph, seed)
+    return task.initial_weights(load)
+
+
+def _check_same_run(settings: RunSettings, own: checkpoints.Checkpoint, folder: RunFolder) -> None:
+    stored = own.metadata.get("settings", {})
+    # To score a run, it is enough to describe its model.
+    model = vars(getattr(settings, "model", settings))
+    allowed = () if settings.actions.do_train else [name for name in stored if name not in model]
+    if changed := differences(settings, stored, allowed):
+        only_length_or_rate = not differences(settings, stored, _MAY_CHANGE_IN_A_NEW_FOLDER)
+        how = f", with --resume_from {folder.path} to continue this run" * only_length_or_rate
+        raise UserError(
+            f"{folder.path} holds a run with other settings: {'; '.join(changed)}. Repeat "
+            f"them, or choose another --output_dir{how}"
+        )
 
 
 def _continued(checkpoint: checkpoints.Checkpoint, task: Task, settings: RunSettings) -> Start:
@@ -65,7 +93,7 @@ def _continued(checkpoint: checkpoints.Checkpoint, task: Task, settings: RunSett
     if checkpoint.metadata.get("loss_scaling") != settings.execution.loss_scaling:
         state = dataclasses.replace(state, loss_scale=None)
     logger.info(f"Resuming from {checkpoint.path}")
-    return Start(state, checkpoint.metadata)
+    return Start(state, checkpoint.metadata, checkpoint.path)
 
 
 def _checkpoint_at(path: Path) -> checkpoints.Checkpoint | None:

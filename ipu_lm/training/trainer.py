@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -44,6 +45,7 @@ class Trainer:
 
     def __post_init__(self) -> None:
         self._saved: Path | None = None
+        self._resumed_from: Path | None = None
         self._saved_at = time.monotonic()
         self._save_seconds = 0.0
         self._skipped_in_a_row = 0
@@ -57,6 +59,7 @@ class Trainer:
     def run(self, session: Session, start: Start) -> Path:
         """Train to the end, and return the last checkpoint."""
         settings, steps = self.settings, range(start.state.step, self.total_steps)
+        self._resumed_from = start.checkpoint
         calls = train(
             session,
             self.feed.steps(start.metadata.get("position")),
@@ -102,21 +105,30 @@ class Trainer:
             )
             signal, out_of_time, overdue = self._agreed_causes(updates, signals)
             stop = (signal or out_of_time) and last.step < self.total_steps
-            diverged = self._skipped_in_a_row >= _MOST_SKIPPED_IN_A_ROW
             interval = self.settings.output.save_steps or self.total_steps
-            scheduled = any(self._at(interval, update.step) for update in updates)
-            if pause or stop or diverged or overdue or scheduled:
+            due = overdue or any(self._at(interval, update.step) for update in updates)
+            # One bad batch is soon over, but a loss that stays infinite means ruined weights,
+            # whose checkpoints would push out the good ones.
+            suspect = not math.isfinite(last.loss)
+            ruined = suspect and self._skipped_in_a_row > 1
+            limit = 2 if ruined and (pause or stop) else _MOST_SKIPPED_IN_A_ROW
+            diverged = self._skipped_in_a_row >= limit
+            if not ruined and (pause or stop or diverged or (due and not suspect)):
                 self._save(session, last)
             if diverged:
-                raise UserError(
-                    f"{self._skipped_in_a_row} updates in a row, up to step {last.step}, had no "
-                    "finite gradient and were skipped. To continue, repeat the command with "
-                    f"--resume_from {self._saved}, a new --output_dir if you gave one, and a lower "
-                    "--maximum or --loss_scaling"
-                )
+                raise self._divergence(last.step)
             self._stop_if(signal, last.step, bool(stop))
             if pause:
                 return last
+
+    def _divergence(self, step: int) -> UserError:
+        saved = self._saved or self._resumed_from
+        again = f"--resume_from {saved} (or an earlier checkpoint), " if saved else ""
+        return UserError(
+            f"{self._skipped_in_a_row} updates in a row, up to step {step}, had no finite gradient "
+            f"and were skipped. Repeat the command with {again}a new --output_dir if you gave one, "
+            "and a lower --maximum or --loss_scaling"
+        )
 
     def _stop_if(self, signal: int, step: int, out_of_time: bool = False) -> None:
         if signal or out_of_time:

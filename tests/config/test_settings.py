@@ -83,6 +83,7 @@ def test_flags(flag, section, name, value):
     ("flag", "message"),
     [
         ("--learning_rat 1", "unknown flag --learning_rat; did you mean --learning_rate?"),
+        ("--batch_size 1", "did you mean --global_batch_size?"),
         ("--global 1", "did you mean --global_batch_size?"),
         ("--global-batch-size 1", "did you mean --global_batch_size?"),
         ("--training.epochs 1", "did you mean --epochs?"),

@@ -12,9 +12,12 @@ import torch
 from transformers import AutoModelForQuestionAnswering, AutoTokenizer
 
 from ipu_lm.cli import main
+from ipu_lm.config.resolve import resolve_settings
 from ipu_lm.tasks.squad.evaluation import SquadEvaluation
+from ipu_lm.tasks.squad.settings import SquadSettings
+from ipu_lm.tasks.squad.task import SquadTask
 from ipu_lm.training import reporting
-from tests.runs import flags, log_of, metrics_of, only_error, squad, weights_of
+from tests.runs import flags, log_of, metrics_of, only_error, squad, weights_of, write_questions
 from tests.support import assert_same_tensors
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
@@ -50,6 +53,7 @@ def test_the_console_and_the_output_folder(capsys):
         r"throughput: +\d+\.\d samples/sec $"
     )
     assert re.findall(graphcore, printed, re.M) == list("12345")
+    assert re.search(r"Training: 5/5 steps, \S+ spent, \S+ left", printed)
     log = log_of()
     assert [line["samples"] for line in log] == [8, 8, 4, 8, 8]
     assert len({line["learning_rate"] for line in log}) == 5
@@ -57,6 +61,32 @@ def test_the_console_and_the_output_folder(capsys):
     assert set(metrics_of()) == {"exact_match", "f1"}
     assert len(json.loads(Path("run/predictions.json").read_text())) == 20
     assert json.loads(Path("run/trace.json").read_text())["traceEvents"]
+
+
+def test_report_26_a_short_steps_labels_also_weigh_one_in_all():
+    write_questions("questions.jsonl")
+    overrides = {"train_file": "questions.jsonl", "global_batch_size": 8}
+    feed = SquadTask(resolve_settings("squad", SquadSettings, "demo", overrides)).feed()
+    for step, samples in zip(feed.steps(None), [8, 8, 4]):
+        weights = step.streams["label_weights"]
+        assert weights[weights > 0].tolist() == [1 / samples] * samples
+
+
+def test_report_12_a_model_learns_to_give_no_answer():
+    records = [
+        {"id": n, "question": "What?", "context": "An owl.", "answers": []} for n in range(8)
+    ]
+    Path("questions.jsonl").write_text(json.dumps(records))
+    assert squad(do_eval=True, steps=10, maximum=0.02) == 0
+    assert set(json.loads(Path("run/predictions.json").read_text()).values()) == {""}
+    assert metrics_of()["no_answer_f1"] == 100
+
+
+def test_text_that_the_tokenizer_does_not_know_gets_a_warning(capsys):
+    record = {"id": 1, "question": "Wo?", "context": "Im dunklen Wald", "answers": []}
+    Path("questions.jsonl").write_text(json.dumps(record))
+    assert squad(steps=1) == 0
+    assert "doesn't know 100% of these passages' tokens" in capsys.readouterr().out
 
 
 def test_config_yml_repeats_the_run_from_another_folder(monkeypatch):
@@ -125,7 +155,7 @@ def test_a_long_run_says_so_early(capsys, monkeypatch):
     assert "hours" not in capsys.readouterr().out
     monkeypatch.setattr(reporting, "_LONG_RUN_HOURS", 0)
     assert squad() == 0
-    assert re.search("Step: 2 .*\n.*hours more.*--config tiny", capsys.readouterr().out)
+    assert re.search("Step: 2 .*\n.*hours more.*fewer --steps", capsys.readouterr().out)
 
 
 def test_wandb_gets_graphcores_keys_and_the_scores(monkeypatch):

@@ -1,6 +1,7 @@
 """The same command continues a run, and ends where an unbroken one does."""
 
 import os
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -8,8 +9,10 @@ from pathlib import Path
 import pytest
 from filelock import FileLock
 
+from ipu_lm.cli import main
+from ipu_lm.training import trainer
 from ipu_lm.training.reporting import Reporter
-from tests.runs import log_of, only_error, squad, weights_of, write_questions
+from tests.runs import log_of, metrics_of, only_error, squad, weights_of, write_questions
 from tests.support import assert_same_tensors
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
@@ -155,3 +158,88 @@ def test_weights_that_overflow_never_reach_a_checkpoint(capsys):
     assert squad(maximum=3e38, weight_decay=1e3, warmup_proportion=0, steps=1) == 1
     assert "is not finite after update 1" in only_error(capsys)
     assert os.listdir("run/checkpoints") == []
+
+
+def test_ruined_weights_are_not_saved_and_the_advice_works(capsys, monkeypatch):
+    assert squad(output_dir="first", steps=1) == 0
+    common = {"load": "first", "steps": 12, "save_steps": 2}
+    monkeypatch.setattr(trainer, "learning_rate", lambda _, step, total: 1e12 if step == 2 else 0)
+    assert squad(**common) == 1
+    assert f"--resume_from {Path('run/checkpoints/step-2')}" in only_error(capsys)
+    assert os.listdir("run/checkpoints") == ["step-2"]
+    monkeypatch.setattr(trainer, "learning_rate", lambda *_: 1e-4)
+    assert squad(output_dir="again", resume_from="run/checkpoints/step-2", **common) == 0
+
+
+def test_a_run_that_ends_with_ruined_weights_fails(capsys):
+    assert squad(maximum=1e12, warmup_proportion=0, steps=3) == 1
+    assert "2 updates in a row" in only_error(capsys)
+    assert not Path("run/model").exists()
+
+
+def test_there_is_a_checkpoint_when_enough_time_has_passed(monkeypatch):
+    monkeypatch.setattr(trainer, "_SECONDS_BETWEEN_CHECKPOINTS", 0)
+    assert squad(steps=2) == 0
+    assert sorted(os.listdir("run/checkpoints")) == ["step-1", "step-2"]
+
+
+def test_ctrl_c_saves_although_it_closed_the_pipe_of_the_log(monkeypatch):
+    def broken(*arguments):
+        raise BrokenPipeError
+
+    def interrupt():
+        monkeypatch.setattr(sys.stdout, "write", broken)
+        signal.raise_signal(signal.SIGINT)
+
+    after_step(monkeypatch, 2, interrupt)
+    assert squad() == 130
+    assert os.listdir("run/checkpoints") == ["step-2"]
+
+
+@pytest.mark.parametrize("output_dir", [None, "run"])
+def test_a_project_that_moved_resumes_even_without_what_it_loaded(output_dir, monkeypatch, capsys):
+    os.mkdir("before")
+    monkeypatch.chdir("before")
+    assert squad(output_dir="first", steps=1) == 0
+    assert squad(output_dir=output_dir, load="first", max_hours=1e-9) == 0
+    shutil.rmtree("first")
+    monkeypatch.chdir("..")
+    os.rename("before", "after")
+    monkeypatch.chdir("after")
+    assert squad(output_dir=output_dir, load="first") == 0
+    assert "Resuming from" in capsys.readouterr().out
+
+
+def test_scoring_a_run_needs_no_training_flags_and_leaves_its_recipe():
+    assert squad(do_eval=True) == 0
+    recipe, scores = Path("run/config.yml").read_text(), metrics_of()
+    for _ in ("with checkpoints", "with only the model"):
+        os.remove("run/metrics.json")
+        assert squad(do_train=False, do_eval=True, train_file=None, steps=None, seed=3) == 0
+        assert (Path("run/config.yml").read_text(), metrics_of()) == (recipe, scores)
+        shutil.rmtree("run/checkpoints", ignore_errors=True)
+
+
+def test_scoring_untrained_weights_warns(capsys):
+    assert squad(do_train=False, do_eval=True) == 0
+    assert "WARNING: run holds no trained run" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["model/weights", "log.jsonl", "metrics.json"])
+def test_results_with_no_checkpoint_are_not_overwritten(name, capsys):
+    mine = Path("run", name)
+    mine.parent.mkdir(parents=True)
+    mine.write_text("mine")
+    assert squad() == 1
+    assert "would be overwritten" in only_error(capsys)
+    assert mine.read_text() == "mine"
+
+
+def test_a_run_begun_with_load_is_extended_from_its_own_config(capsys):
+    assert squad(output_dir="first", steps=1) == 0
+    assert squad(load="first") == 0
+    assert squad(load="first", steps=7) == 1
+    assert "with --resume_from run" in only_error(capsys)
+    longer = ["--resume_from", "run", "--steps", "7", "--output_dir", "more"]
+    assert main(["squad", "--config", "run/config.yml", *longer]) == 0
+    assert [line["step"] for line in log_of("more")] == [6, 7]

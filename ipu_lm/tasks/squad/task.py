@@ -23,6 +23,8 @@ from ipu_lm.training.checkpoints import Checkpoint
 from ipu_lm.training.console import logger
 from ipu_lm.training.task import Task
 
+_MOST_UNKNOWN = 0.1  # beyond this share, the model is probably for other text
+
 
 class SquadTask(Task):
     def __init__(self, settings: SquadSettings) -> None:
@@ -91,6 +93,10 @@ class SquadTask(Task):
             f"the style of SQuAD {'2.0' if has_unanswerable(questions) else '1.1'}, from "
             f"{path or data.dataset}{' (windows from the cache)' if prepared.is_from_cache else ''}"
         )
+        ids = windows.passages.ids
+        unknown = np.count_nonzero(ids == self._model.tokenizer.unk_token_id) / max(1, len(ids))
+        if unknown > _MOST_UNKNOWN:
+            logger.warning(f"The tokenizer doesn't know {unknown:.0%} of these passages' tokens")
         if windows.truncated_questions:
             logger.warning(f"Questions cut to --max_question_length: {windows.truncated_questions}")
         if for_training and windows.unreachable_answers:
