@@ -7,10 +7,12 @@ import sys
 from functools import partial
 from typing import Callable, Sequence
 
+from ipu_lm.api import classify_command
 from ipu_lm.api.catalogue import TASKS, TaskCommand
 from ipu_lm.config.flags import parse_flags
 from ipu_lm.config.schema import options_of, suggestion
 from ipu_lm.errors import UserError
+from ipu_lm.tasks.squad import answer_command
 from ipu_lm.training.stopping import Stopped
 
 _INTERRUPTED = 130
@@ -53,6 +55,8 @@ def _doctor(arguments: Sequence[str]) -> int:
 
 _COMMANDS: dict[str, tuple[str, Callable[[Sequence[str]], int]]] = {
     **{task.name: (task.summary, partial(_run_task, task)) for task in TASKS},
+    "answer": (answer_command.SUMMARY, answer_command.answer),
+    "classify": (classify_command.SUMMARY, classify_command.classify),
     "doctor": ("Check this machine and compare its back ends with the CPU.", _doctor),
     "emulate": ("Run a PopXL or PopTorch script on the emulator.", _emulate),
 }
