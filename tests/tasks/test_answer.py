@@ -88,7 +88,7 @@ def test_an_answerer_frees_its_ipus_between_questions(run):
         ({"model": None, "question": "Who?", "passage": "I"}, "--model is missing"),
         ({"question": "Who?"}, "give either --question and --passage, or --input_file"),
         ({"input_file": "absent.json"}, "absent.json"),
-        ({"input_file": "bad.jsonl"}, "bad.jsonl, line 1: no 'context' field"),
+        ({"input_file": "bad.jsonl"}, "line 1: no 'context' field among ['question']"),
         ({"question": "Who?", "passage": "I", "sequence_length": 999}, "128 positions"),
         ({"model": "unfinished", "question": "Who?", "passage": "I"}, "has no model yet"),
         (

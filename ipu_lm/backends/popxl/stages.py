@@ -164,7 +164,7 @@ def _apply_rule(low: Lowering, node: fx.Node, values: Mapping[fx.Node, Any]) -> 
         name = f"Tensor.{name}"
     if name not in RULES:
         instead = "poptorch, cpu or cuda" if name in ("lstm", "lstm_cell") else "cpu or cuda"
-        raise refusal(place, f"it has no rule for `{name}`", instead)
+        raise refusal(place, f"it has no rule for `{name}` (see ipu_lm.substitute)", instead)
     try:
         inspect.signature(RULES[name]).bind(low, *args, **kwargs)
     except TypeError as error:

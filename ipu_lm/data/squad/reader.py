@@ -48,7 +48,7 @@ def read_unanswered(path: str | Path) -> list[Question]:
     path = Path(path).expanduser()
     records = (
         (place, {**record, "answers": [], "is_impossible": None})
-        if isinstance(record, dict)
+        if isinstance(record, dict) and {"question", "context"} <= record.keys()
         else (place, record)
         for place, record in _file_records(path)
     )
