@@ -41,7 +41,7 @@ def test_trains_as_torch_does_under_the_mean_over_tokens(backend, split):
         optimizer.zero_grad()
         functional.cross_entropy(reference(**data)["logits"].mT, data["labels"]).backward()
         optimizer.step()
-    sgd = {"name": "sgd", "weight_decay": 0, "gradient_clipping": 0, "precision": "float32"}
+    sgd = {"optimizer": "sgd", "weight_decay": 0, "gradient_clipping": 0, "precision": "float32"}
     ipu_lm.train(
         graph,
         data,
