@@ -16,7 +16,7 @@ from ipu_lm.backends.session import Session
 from ipu_lm.backends.state import State
 from ipu_lm.config.files import preset_names
 from ipu_lm.data.feed import Feed
-from ipu_lm.errors import UserError
+from ipu_lm.errors import UserError, without_secrets
 from ipu_lm.program.program import Program
 from ipu_lm.program.target import Target
 from ipu_lm.training import checkpoints, graphcore, save_hook
@@ -52,6 +52,7 @@ def run_task(
     if not (actions.do_train or actions.do_eval or settings.output.save):
         raise UserError("--do_train and --do_eval are both False, which leaves nothing to do")
     save_hook.parse_command(actions.on_save)
+    _refuse_secrets(settings)
     with open_target(settings.execution, only_planning=actions.plan) as target:
         set_up_console(settings.output.log_level, processes.process_index() == 0)
         if actions.compile_only and not target.is_ipu:
@@ -80,6 +81,17 @@ def _quicker(task_name: str, preset: str) -> str:
     first = {"large": 0, "tiny": 2, "demo": 3}.get(preset, 1)
     smaller = [name for name in _SMALLER_PRESETS[first:] if name in preset_names(task_name)]
     return f"--config {smaller[0]}, or fewer --steps" if smaller else "fewer --steps"
+
+
+def _refuse_secrets(settings: RunSettings) -> None:
+    """Settings are copied to config.yml, checkpoints and Weights & Biases, all but --on_save."""
+    for section in dataclasses.asdict(settings).values():
+        for name, value in section.items():
+            if name != "on_save" and without_secrets(str(value)) != str(value):
+                raise UserError(
+                    f"--{name} holds a key or an address with a password or query, which would be "
+                    "saved with the run. Download the file first, or set HF_TOKEN"
+                )
 
 
 @dataclass(frozen=True)
@@ -123,7 +135,7 @@ class _Run:
         logger.info(f"Output folder: {folder.path}")
         with ExitStack() as stack:
             stack.enter_context(self._tracker)
-            if self._settings.output.wandb and folder.is_writer:
+            if folder.is_writer:
                 self._tracker.start(
                     self._settings, folder.path, self._start.metadata.get("wandb_id")
                 )
@@ -193,7 +205,7 @@ class _Run:
             deadline,
             quicker,
         )
-        if validator and validator.last_step < state.step and trainer.is_validated_at(state.step):
+        if validator and trainer.is_validation_owed(state.step):
             validator.validate(state, start.metadata)  # the run ended between saving and this
         if state.step == training.total_steps:
             logger.info(f"Training is already complete, at step {state.step}")
