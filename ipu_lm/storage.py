@@ -106,11 +106,11 @@ def staged_folder(target: Path, own_files: re.Pattern[str]) -> Iterator[Path]:
             staging.mkdir()
             yield staging
             for path in [*staging.iterdir(), staging]:
-                _sync(path)
+                sync(path)
             if target.exists():
                 os.replace(target, replaced_path(target))
             os.replace(staging, target)
-            _sync(target.parent)
+            sync(target.parent)
         finally:
             with suppress(OSError):  # The next write tries again.
                 clear_leftovers(target, own_files)
@@ -155,7 +155,8 @@ def _staging_path(target: Path) -> Path:
     return target.with_name(f".{target.name}.partial")
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
+    """Make a file or folder last through a power cut."""
     is_folder = path.is_dir()
     if is_folder and os.name == "nt":  # Windows cannot open a folder.
         return

@@ -14,6 +14,7 @@ import yaml
 from filelock import FileLock, Timeout
 from torch import Tensor
 
+from ipu_lm import storage
 from ipu_lm.backends import processes
 from ipu_lm.backends.state import LazyTensors, State
 from ipu_lm.errors import UserError
@@ -94,6 +95,7 @@ class RunFolder:
             partial = self.path / f".{name}.partial"
             with self._writing(self.path / name):
                 partial.write_bytes(text.encode())
+                storage.sync(partial)
                 os.replace(partial, self.path / name)
 
     def remove_scores(self) -> None:
@@ -116,8 +118,9 @@ class RunFolder:
         """So that after a power cut the log is never behind the checkpoint."""
         path = self.path / name
         if self.is_writer:
-            with self._writing(path), path.open("ab") as file:
-                os.fsync(file.fileno())
+            with self._writing(path):
+                path.touch()
+                storage.sync(path)
 
     def append_log(self, name: str, record: Mapping[str, Any]) -> None:
         if self.is_writer:
@@ -185,6 +188,6 @@ def _finite(tensors: Mapping[str, Tensor], step: int) -> Mapping[str, Tensor]:
 def _logged_step(line: str) -> float:
     """Infinite for a line that a kill cut short."""
     try:
-        return json.loads(line)["step"] if line.endswith("\n") else math.inf
+        return float(json.loads(line)["step"]) if line.endswith("\n") else math.inf
     except (ValueError, KeyError, TypeError):
         return math.inf
