@@ -16,6 +16,7 @@ from ipu_lm.limits import TFRECORD_BYTES
 
 # A record is its length, the length's checksum, the data and the data's checksum.
 _LENGTH_BYTES, _CHECKSUM_BYTES = 8, 4
+_WHOLE = ("_ids", "_mask", "_positions", "_labels")  # though they may be stored as floats
 
 Features = Mapping[str, np.ndarray]
 
@@ -59,10 +60,14 @@ def _parse(data: bytes, place: str) -> Features:
         features = example_pb2.Example.FromString(data).features.feature
     except DecodeError:
         raise UserError(f"{place}: not a tf.train.Example") from None
-    return {
+    arrays = {
         name: np.array(list(feature.float_list.value or feature.int64_list.value))
         for name, feature in features.items()
     }
+    for name, values in arrays.items():
+        if name.endswith(_WHOLE) and not ((values == values.round()) & (abs(values) < 2**31)).all():
+            raise UserError(f"{place}: '{name}' must hold whole numbers of 32 bits")
+    return arrays
 
 
 def _convert(features: Features, limits: Limits, place: str) -> list[Example]:
