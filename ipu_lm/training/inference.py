@@ -27,10 +27,14 @@ _ROWS_PER_STEP = 32
 
 
 def plan_inference(
-    graph: Graph, target: Target, settings: ExecutionSettings, outputs: Sequence[str]
+    graph: Graph,
+    target: Target,
+    settings: ExecutionSettings,
+    outputs: Sequence[str],
+    must_fit: bool = True,
 ) -> Program:
     rows = _ROWS_PER_STEP if settings.rows_per_step == "auto" else settings.rows_per_step
-    return plan_program(graph, target, settings, rows=rows, outputs=outputs)
+    return plan_program(graph, target, settings, rows=rows, outputs=outputs, must_fit=must_fit)
 
 
 @contextmanager

@@ -72,6 +72,14 @@ def test_compile_only_fills_the_cache_for_other_seeds_and_rates(execution, monke
     assert sorted(os.listdir("executables")) == compiled
 
 
+@pytest.mark.parametrize("backend", ["cpu", "popxl", "poptorch"])
+def test_a_run_that_only_evaluates_is_planned_as_inference(backend, capsys):
+    target = "auto" if backend == "cpu" else "pod4"
+    assert squad(plan=True, do_train=False, do_eval=True, backend=backend, target=target) == 0
+    (schedule,) = (line for line in capsys.readouterr().out.splitlines() if "Schedule" in line)
+    assert "inference" in schedule
+
+
 def test_only_the_first_of_popruns_instances_writes(monkeypatch, capsys):
     monkeypatch.setattr(discovery, "instance_position", lambda emulated: (1, 2))
     monkeypatch.setitem(sys.modules, "mpi4py.MPI", None)
