@@ -51,6 +51,8 @@ def run_task(
     deadline = Deadline(actions.max_hours)
     if not (actions.do_train or actions.do_eval or settings.output.save):
         raise UserError("--do_train and --do_eval are both False, which leaves nothing to do")
+    if actions.profile and not actions.do_train:
+        raise UserError("--profile records the first updates, and --do_train False makes none")
     save_hook.parse_command(actions.on_save)
     _refuse_secrets(settings)
     with open_target(settings.execution, only_planning=actions.plan) as target:
@@ -127,7 +129,9 @@ class _Run:
         for part in (self._training, self._evaluator):
             if part:
                 self._session(part.program).close()
-        logger.info(f"Compiled; the executable cache is {self._target.ipu.cache_dir}")
+        cache = self._target.ipu.cache_dir
+        kept = f"the executable cache is {cache}" if cache else "with no cache, nothing is kept"
+        logger.info(f"Compiled; {kept}")
 
     def execute(self, deadline: Deadline, quicker: str) -> dict[str, float]:
         folder = self._folder

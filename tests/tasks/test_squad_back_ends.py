@@ -80,6 +80,16 @@ def test_a_run_that_only_evaluates_is_planned_as_inference(backend, capsys):
     assert "inference" in schedule
 
 
+def test_profiling_without_training_is_refused(capsys):
+    assert squad(profile=True, do_train=False, do_eval=True) == 1
+    assert "--profile" in only_error(capsys)
+
+
+def test_compiling_without_a_cache_says_that_nothing_is_kept(capsys):
+    assert squad(compile_only=True, executable_cache_dir=None, **POPXL) == 0
+    assert "nothing is kept" in "".join(capsys.readouterr())
+
+
 def test_only_the_first_of_popruns_instances_writes(monkeypatch, capsys):
     monkeypatch.setattr(discovery, "instance_position", lambda emulated: (1, 2))
     monkeypatch.setitem(sys.modules, "mpi4py.MPI", None)
