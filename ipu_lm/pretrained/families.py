@@ -75,10 +75,8 @@ class Family:
             elif field == "task_types":
                 used = _checked(config.get("use_task_id", False), bool, f"{source}: use_task_id")
                 values[field] = _checked(config.get(key, 3), int, f"{source}: {key}") if used else 0
-            else:
-                values[field] = _checked(
-                    config.get(key, default), type(default), f"{source}: {key}"
-                )
+            elif key in config:
+                values[field] = _checked(config[key], type(default), f"{source}: {key}")
         encoder = replace(self.defaults, **values)
         if encoder.hidden_size % encoder.heads:
             raise UserError(

@@ -62,11 +62,51 @@ def test_bad_tokenizer_files(tmp_path):
     write_vocabulary(tmp_path, [*SPECIAL, "a", "", ""])
     assert pretrained.tokenizer()("a")["input_ids"] == [2, 5, 3]
     write_vocabulary(tmp_path, ["\ufeff[PAD]", *SPECIAL[1:]])
-    with pytest.raises(UserError, match="byte order mark"):
-        pretrained.tokenizer()
+    assert pretrained.tokenizer().pad_token_id == 0
     write_vocabulary(tmp_path, ["a"])
     with pytest.raises(UserError, match=r"has no \[UNK\]"):
         pretrained.tokenizer()
     (tmp_path / "tokenizer.json").write_text("{}")
     with pytest.raises(UserError, match="Cannot load the tokenizer"):
         pretrained.tokenizer()
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+def test_a_vocabulary_file_with_ids_in_any_order(tmp_path, line_end):
+    lines = [f"{token}\t{index}" for index, token in enumerate(SPECIAL)]
+    path = tmp_path / "ernie.vocab.txt"
+    path.write_bytes(line_end.join(["cat\t8", "", "\u2028\t6", *lines, "##s\t5", ""]).encode())
+    assert load_tokenizer(path)("cats")["input_ids"] == [2, 8, 5, 3]
+    path.rename(tmp_path / "vocab.txt")
+    assert load_tokenizer(tmp_path)("cats")["input_ids"] == [2, 8, 5, 3]
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        (["a\t0", "b"], "line 2: expected a token, a tab and its id"),
+        (["a\t0", "b\t0"], "line 2: another token has the id 0"),
+        (["a\t900", "b\t800"], "numbers up to 900, not ids"),
+    ],
+)
+def test_bad_ids_in_a_vocabulary(tmp_path, lines, message):
+    write_vocabulary(tmp_path, lines)
+    with pytest.raises(UserError, match=message):
+        load_tokenizer(tmp_path / "vocab.txt")
+
+
+def test_a_sentencepiece_model_tokenises_as_sentencepiece_does(test_data, tmp_path):
+    from sentencepiece import SentencePieceProcessor
+
+    path, text = test_data / "tfrecord" / "albert-spiece.model", "Otters unbelievably outswim us."
+    expected = [2, *SentencePieceProcessor(model_file=str(path)).encode(text.lower()), 3]
+    tokenizer = load_tokenizer(path)
+    assert (tokenizer(text)["input_ids"], len(tokenizer)) == (expected, 30000)
+    tokenizer.save_pretrained(tmp_path)
+    assert load_tokenizer(tmp_path)(text)["input_ids"] == expected
+
+
+def test_a_file_that_is_no_sentencepiece_model(tmp_path):
+    (tmp_path / "words.model").write_text("cat\ndog\n")
+    with pytest.raises(UserError, match=r"words\.model: not a SentencePiece model"):
+        load_tokenizer(tmp_path / "words.model")

@@ -39,7 +39,7 @@ class PretrainEvaluation:
             )
         best = "masked_lm" if "masked_lm" in scored else scored[0]
         self.metric = f"{objectives.shown_name(best)}_accuracy"
-        self._streams = {name: np.concatenate([step[name] for step in steps]) for name in steps[0]}
+        self.streams = {name: np.concatenate([step[name] for step in steps]) for name in steps[0]}
         self._shares = np.array(shares)
 
     def score(self, session: Session, step: int) -> Scores:
@@ -47,7 +47,7 @@ class PretrainEvaluation:
         for rows, outputs in infer(
             session,
             range(len(self._shares)),
-            lambda rows: {name: stream[list(rows)] for name, stream in self._streams.items()},
+            lambda rows: {name: stream[list(rows)] for name, stream in self.streams.items()},
         ):
             for name in sums:
                 sums[name] += float(outputs[name] @ self._shares[list(rows)])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Iterator, Mapping
@@ -58,7 +58,9 @@ class PretrainTask(Task):
         self._settings, self._length = settings, settings.model.sequence_length
         data, masking = settings.data, settings.masking
         vocabulary = synthetic.vocabulary() if corpus.is_synthetic(data) else None
-        self._model = EncoderModel(settings.model, vocabulary)
+        if settings.validation.validation_file and not settings.actions.do_train:
+            data = replace(data, dataset=None)  # so that the preset's isn't fetched for nothing
+        self._data, self._model = data, EncoderModel(settings.model, vocabulary)
         config, tasks = self._model.config, corpus.sentence_tasks(data, masking)
         if 0 < config.task_types < len(tasks):
             raise UserError(
@@ -79,7 +81,7 @@ class PretrainTask(Task):
         self._objectives = Objectives(self.graph, tasks, classifiers)
 
     def most_rows(self, batch_size: int) -> int:
-        return corpus.most_rows(self._settings.data, self._length, batch_size)
+        return corpus.most_rows(self._data, self._length, batch_size)
 
     def feed(self) -> Feed:
         rows = self.most_rows(self._settings.training.global_batch_size)
@@ -118,7 +120,7 @@ class PretrainTask(Task):
     def _has_tokenizer(self) -> bool:
         settings = self._settings
         return self._model.has_own_tokenizer() or corpus.needs_tokenizer(
-            settings.data, settings.masking, settings.validation
+            self._data, settings.masking, settings.validation
         )
 
     @cached_property
@@ -126,7 +128,7 @@ class PretrainTask(Task):
         settings, config = self._settings, self._model.config
         tokenizer = self._model.tokenizer if self._has_tokenizer else None
         return corpus.Corpus(
-            settings.data,
+            self._data,
             settings.masking,
             settings.validation,
             Vocabulary(config.vocab_size, config.token_types, tokenizer),
@@ -137,10 +139,9 @@ class PretrainTask(Task):
 
     @cached_property
     def _evaluation(self) -> PretrainEvaluation:
-        examples, files = (
-            self._corpus.validation_examples(),
-            self._settings.validation.validation_file,
-        )
-        logger.info(f"Validation data: {len(examples)} examples")
-        is_demo = corpus.is_synthetic(self._settings.data) and not files
+        examples = self._corpus.validation_examples()
+        files = self._settings.validation.validation_file
+        held_out = "" if files or self._data.task_group_path else " held out of the training data"
+        logger.info(f"Validation data: {len(examples)} examples{held_out}")
+        is_demo = corpus.is_synthetic(self._data) and not files
         return PretrainEvaluation(self._objectives, examples, _DEMO_NOTE if is_demo else "")
