@@ -46,7 +46,7 @@ def with_their_options(task: str, options: Mapping[str, Option]) -> dict[str, Op
 
 def their_defaults(task: str, preset: str, chosen: Mapping[str, Any]) -> dict[str, Any]:
     """For what one of their presets and the flags leave out."""
-    defaults = {**_DEFAULTS, **_TASK_DEFAULTS.get(task, {})}
+    defaults: dict[str, Any] = {**_DEFAULTS, **_TASK_DEFAULTS.get(task, {})}
     defaults["save_precision"] = "float32" if chosen.get("precision") == "float32" else "float16"
     if task == "pretrain" and "epochs" not in chosen:
         defaults["steps"] = 1

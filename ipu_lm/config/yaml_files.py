@@ -41,9 +41,10 @@ def read_yaml(path: Path) -> dict[Any, Any]:
         raise UserError(f"{path}{line}: invalid YAML: {problem[:200]}{_hint(content)}") from error
     except (ValueError, OverflowError) as error:  # from an escape or a %YAML directive
         raise UserError(f"{path}: invalid YAML: {error}") from error
-    if not isinstance(tree, (dict, type(None))):
-        raise UserError(f"{path}: expected settings as `key: value` lines")
-    return tree or {}
+    if not isinstance(tree, dict):
+        found = ", but it has none" if tree is None else ""
+        raise UserError(f"{path}: expected settings as `key: value` lines{found}")
+    return tree
 
 
 def printable(key: object) -> str:
@@ -52,8 +53,12 @@ def printable(key: object) -> str:
 
 
 def _hint(content: bytes) -> str:
-    """The parser takes a title for the start of a long key, and blames a later line."""
-    for number, line in enumerate(content.decode("utf-8-sig", "replace").splitlines(), start=1):
+    """Causes that the parser doesn't see. It takes a title for a key, and blames a later line."""
+    lines = list(enumerate(content.decode("utf-8-sig", "replace").splitlines(), start=1))
+    for number, line in lines:
+        if re.match(r" *([\w.]+:?)?\xa0", line):
+            return f"; line {number} has a non-breaking space, as from a web page"
+    for number, line in lines:
         if text := line.partition("#")[0].strip():
             if _NO_SETTING.fullmatch(text) and "\0" not in text:
                 return f"; line {number} is not `key: value` (a title needs a # before it)"
@@ -68,7 +73,7 @@ def _refusal(problem: str, mark: Any) -> yaml.MarkedYAMLError:
 class _Loader(yaml.SafeLoader):
     """Measures each node as if its aliases were written out, before anything is built from it."""
 
-    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {
+    yaml_implicit_resolvers = {  # noqa: RUF012 - the base class declares it
         first: [pair for pair in pairs if pair[0] in (f"{_TAG}null", f"{_TAG}merge")]
         for first, pairs in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }

@@ -35,6 +35,14 @@ _LAYER_MODULES = {
     "output": "feed_forward.output",
     "output_norm": "feed_forward.norm",
 }
+# Their tables have a multiple of 16 rows. The output bias keeps such a row from being predicted.
+_ROW_MULTIPLE = 16
+_PADDING = {
+    "embeddings.word.weight": 0.0,
+    "embeddings.positional.weight": 0.0,
+    "embeddings.token_type.weight": 0.0,
+    "head.mlm.bias": -1e4,
+}
 _MOST_NAMED = 5
 
 
@@ -60,7 +68,7 @@ def read_weights(
     theirs = {name: str(_their_name(name)) for name in loaded}
     for name, their_name in theirs.items():
         needed = shapes[name][::-1] if _is_transposed(name) else shapes[name]
-        if stored.shapes.get(their_name, needed) != needed:
+        if stored.shapes.get(their_name, needed) not in (needed, _padded(their_name, needed)):
             raise UserError(
                 f"{source}: {their_name} has the shape {list(stored.shapes[their_name])}, but the "
                 f"model needs {list(needed)}"
@@ -75,7 +83,7 @@ def read_weights(
         if name not in theirs:
             return fresh[name]
         tensor = stored[theirs[name]]
-        return (tensor.t() if _is_transposed(name) else tensor).contiguous()
+        return (tensor.t() if _is_transposed(name) else tensor)[: shapes[name][0]].contiguous()
 
     return LazyTensors(shapes, convert), list(dict.fromkeys(map(head_part, new_names)))
 
@@ -87,7 +95,11 @@ def their_arrays(weights: Mapping[str, Tensor], precision: str) -> Iterator[tupl
             array = np.ascontiguousarray(array, precision)
         if not np.isfinite(array).all():
             raise UserError(f"{name} does not fit in {precision}; see --save_precision")
-        yield str(_their_name(name)), array
+        their_name = str(_their_name(name))
+        if their_name in _PADDING:
+            rows, array = array, np.empty(_padded(their_name, array.shape), precision)
+            array[: len(rows)], array[len(rows) :] = rows, _PADDING[their_name]
+        yield their_name, array
 
 
 def _their_name(parameter: str) -> str | None:
@@ -98,6 +110,10 @@ def _their_name(parameter: str) -> str | None:
     if layer and layer[2] in _LAYER_MODULES:
         return f"layer.{layer[1]}.{_LAYER_MODULES[layer[2]]}.{leaf}"
     return f"{_MODULES[module]}.{leaf}" if module in _MODULES else None
+
+
+def _padded(their_name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+    return (shape[0] + -shape[0] % _ROW_MULTIPLE, *shape[1:]) if their_name in _PADDING else shape
 
 
 def _is_transposed(parameter: str) -> bool:

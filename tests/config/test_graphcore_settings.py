@@ -106,6 +106,11 @@ def test_a_setting_with_no_effect_says_so_once(caplog, flags, backend, expected)
     assert message.endswith(expected)
 
 
+def test_a_task_has_rules_of_its_own(caplog):
+    settings = settings_of("--ngram 2 --mask_tokens 3", task="pretrain")
+    assert warnings_of(caplog, settings) == ["No effect with token masking: ngram"]
+
+
 def test_only_what_the_user_wrote_is_reported(caplog, tmp_path):
     for task in TASKS:
         for preset in preset_names(task.name):

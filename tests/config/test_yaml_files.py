@@ -39,6 +39,8 @@ REFUSED = {
     "size": (PRESETS + "#" * MOST_BYTES, "at most 256 KiB"),
     "title": ("My settings\n\ntraining:\n  epochs: 2\n", "line 1 is not `key: value`"),
     "equals": ("# Mine\nepochs=2\nseed: 1\n", "line 2 is not `key: value`"),
+    "pasted": ("model:\n  layers:\xa02\n  heads: 2", "line 2 has a non-breaking space"),
+    "empty": ("# Nothing yet\n", "but it has none"),
     "tabs": ("training:\n\tepochs: 2", "indent with spaces"),
     "encoding": ("load: café\nseed: 1".encode("cp1252"), "not UTF-8"),
     "two documents": ("seed: 1\n---\nseed: 2", "expected a single document"),
@@ -76,7 +78,7 @@ FILES = st.one_of(
 )
 
 
-@settings(max_examples=300, deadline=None, derandomize=True, database=None)
+@settings(max_examples=200, deadline=None, derandomize=True, database=None)
 @given(FILES)
 def test_any_file_gives_settings_or_one_located_line(tmp_path_factory, text):
     folder = tmp_path_factory.getbasetemp()

@@ -64,6 +64,18 @@ def rearranged(model):
     return arrays
 
 
+def padded(arrays):
+    """Their Embedding layer rounds its rows up to a multiple of 16."""
+    extra = {"word": 32 - 20, "positional": 16 - 12, "token_type": 16 - 2}
+    arrays = dict(arrays)
+    for table, rows in extra.items():
+        name = f"embeddings.{table}.weight"
+        arrays[name] = np.pad(arrays[name], ((0, rows), (0, 0)))
+    if "head.mlm.bias" in arrays:
+        arrays["head.mlm.bias"] = np.pad(arrays["head.mlm.bias"], (0, 12), constant_values=-1e4)
+    return arrays
+
+
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     """For each task, the same random weights under their names and under ours."""
@@ -114,7 +126,7 @@ def assert_same(found, expected):
 @pytest.mark.parametrize(("separator", "dtype"), [(".", "<f2"), ("_", "<f2"), (".", "<f4")])
 def test_loading(tmp_path, models, task, separator, dtype):
     theirs, ours = models[task]
-    folder = write_theirs(tmp_path / "my weights [1].npz", theirs, separator, dtype)
+    folder = write_theirs(tmp_path / "my weights [1].npz", padded(theirs), separator, dtype)
     with open(f"{folder}/model/._embeddings.word.weight.npz", "wb") as file:
         file.write(b"from macOS")
     assert_same(load(folder, GRAPHS[task]()), ours)
@@ -128,7 +140,7 @@ def test_saving(tmp_path, models, task, precision):
     graphcore.check_expressible(GRAPHS[task](), "--save")
     write_arrays(tmp_path, graphcore.their_arrays(ours, precision), 7)
     assert set(os.listdir(tmp_path / "model")) == {f"{name}.npz" for name in theirs}
-    for name, expected in theirs.items():
+    for name, expected in padded(theirs).items():
         with np.load(tmp_path / "model" / f"{name}.npz") as file:
             assert file.files == [name] and file[name].dtype == precision
             np.testing.assert_array_equal(file[name], expected)
@@ -158,6 +170,7 @@ def test_an_absent_head_starts_at_random_and_says_so(tmp_path, models, caplog):
         ({"layer.1.attention.norm.bias": None}, "lacks layer.1.attention.norm.bias$"),
         ({"squad.qa_outputs.bias": None}, "lacks squad.qa_outputs.bias$"),
         ({"squad.qa_outputs.weight": np.zeros((2, 8))}, r"\[2, 8\], but the model needs \[8, 2\]"),
+        ({"embeddings.word.weight": np.zeros((48, 8))}, r"\[48, 8\], but .* \[20, 8\]"),
         ({"layer.2.attention.norm.bias": np.zeros(8)}, "more layers than the model: layer.2"),
         ({"embeddings.norm.bias": np.full(8, np.inf)}, "embeddings.norm.bias .* not finite"),
     ],

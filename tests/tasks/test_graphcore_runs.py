@@ -36,7 +36,7 @@ class StandInWandb:
         def ignore(*arguments, **keywords):
             pass
 
-        return SimpleNamespace(id="1", log=ignore, finish=ignore, log_artifact=log_artifact)
+        return SimpleNamespace(id="1", step=0, log=ignore, finish=ignore, log_artifact=log_artifact)
 
     def Artifact(self, name, type):
         self.types.append(type)

@@ -2,7 +2,7 @@
 
 # Annotations here are read at run time, also on Python 3.8, and `--help` must not import torch.
 from dataclasses import dataclass
-from typing import Optional
+from typing import Iterator, Optional, Tuple
 
 from ipu_lm.data.pretrain.settings import CorpusSettings, MaskingSettings, PretrainValidation
 from ipu_lm.options import option
@@ -26,3 +26,12 @@ class PretrainSettings(RunSettings):
     data: CorpusSettings
     masking: MaskingSettings
     validation: PretrainValidation
+
+    def idle_settings(self) -> Iterator[Tuple[bool, Tuple[str, ...], str]]:
+        # A task group may name other strategies.
+        strategy, alone = self.masking.masking_strategy, self.data.task_group_path is None
+        reason = f"with {strategy} masking"
+        yield alone and strategy != "ngram", ("ngram",), reason
+        yield strategy != "skep", ("lexicon", "positive_words", "negative_words"), reason
+        scoring = ("eval_steps", "max_eval_steps", "eval_batch_size")
+        yield not self.actions.do_eval, scoring, "with --do_eval False"
