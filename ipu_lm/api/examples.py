@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any, Collection, Dict, Iterable, Iterator, Mapping, Sequence, Union
+from typing import Any, Collection, Dict, Iterable, Iterator, Mapping, Sequence, Sized, Union
 
 import numpy as np
 import torch
@@ -32,8 +32,8 @@ class Examples:
             if len(set(counts.values())) > 1:
                 raise UserError(f"the streams differ in their number of rows: {counts}")
             self.count = max(counts.values(), default=0)
-        elif hasattr(data, "__len__") and hasattr(data, "__getitem__"):
-            self.count = None if isinstance(data, IterableDataset) else len(self._data)
+        elif isinstance(data, Sized) and hasattr(data, "__getitem__"):
+            self.count = None if isinstance(data, IterableDataset) else len(data)
         if self.count == 0:
             raise UserError("the data holds no examples")
 

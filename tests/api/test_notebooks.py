@@ -70,6 +70,7 @@ def test_an_interrupted_cell_frees_the_ipus_and_continues_when_run_again(kernel_
     write_questions("questions.jsonl")
     manager, client = jupyter_client.manager.start_new_kernel(startup_timeout=300)
     try:
+        client.execute("", reply=True, timeout=300)  # drains the replies left from starting
         done, log = [], Path("run/log.jsonl")
         for _ in range(2):
             client.execute(TRAINING_CELL, stop_on_error=False)

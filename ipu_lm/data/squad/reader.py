@@ -46,7 +46,7 @@ def read_questions(path: str | Path, *, for_training: bool) -> list[Question]:
 def read_unanswered(path: str | Path) -> list[Question]:
     """Read the same layouts for a model to answer. Answers are ignored, and ids optional."""
     path = Path(path).expanduser()
-    records = (
+    records: Iterator[tuple[str, Any]] = (
         (place, {**record, "answers": [], "is_impossible": None})
         if isinstance(record, dict) and {"question", "context"} <= record.keys()
         else (place, record)
