@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import sys
 from functools import partial
@@ -16,6 +17,7 @@ from ipu_lm.tasks.squad import answer_command
 from ipu_lm.training.stopping import Stopped
 
 _INTERRUPTED = 130
+_DISK_TROUBLE = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
 
 
 def _run_task(task: TaskCommand, arguments: Sequence[str]) -> int:
@@ -75,6 +77,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _COMMANDS[name][1](rest)
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
+        return 1
+    except OSError as error:  # in a temporary folder, or in another library's cache
+        if error.errno not in _DISK_TROUBLE:
+            raise
+        print(
+            f"error: Cannot write {error.filename or 'a file'}: {error.strerror}", file=sys.stderr
+        )
         return 1
     except KeyboardInterrupt:
         print("Interrupted. The same command resumes from the last checkpoint.", file=sys.stderr)

@@ -25,6 +25,8 @@ def reading(name: object) -> Iterator[None]:
     except (gzip.BadGzipFile, EOFError, zlib.error, tarfile.TarError, zipfile.BadZipFile) as error:
         cause = str(error).partition("\n")[0]
         raise UserError(f"{name}: the archive is damaged or cut short ({cause})") from None
+    except (RuntimeError, ValueError) as error:  # zipfile's, for a password or Windows' Deflate64
+        raise UserError(f"{name}: cannot read the archive ({error!s:.80}); unpack it") from None
     except OSError as error:
         raise UserError(f"{name}: cannot read it ({error.strerror or error})") from None
 
