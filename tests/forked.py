@@ -73,3 +73,19 @@ def run(arguments, folder, environment, kill):
         timer.join()
     Path(f"moments-{rank}.txt").write_text(" ".join(moments))
     sys.exit(status)
+
+
+def interrupted_with_its_pipe(arguments):
+    """As in `ipu-lm ... 2>&1 | tee log`, where Ctrl-C reaches both programs."""
+    os.environ["XDG_CACHE_HOME"] = os.path.abspath("cache")
+    reader, writer = os.pipe()
+    for stream in sys.stdout, sys.stderr:
+        os.dup2(writer, stream.fileno())
+
+    def interrupted_steps(session, steps):
+        os.close(reader)
+        signal.raise_signal(signal.SIGINT)
+        return run_steps(session, steps)
+
+    run_steps, Session.run_steps = Session.run_steps, interrupted_steps
+    sys.exit(main(arguments))

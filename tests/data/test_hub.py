@@ -4,6 +4,7 @@ import json
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import datasets
 import pytest
@@ -59,6 +60,13 @@ def test_a_data_set_folder_opens_and_a_missing_split_is_named(folder):
     assert load_hub_questions(folder, "train", for_training=True) == EXPECTED
     with pytest.raises(UserError, match="validation"):
         load_hub_questions(folder, "validation", for_training=False)
+
+
+def test_a_data_sets_script_is_not_run_even_if_the_user_would_agree(folder, monkeypatch):
+    Path(folder, "squad.py").write_text("raise SystemExit('it ran')")
+    monkeypatch.setattr("builtins.input", lambda prompt: "y")
+    with pytest.raises(UserError, match=r"script|custom code"):
+        load_hub_questions(folder, "train", for_training=True)
 
 
 @pytest.mark.parametrize(
