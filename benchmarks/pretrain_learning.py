@@ -132,7 +132,7 @@ def commonest_shares(streams: Mapping[str, np.ndarray]) -> Iterator[tuple[float,
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("families", nargs="*", metavar="FAMILY", help=", ".join(PRESETS))
-    parser.add_argument("--steps", type=int, default=1500)
+    parser.add_argument("--steps", type=int, default=1400)
     parser.add_argument("--files", type=int, default=8, help="the last of them is held out")
     arguments = parser.parse_args()
     if unknown := set(arguments.families) - set(PRESETS):

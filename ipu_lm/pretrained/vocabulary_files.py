@@ -16,7 +16,7 @@ def read_wordpieces(path: Path) -> list[str]:
     """The tokens in the order of their ids, from lines of `token` or of `token<TAB>id`."""
     try:
         # Not `splitlines`, which would also split at characters that are tokens.
-        lines = within_limit(path).read_text(encoding="utf-8-sig").rstrip("\n").split("\n")
+        lines = within_limit(path).read_text(encoding="utf-8-sig").rstrip("\n \t").split("\n")
     except (OSError, UnicodeError) as error:
         raise UserError(f"{path}: cannot read it as UTF-8 text ({describe(error)})") from None
     if not any("\t" in line.strip() for line in lines):

@@ -74,7 +74,7 @@ def test_shared_layers_cannot_span_ipus_on_poptorch():
 
 
 @pytest.mark.parametrize("execution", ["phased", "popxl", "poptorch"])
-def test_rows_without_labels_are_finite_in_float16(execution):
+def test_rows_without_labels_are_finite_in_half_precision(execution):
     """Filler, an example with nothing to predict, and one in which nothing is visible."""
     objectives, (target, settings) = small_objectives("skep"), EXECUTIONS[execution]
     none = np.zeros(0, int)
@@ -87,7 +87,8 @@ def test_rows_without_labels_are_finite_in_float16(execution):
         name: np.concatenate([rows, np.zeros_like(rows)])
         for name, rows in objectives.streams([first, second]).items()
     }
-    half = dataclasses.replace(target, precision="float16")
+    # On a CPU, torch 2.0 has no float16 kernels.
+    half = dataclasses.replace(target, precision="float16" if target.is_ipu else "bfloat16")
     found = gradients(objectives.graph, streams, half, **settings)
     assert_same_tensors(found, {name: torch.zeros_like(each) for name, each in found.items()}, 0, 0)
 

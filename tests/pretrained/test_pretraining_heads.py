@@ -29,7 +29,8 @@ MODELS = [
     ("BertForPreTraining", {}),
     ("BertForPreTraining", {"hidden_act": "relu", "tie_word_embeddings": False}),
     ("AlbertForPreTraining", ALBERT),
-    ("AlbertForPreTraining", {**ALBERT, "inner_group_num": 2, "tie_word_embeddings": False}),
+    ("AlbertForPreTraining", {**ALBERT, "num_hidden_layers": 4, "inner_group_num": 2}),
+    ("AlbertForPreTraining", {**ALBERT, "tie_word_embeddings": False}),
     ("RobertaForMaskedLM", {"type_vocab_size": 1}),
     ("RobertaForMaskedLM", {"hidden_act": "relu", "tie_word_embeddings": False}),
     ("ErnieForPreTraining", {"use_task_id": True, "type_vocab_size": 4}),
@@ -156,7 +157,7 @@ def test_only_the_absent_parts_of_a_head_are_new(tmp_path):
     assert opened(tmp_path, PAIRS)[1] == parts
 
     tensors = load_file(tmp_path / "model.safetensors")
-    bias = tensors["cls.predictions.decoder.bias"] = tensors.pop("cls.predictions.bias")
+    bias = tensors["cls.predictions.decoder.bias"] = tensors.pop("cls.predictions.bias").clone()
     save_file(tensors, tmp_path / "model.safetensors")
     assert opened(tmp_path, [])[0].graph.head.masked_lm.decoder.bias.equal(bias)
 

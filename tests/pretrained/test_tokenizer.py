@@ -59,7 +59,7 @@ def test_bad_tokenizer_files(tmp_path):
     write_vocabulary(tmp_path, [*SPECIAL, "a", "b"])
     with pytest.raises(UserError, match=r"7 tokens, but the vocab_size .* is 6"):
         pretrained.tokenizer()
-    write_vocabulary(tmp_path, [*SPECIAL, "a", "", ""])
+    write_vocabulary(tmp_path, [*SPECIAL, "a", "", "  ", ""])
     assert pretrained.tokenizer()("a")["input_ids"] == [2, 5, 3]
     write_vocabulary(tmp_path, ["\ufeff[PAD]", *SPECIAL[1:]])
     assert pretrained.tokenizer().pad_token_id == 0

@@ -102,6 +102,16 @@ def test_each_familys_model_fine_tunes_on_squad(changes, architecture, capsys):
     assert not any(loading.values())
 
 
+def test_the_ipu_back_ends_log_and_score_as_the_cpu_does_in_float16():
+    settings = {"data_parallel": 1, "eval_batch_size": 8, "executable_cache_dir": None}
+    assert pretrain(**settings) == 0
+    for backend in ("popxl", "poptorch"):
+        assert pretrain(backend=backend, emulate=True, output_dir=backend, **settings) == 0
+        for name in ("masked_lm_loss", "next_sentence_loss"):
+            assert log_of(backend)[-1][name] == pytest.approx(log_of()[-1][name], abs=0.005)
+            assert metrics_of(backend)[name] == pytest.approx(metrics_of()[name], abs=0.005)
+
+
 def test_resuming_is_exact_and_keeps_the_ties():
     """Shared layers and the tied output have one name each, in the weights and in the moments."""
     settings = {**ALBERT, "steps": 4, "dropout_prob": 0.1, "save_steps": 2, "do_eval": False}
