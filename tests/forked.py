@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch._dynamo  # torch's own first use of the meta device would
+from tqdm.auto import tqdm
 from transformers import AutoTokenizer, BertTokenizerFast  # noqa: F401
 
 import ipu_lm.backends.torch.executor
@@ -49,6 +50,7 @@ def run(arguments, folder, environment, kill):
     os.chdir(folder)
     os.environ.update(environment)
     torch.set_num_threads(1)
+    tqdm.set_lock(threading.RLock())  # A kill would leak the semaphore that it makes by itself.
     rank = environment.get("RANK", "0")
     console = os.open(f"console-{rank}.txt", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     for stream in sys.stdout, sys.stderr:

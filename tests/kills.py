@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import os
+import shutil
 import signal
 import sys
 from multiprocessing import forkserver
@@ -42,9 +43,18 @@ def small_command(task, folder, **changes):
         data.write_text("".join(json.dumps(review._asdict()) + "\n" for review in reviews))
         own = {"held_out": 0.3, "sequence_length": 12}
     values = {
-        "config": "demo", "train_file": data, "hidden_size": 16, "dropout_prob": 0.2,
-        "global_batch_size": 8, "micro_batch_size": 4, "steps": STEPS, "save_steps": 2,
-        "backend": "cpu", "output_dir": "run", **own, **changes,
+        "config": "demo",
+        "train_file": data,
+        "hidden_size": 16,
+        "dropout_prob": 0.2,
+        "global_batch_size": 8,
+        "micro_batch_size": 4,
+        "steps": STEPS,
+        "save_steps": 2,
+        "backend": "cpu",
+        "output_dir": "run",
+        **own,
+        **changes,
     }
     return [task, *flags(**values)]
 
@@ -62,47 +72,48 @@ class Experiment:
     """One task on so many processes. Constructing it makes the unbroken run."""
 
     def __init__(self, task, folder, processes=1):
-        self._folder, self._processes, self._trials = Path(folder), processes, 0
-        self._unbroken = self._folder / "unbroken"
-        self._unbroken.mkdir(parents=True)
-        self._arguments = small_command(task, folder)
-        self._finish(self._unbroken)
-        self.expected = outcome(self._unbroken)
+        self._arguments, self._ranks = small_command(task, folder), range(processes)
+        self._folder = Path(folder, "work")
+        self._folder.mkdir()
+        self.expected = self._finish()
         assert [line["step"] for line in self.expected["log"]] == list(range(1, STEPS + 1))
         assert f"checkpoints/step-{STEPS}/weights-00001.safetensors" in self.expected
+        self._moments = [
+            (self._folder / f"moments-{rank}.txt").read_text().split() for rank in self._ranks
+        ]
 
     def kill_and_resume(self, moment, chance):
         """The names of the results that then differ from the unbroken run's."""
-        self._trials += 1
-        folder = self._folder / f"killed-{self._trials}"
-        folder.mkdir()
-        victim = 0 if moment == "save" else chance.randrange(self._processes)
-        moments = (self._unbroken / f"moments-{victim}.txt").read_text().split()
-        number = chance.choice([number for number, kind in enumerate(moments) if kind == moment])
-        statuses = self._run(folder, {victim: (number, chance.random() * _LONGEST_DELAY_SECONDS)})
-        assert statuses[victim] == -signal.SIGKILL, _console(folder)
-        self._finish(folder)
-        found = outcome(folder)
-        return [
-            name
-            for name in {**found, **self.expected}
-            if found.get(name) != self.expected.get(name)
-        ]
+        shutil.rmtree(self._folder)
+        self._folder.mkdir()
+        victim = 0 if moment == "save" else chance.choice(self._ranks)
+        numbers = [number for number, kind in enumerate(self._moments[victim]) if kind == moment]
+        kill = chance.choice(numbers), chance.random() * _LONGEST_DELAY_SECONDS
+        assert self._run({victim: kill})[victim] == -signal.SIGKILL, self._console()
+        found, expected = self._finish(), self.expected
+        return [name for name in {**found, **expected} if found.get(name) != expected.get(name)]
 
-    def _finish(self, folder):
-        assert set(self._run(folder, {})) == {0}, _console(folder)
+    def _finish(self):
+        assert set(self._run({})) == {0}, self._console()
+        return outcome(self._folder)
 
-    def _run(self, folder, kills):
-        # A cache of its own, so that every first run passes through the same moments.
-        environment = {"XDG_CACHE_HOME": str(folder / "cache")}
-        if self._processes > 1:
-            environment.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=free_port())
-            environment["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    def _run(self, kills):
+        # The cache goes with the folder, so that every first run passes through the same moments.
+        shared = {
+            "XDG_CACHE_HOME": str(self._folder / "cache"),
+            "WORLD_SIZE": str(len(self._ranks)),
+        }
+        shared.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=free_port())
+        shared["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
         workers = []
-        for rank in range(self._processes):
-            own = {**environment, "WORLD_SIZE": str(self._processes), "RANK": str(rank)}
-            workers.append(fork(_forked_run, self._arguments, folder, own, kills.get(rank)))
+        for rank in self._ranks:
+            environment = {**shared, "RANK": str(rank)}
+            arguments = self._arguments, self._folder, environment, kills.get(rank)
+            workers.append(fork(_forked_run, *arguments))
         return [wait(worker) for worker in workers]
+
+    def _console(self):
+        return "\n".join(path.read_text() for path in sorted(self._folder.glob("console-*.txt")))
 
 
 def fork(function, *arguments):
@@ -129,7 +140,3 @@ def _forked_run(*arguments):
     from tests import forked
 
     forked.run(*arguments)
-
-
-def _console(folder):
-    return "\n".join(path.read_text() for path in sorted(folder.glob("console-*.txt")))
