@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import copy
 import inspect
+import numbers
 from dataclasses import dataclass
 from typing import Any, Callable, Mapping
 
 import torch
 from torch import Tensor, nn
+
+_STREAM_TYPES = ("float32", "float16", "int64", "int32", "int16", "int8", "uint8", "bool")
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,19 @@ class Stream:
 
     shape: tuple[int, ...]
     dtype: torch.dtype
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.shape, (tuple, list)) or not all(
+            isinstance(size, numbers.Integral) and size >= 0 for size in self.shape
+        ):
+            raise ValueError(
+                "a Stream's shape is a tuple of the fixed sizes of one row, such as () or (128,), "
+                f"not {self.shape!r}"
+            )
+        if not any(self.dtype is getattr(torch, name) for name in _STREAM_TYPES):
+            known = ", ".join(f"torch.{name}" for name in _STREAM_TYPES)
+            raise ValueError(f"a Stream's dtype is one of {known}, not {self.dtype!r}")
+        object.__setattr__(self, "shape", tuple(map(int, self.shape)))
 
 
 class Graph(nn.Module):
@@ -44,11 +60,18 @@ class Graph(nn.Module):
         segments: str | None = None,
     ) -> None:
         super().__init__()
+        _check_dict("stages", stages, nn.Module)
+        _check_dict("inputs", inputs, Stream)
+        _check_dict("outputs", outputs, Stream)
+        if not stages:
+            raise ValueError("a Graph needs at least one stage")
         self.stage_names = tuple(stages)
         self.inputs = dict(inputs)
         self.outputs = dict(outputs)
         self.segments = segments
         for name, stage in stages.items():
+            if hasattr(self, name) or name in ("stages", "stage_streams"):
+                raise ValueError(f"a stage cannot be called {name!r}, which a Graph uses itself")
             self.add_module(name, stage)
         self.stage_streams = tuple(self._named_streams(index) for index in range(len(stages)))
 
@@ -57,6 +80,10 @@ class Graph(nn.Module):
         return tuple(self.get_submodule(name) for name in self.stage_names)
 
     def forward(self, **streams: Tensor) -> dict[str, Tensor]:
+        if missing := [
+            name for named in self.stage_streams for name in named if name not in streams
+        ]:
+            raise ValueError(f"{missing[0]!r} is missing; expected the streams {list(self.inputs)}")
         result: Any = None
         for index in range(len(self.stage_names)):
             result = self.run_stage(index, result, streams)
@@ -98,3 +125,12 @@ class Graph(nn.Module):
                     f"among the input streams: {', '.join(self.inputs)}"
                 )
         return tuple(streams)
+
+
+def _check_dict(argument: str, given: Any, kind: type) -> None:
+    expected = f"{argument} must be a dict of {kind.__name__}s by name"
+    if not isinstance(given, (Mapping, nn.ModuleDict)):
+        raise ValueError(f"{expected}, not {given!r:.60}")
+    for name, value in given.items():
+        if not isinstance(name, str) or not isinstance(value, kind):
+            raise ValueError(f"{expected}, but it has {name!r}: {value!r:.60}")

@@ -15,6 +15,14 @@ LABEL_WEIGHTS = "label_weights"
 _NEED_THEIR_WEIGHTS_TYPE = (nn.Linear, nn.modules.conv._ConvNd, nn.LayerNorm, nn.GroupNorm, nn.LSTM)
 
 
+def check_graph(graph: object) -> None:
+    if not isinstance(graph, Graph):
+        raise UserError(
+            f"expected a Graph, got {type(graph).__name__}; put your modules in "
+            "graphs.Graph(stages, inputs, outputs)"
+        )
+
+
 def for_inference(graph: Graph) -> Graph:
     """Float streams stay float32 in half precision, so layers convert what they are given."""
     model = graph.copy_with(lambda name, tensor: tensor)
@@ -26,6 +34,7 @@ def for_inference(graph: Graph) -> Graph:
 
 def for_training(graph: Graph) -> Graph:
     """A graph whose loss is weighted by the stream LABEL_WEIGHTS, since devices only ever sum."""
+    check_graph(graph)
     if "loss" not in graph.outputs:
         raise UserError(
             f"training needs an output stream called 'loss'; the graph has {list(graph.outputs)}"

@@ -16,6 +16,10 @@ from ipu_lm.errors import UserError
 _ROWS = 3
 # A new model's rows differ little, so be strict, except where torch may choose other kernels.
 _SAME_SHAPES, _OTHER_SHAPES = 1e-5, 1e-3
+_MIXES_ROWS = (
+    "mixes rows: one row's result depends on the others in its micro-batch, as with batch "
+    "normalisation, a reduction over dimension 0 or batch_first=False"
+)
 _PER_ROW = 'return one loss for each row or label (reduction="none"), and ipu_lm takes the mean'
 
 
@@ -30,6 +34,14 @@ def check_rows(graph: Graph, batch: Mapping[str, np.ndarray]) -> None:
     """A row's result depends on that row alone. Otherwise the micro-batch size would change it."""
     for probe in _probes(graph, batch, range(_ROWS)):
         probe.check_rows()
+
+
+def check_inference(graph: Graph, batch: Mapping[str, np.ndarray]) -> None:
+    """`check_shapes`, and a quick form of `check_rows` in evaluation mode."""
+    for several, one in zip(_probes(graph, batch, range(_ROWS)), _probes(graph, batch, [0])):
+        several.check_shape(_ROWS)
+        one.check_shape(1)
+        several.check_first_row()
 
 
 def run_rows(graph: Graph, batch: Mapping[str, np.ndarray], rows: Sequence[int]) -> list[Any]:
@@ -116,6 +128,11 @@ class _Probe:
                     f"gives {name!r} the shape {shape} for {rows} row(s), but its Stream expects "
                     f"{expected}"
                 )
+            if not torch.can_cast(self.result[name].dtype, stream.dtype):
+                raise self._fault(
+                    f"gives {name!r} as {self.result[name].dtype}, but its Stream expects "
+                    f"{stream.dtype}"
+                )
 
     def check_rows(self) -> None:
         stage = self._model.stages[self._index]
@@ -138,13 +155,15 @@ class _Probe:
         if mixed | counted == {"loss"} and (doubled or together["loss"].diff(dim=0).eq(0).all()):
             raise self._fault(f"takes a mean of the loss over its micro-batch; {_PER_ROW}")
         if mixed | counted:
-            raise self._fault(
-                "mixes rows: one row's result depends on the others in its micro-batch, as with "
-                "batch normalisation, a reduction over dimension 0 or batch_first=False"
-            )
+            raise self._fault(_MIXES_ROWS)
         for name, tensor in stage.named_buffers():
             if name in buffers and not _close(tensor, buffers[name], 0.0):
                 raise self._fault(f"changes its buffer {name!r}, but buffers are constants")
+
+    def check_first_row(self) -> None:
+        alone = self._run([0], training=False)
+        if not self._drew_numbers and self._differing(self.result, alone, 0, _OTHER_SHAPES):
+            raise self._fault(_MIXES_ROWS)
 
     def is_random(self, training: bool) -> bool:
         self._run(range(_ROWS), training)

@@ -7,7 +7,7 @@ from typing import Any, Collection, Dict, Iterable, Iterator, Mapping, Sequence,
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from graphs import Stream
 from ipu_lm.errors import UserError
@@ -22,6 +22,15 @@ class Examples:
     def __init__(
         self, data: Data, streams: Mapping[str, Stream], optional: Collection[str] = ()
     ) -> None:
+        if isinstance(data, DataLoader):
+            raise UserError("ipu_lm makes the batches itself, so give it the DataLoader's .dataset")
+        if isinstance(data, (str, bytes)) or not isinstance(data, (Iterable, Dataset, Sized)):
+            raise UserError(
+                f"the data must be a dict of arrays, or a data set or iterable of examples, not "
+                f"{data!r:.60}"
+            )
+        if hasattr(data, "iloc") and hasattr(data, "columns"):  # a DataFrame is indexed by column
+            data = {name: column.tolist() for name, column in data.items()}  # type: ignore[union-attr]
         self._data: Any = data
         self._streams, self._optional = streams, optional
         self.count: int | None = None  # unknown for what can only be read in order
@@ -97,6 +106,7 @@ class Examples:
         expected = f"{place}stream {name!r}: expected {dtype} {_shape([*rows, *stream.shape])}"
         if isinstance(values, torch.Tensor):
             values = values.detach().cpu()
+            values = values.float() if values.dtype == torch.bfloat16 else values  # NumPy has none
         try:
             array = np.asarray(values)
         except ValueError:
@@ -104,7 +114,14 @@ class Examples:
         fits = array.ndim >= len(rows) and array.shape[len(rows) :] == tuple(stream.shape)
         if not fits or not np.can_cast(array.dtype, dtype, "same_kind"):
             raise UserError(f"{expected}, got {array.dtype} {_shape(array.shape)}")
-        return array.astype(dtype, copy=False)
+        converted = array.astype(dtype, copy=False)
+        if (
+            dtype.kind in "iu"
+            and converted is not array
+            and (lost := array[converted != array]).size
+        ):
+            raise UserError(f"{expected}, which cannot hold the value {lost[0]}")
+        return converted
 
 
 def numpy_type(stream: Stream) -> np.dtype[Any]:

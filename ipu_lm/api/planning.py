@@ -8,6 +8,7 @@ from typing import Any, Mapping, Sequence
 from graphs import Graph
 from ipu_lm.api.adapter import for_training
 from ipu_lm.api.catalogue import find_task
+from ipu_lm.api.prediction import check_outputs
 from ipu_lm.backends.discovery import open_target
 from ipu_lm.config.keywords import settings_from
 from ipu_lm.errors import UserError
@@ -67,6 +68,10 @@ def plan(model: Graph | str, **settings: Any) -> Plan:
         run = task.settings(settings.pop("config", None), settings)
         with open_target(run.execution, only_planning=True) as target:
             return Programs(task.make_task(run), run, target).plan()
+    for name in ("learning_rate", "on_step", "shuffle"):  # `train`'s own, which change no plan
+        settings.pop(name, None)
+    outputs = settings.pop("outputs", ())
     chosen, graph = GraphSettings.of(settings), for_training(model)
+    check_outputs(model, outputs)
     with open_target(chosen.execution, only_planning=True) as target:
-        return describe_plan(graph, chosen.program(graph, target, must_fit=False), target)
+        return describe_plan(graph, chosen.program(graph, target, outputs, must_fit=False), target)

@@ -9,7 +9,7 @@ import numpy as np
 
 from graphs import Graph
 from ipu_lm.api import contract
-from ipu_lm.api.adapter import LABEL_WEIGHTS, for_inference
+from ipu_lm.api.adapter import LABEL_WEIGHTS, check_graph, for_inference
 from ipu_lm.api.examples import Data, Examples, Streams, filled
 from ipu_lm.backends import processes
 from ipu_lm.errors import UserError
@@ -27,8 +27,9 @@ def predict(
     `data` is as for `train`, and may lack streams that these outputs don't depend on, such as
     labels. `execution` takes the command line's execution settings.
     """
+    check_graph(graph)
+    check_outputs(graph, outputs or ())
     names = list(outputs or [name for name in graph.outputs if name != "loss"] or graph.outputs)
-    check_outputs(graph, names)
     streams = dict(graph.inputs)
     if "loss" in graph.outputs:
         streams.setdefault(LABEL_WEIGHTS, graph.outputs["loss"])  # so training data serves too
@@ -37,7 +38,7 @@ def predict(
     first = next(batches, None)
     if not first:
         raise UserError("the data holds no examples")
-    contract.check_shapes(graph, first)
+    contract.check_inference(graph, first)
     _check_unused(graph, first, names)
 
     set_up_console(None, processes.process_index() == 0)

@@ -15,7 +15,7 @@ import torch
 
 from graphs import Graph
 from ipu_lm.api import contract
-from ipu_lm.api.adapter import for_training
+from ipu_lm.api.adapter import check_graph, for_training
 from ipu_lm.api.examples import Data
 from ipu_lm.api.feed import epochs_of, training_examples, weighted
 from ipu_lm.api.planning import GraphSettings
@@ -61,6 +61,7 @@ def train(
 
     The weights are also written back after an interrupt, or an error in `data` or `on_step`.
     """
+    check_graph(graph)
     chosen, model = GraphSettings.of(settings), for_training(contract.cpu_copy(graph))
     training, batch_size = chosen.training, chosen.training.global_batch_size
     check_outputs(graph, outputs)
@@ -144,7 +145,7 @@ def _write_back(session: Session, graph: Graph) -> None:
 
 
 def _rate_function(given: LearningRate, total: int | None) -> Callable[[int], float]:
-    constant = isinstance(given, numbers.Real)
+    constant = isinstance(given, numbers.Real) or getattr(given, "ndim", None) == 0
     if isinstance(given, str) or not (constant or callable(given) or hasattr(given, "__len__")):
         raise UserError(f"learning_rate must be a number, a sequence or a function, not {given!r}")
     rates: Any = given

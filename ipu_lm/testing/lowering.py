@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from graphs import Graph
 from ipu_lm.api import contract
-from ipu_lm.api.adapter import for_inference, for_training
+from ipu_lm.api.adapter import check_graph, for_inference, for_training
 from ipu_lm.backends.custom import IPU_BACKENDS
 from ipu_lm.backends.discovery import open_target
 from ipu_lm.backends.session import Session
@@ -21,6 +21,7 @@ def lowering_problems(graph: Graph) -> dict[str, str]:
 
     It compiles for the emulator in float16: inference and, if there is a loss, training.
     """
+    check_graph(graph)
     problems = {}
     for backend in IPU_BACKENDS:
         try:

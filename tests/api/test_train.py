@@ -3,10 +3,12 @@ import itertools
 import signal
 
 import numpy as np
+import pandas
 import pytest
 import torch
-from torch.utils.data import TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
+import graphs
 import ipu_lm
 from ipu_lm import UserError
 from ipu_lm.emulator import machine
@@ -79,8 +81,9 @@ def records():
         lambda: TensorDataset(*tensors(arrays()).values()),
         records,
         Stream,
+        lambda: pandas.DataFrame(records(), index=range(11, 0, -1)),
     ],
-    ids=["tensors", "tuples", "records", "stream"],
+    ids=["tensors", "tuples", "records", "stream", "frame"],
 )
 def test_every_form_of_data_gives_the_same(make_data):
     _, expected = plain_torch(classifier(), arrays(), RATES)
@@ -96,7 +99,12 @@ def test_a_generator_is_read_once():
 
 @pytest.mark.parametrize(
     ("rate", "expected"),
-    [(0.01, [0.01] * 3), (np.array(RATES), RATES[:3]), (lambda step: step / 8, [0, 0.125, 0.25])],
+    [
+        (0.01, [0.01] * 3),
+        (torch.tensor(0.125), [0.125] * 3),
+        (np.array(RATES), RATES[:3]),
+        (lambda step: step / 8, [0, 0.125, 0.25]),
+    ],
 )
 def test_forms_of_the_learning_rate(rate, expected):
     updates = []
@@ -179,6 +187,10 @@ X, Y = arrays().values()
         ([(X[0], "cat")], {}, r"example 0, stream 'label': expected int64 \[\], got <U3"),
         (X, {}, "example 0: expected a dict or tuple"),
         (iter([]), {}, "no examples"),
+        ("data.csv", {}, "must be a dict of arrays, .* not 'data.csv'"),
+        (None, {}, "must be a dict of arrays"),
+        (DataLoader(records(), 4), {}, r"DataLoader's \.dataset"),
+        ({"features": X, "label": torch.ones(11).bfloat16()}, {}, "expected int64 .*, got float32"),
         ({**arrays(), "label_weights": -Y}, {}, "expected finite values of at least 0"),
         (arrays(), {"steps": 7}, "6 values, too few for 7 steps"),
         (arrays(), {"learning_rate": -1}, "learning rate of step 1 is -1"),
@@ -217,3 +229,36 @@ def test_predict_refuses_to_invent_a_stream_that_matters():
         ipu_lm.predict(graph, {"features": X}, outputs=["loss"], **CPU)
     found = ipu_lm.predict(graph, iter(records()), outputs=["loss"], **CPU)["loss"]
     np.testing.assert_allclose(found, graph(**tensors(arrays()))["loss"].detach(), atol=1e-5)
+
+
+def test_predict_refuses_a_stage_that_mixes_rows_but_not_batch_norm():
+    with pytest.raises(UserError, match="'middle' mixes rows"):
+        ipu_lm.predict(classifier(middle=Middle(lambda h: h - h.mean(0))), arrays(), **CPU)
+    graph = classifier(middle=Middle(torch.nn.BatchNorm1d(8))).eval()
+    found = ipu_lm.predict(graph, arrays(), **CPU)["logits"]
+    np.testing.assert_allclose(found, graph(**tensors(arrays()))["logits"].detach(), atol=1e-5)
+
+
+def test_no_value_is_cut_to_fit_its_stream():
+    graph = classifier()
+    graph.outputs["logits"] = graphs.Stream((CLASSES,), torch.int32)
+    with pytest.raises(UserError, match=r"'logits' as torch.float32, but .* expects torch.int32"):
+        ipu_lm.predict(graph, arrays(), **CPU)
+    graph.inputs["label"] = graphs.Stream((), torch.int8)
+    with pytest.raises(UserError, match=r"int8 \[rows\], which cannot hold the value 300"):
+        train(graph, {"features": X, "label": Y * 0 + 300})
+
+
+@pytest.mark.parametrize(
+    "call", [lambda m: train(m, arrays()), lambda m: ipu_lm.predict(m, arrays()), ipu_lm.plan]
+)
+def test_a_bare_module_is_refused(call):
+    with pytest.raises(UserError, match="expected a Graph, got Head"):
+        call(Head())
+
+
+def test_plan_takes_the_keywords_of_train():
+    own = {"learning_rate": 0.1, "shuffle": False, "on_step": print}
+    assert str(ipu_lm.plan(classifier(), **own, **CPU)) == str(ipu_lm.plan(classifier(), **CPU))
+    with pytest.raises(UserError, match="outputs must be a list"):
+        ipu_lm.plan(classifier(), outputs="logits")

@@ -43,6 +43,29 @@ def test_an_unknown_stream_is_named():
         scalar_graph("values")
 
 
+NUMBER = Stream((), torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda: Stream(4, torch.float32), r"such as \(\) or \(128,\), not 4"),
+        (lambda: Stream((-1, 4), torch.float32), "fixed sizes of one row"),
+        (lambda: Stream((4,), float), "one of torch.float32, .* not <class 'float'>"),
+        (lambda: Stream((4,), torch.bfloat16), "not torch.bfloat16"),
+        (lambda: Graph([Scale()], {"values": NUMBER}, {"loss": NUMBER}), "stages must be a dict"),
+        (lambda: Graph({}, {"values": NUMBER}, {"loss": NUMBER}), "at least one stage"),
+        (lambda: Graph({"a": Scale}, {"values": NUMBER}, {"loss": NUMBER}), "has 'a': <class"),
+        (lambda: Graph({"a": Scale()}, {"values": (4,)}, {"loss": NUMBER}), "Streams by name"),
+        (lambda: Graph({"inputs": Scale()}, {"values": NUMBER}, {"loss": NUMBER}), "be called"),
+        (lambda: scalar_graph("values", "offset")(values=1), "'offset' is missing; expected"),
+    ],
+)
+def test_mistakes_in_writing_a_graph_are_named(mistake, message):
+    with pytest.raises(ValueError, match=message):
+        mistake()
+
+
 def test_a_tied_parameter_has_one_name():
     graph = tied_graph(2, share_layers=True)
     assert graph.stage_names == ("embeddings", "layer0", "layer1", "head")
