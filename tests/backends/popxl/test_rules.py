@@ -98,6 +98,13 @@ CASES = {
         x.flatten(0, 1), ids.long().masked_fill(ids == 0, -100).flatten()
     ),
     "nll_loss": lambda x, w, ids: F.nll_loss(x[:, 0], ids[:, 0].long(), reduction="sum"),
+    "mse_loss": lambda x, w, ids: F.mse_loss(x[..., 0], ids.float(), reduction="none"),
+    "l1_loss": lambda x, w, ids: F.l1_loss(x[0], w[:4]) + F.l1_loss(x[1], w[2:], reduction="sum"),
+    "binary_cross_entropy_with_logits, also at 0 and far from it": lambda x, w, ids: (
+        F.binary_cross_entropy_with_logits(
+            x[..., 0] - x[..., 0].detach() + x[..., 1] * ids**2 * 20, ids / 3, reduction="none"
+        )
+    ),
     "products": lambda x, w, ids: torch.bmm(x @ torch.mm(w, w), x.mT) + x.matmul(w[0])[..., None],
     "linear": lambda x, w, ids: F.linear(x, w[:3], w[5, :3]) + F.linear(x, w[3:]),
     "layer_norm": lambda x, w, ids: (
@@ -258,6 +265,7 @@ REFUSED = {
     "not neighbours": lambda x, w, ids: x[ids[0].long() * 0, :, ids[1].long()][None],
     "`and_` on the bits": lambda x, w, ids: x * (ids & 1)[..., None],
     "label_smoothing": lambda x, w, ids: x * F.cross_entropy(x, x, label_smoothing=0.1),
+    "with pos_weight": lambda x, w, ids: F.binary_cross_entropy_with_logits(x, x, pos_weight=w[0]),
     "soft labels": lambda x, w, ids: x * F.cross_entropy(x, x),
     "branches on a tensor's data": lambda x, w, ids: x if x.sum() > 0 else -x,
     "no rule for `item`": lambda x, w, ids: x * x.sum().item(),

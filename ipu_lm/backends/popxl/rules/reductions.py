@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Callable
 
 import numpy as np
 import torch
 
 from ipu_lm.backends.popxl.builder import DeviceTensor
-from ipu_lm.backends.popxl.rules.elementwise import greater, maximum, not_equal, where
+from ipu_lm.backends.popxl.rules.elementwise import greater, maximum, not_equal, power, where
 from ipu_lm.backends.popxl.rules.indexing import take_along
 from ipu_lm.backends.popxl.rules.table import Lowering, Operand, Unsupported, rule
 
@@ -136,3 +136,26 @@ def cross_entropy(
     if label_smoothing:
         raise Unsupported("with label_smoothing")
     return nll_loss(low, log_softmax(low, input, min(1, input.rank - 1)), *args, **kwargs)
+
+
+def _elementwise_loss(name: str, compare: Callable[..., DeviceTensor]) -> None:
+    @rule(name)
+    def lower(
+        low: Lowering, input: Operand, target: Operand, *, reduction: str = "mean", **others: Any
+    ) -> DeviceTensor:
+        if given := [key for key, value in others.items() if value is not None]:
+            raise Unsupported(f"with {given[0]}")
+        losses = compare(low, *(low.tensor(each, low.popxl.float32) for each in (input, target)))
+        return losses if reduction == "none" else getattr(low.ops, reduction)(losses)
+
+
+def _binary_cross_entropy(low: Lowering, logit: DeviceTensor, label: DeviceTensor) -> DeviceTensor:
+    """exp never sees a positive number. Unlike `abs`, `where` keeps the gradient right at 0."""
+    positive = where(low, greater(low, logit, 0), logit, 0.0)
+    odds = low.ops.exp(logit - positive - positive)
+    return positive - logit * label + low.ops.log(odds + low.builder.float32(1))
+
+
+_elementwise_loss("mse_loss", lambda low, input, target: power(low, input - target))
+_elementwise_loss("l1_loss", lambda low, input, target: low.ops.abs(input - target))
+_elementwise_loss("binary_cross_entropy_with_logits", _binary_cross_entropy)
