@@ -3,9 +3,11 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import evaluate
 import pytest
 
 from ipu_lm.data.squad.reader import Answer, Question
+from ipu_lm.tasks.squad import squad_scores
 from ipu_lm.tasks.squad.metric import score
 
 WORDS = [
@@ -72,3 +74,9 @@ def test_runs_score_at_the_same_time_with_no_network(monkeypatch):
         scores = list(pool.map(f1, ["The Red fox!", "fox", "red hen", "owl"]))
     assert scores == pytest.approx([100, 200 / 3, 50, 0])
     assert not attempts
+
+
+def test_evaluate_loads_the_module_by_its_path(tmp_path):
+    module = evaluate.load(squad_scores.__file__, cache_dir=str(tmp_path))
+    scores = module.compute(predictions=["the red fox", "den"], references=[["Red fox"], ["hill"]])
+    assert scores == {"exact_match": 50.0, "f1": 50.0}
