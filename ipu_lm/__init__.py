@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from ipu_lm.backends.custom import popxl_rule, substitute
     from ipu_lm.backends.session import Session
     from ipu_lm.data.feed import FedStep, PackedFeed
-    from ipu_lm.data.squad.decoding import Prediction
+    from ipu_lm.data.squad.decoding import AnswerSpan
     from ipu_lm.errors import UserError
     from ipu_lm.options import option
     from ipu_lm.program.plan import Plan
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from ipu_lm.training.task import Monitor, Scores, Task
 
 __all__ = [
+    "AnswerSpan",
     "Classification",
     "Classifier",
     "EncoderModel",
@@ -40,7 +41,6 @@ __all__ = [
     "Monitor",
     "PackedFeed",
     "Plan",
-    "Prediction",
     "QuestionAnswerer",
     "RunSettings",
     "Scores",
@@ -74,7 +74,7 @@ _EXPORTS = {
     "backends.custom": ("popxl_rule", "substitute"),
     "backends.session": ("Session",),
     "data.feed": ("FedStep", "PackedFeed"),
-    "data.squad.decoding": ("Prediction",),
+    "data.squad.decoding": ("AnswerSpan",),
     "errors": ("UserError",),
     "options": ("option",),
     "program.plan": ("Plan",),

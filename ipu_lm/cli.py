@@ -16,7 +16,7 @@ from ipu_lm.errors import UserError
 from ipu_lm.tasks.squad import answer_command
 from ipu_lm.training.stopping import Stopped
 
-_INTERRUPTED = 130
+_INTERRUPTED, _PIPE_CLOSED = 130, 141
 _DISK_TROUBLE = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
 
 
@@ -74,10 +74,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if name not in _COMMANDS:
             known = ", ".join(_COMMANDS)
             raise UserError(f"{name} is not one of {known}{suggestion(name, _COMMANDS)}")
-        return _COMMANDS[name][1](rest)
+        status = _COMMANDS[name][1](rest)
+        sys.stdout.flush()
+        return status
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
+    except BrokenPipeError:  # as into `head`. Python would flush again on exit, and complain.
+        if name not in ("answer", "classify"):
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _PIPE_CLOSED
     except OSError as error:  # in a temporary folder, or in another library's cache
         if error.errno not in _DISK_TROUBLE:
             raise
@@ -86,5 +93,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         )
         return 1
     except KeyboardInterrupt:
-        print("Interrupted. The same command resumes from the last checkpoint.", file=sys.stderr)
+        resumes = " The same command resumes from the last checkpoint."
+        is_task = any(task.name == name for task in TASKS)
+        print(f"Interrupted.{resumes if is_task else ''}", file=sys.stderr)
         return _INTERRUPTED

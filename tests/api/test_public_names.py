@@ -20,11 +20,11 @@ SIGNATURES = {
     "substitute": "operation backend=",
     "popxl_rule": "operation",
     "QuestionAnswerer": "model *sequence_length= *allow_no_answer= **execution",
-    "Classifier": "folder **execution",
+    "Classifier": "model **execution",
     "open_inference": "graph weights= *outputs= **execution",
     "infer": "session rows fill",
 }
-RESULTS = "Classification Plan Prediction TaskResult TrainResult Update UserError"
+RESULTS = "AnswerSpan Classification Plan TaskResult TrainResult Update UserError"
 TASK_KIT = (
     "EncoderModel FedStep ModelSettings Monitor PackedFeed RunSettings Scores Session Task logger "
     "option staged_folder"

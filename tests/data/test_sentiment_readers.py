@@ -49,6 +49,7 @@ def saved(folder, name, content):
         ("a.csv", 'id;Sentiment; Review\n1;POS; "Good, ""very""; 好 🙂"\n2;Neg;\n3; Negative;bad'),
         ("a.tsv", 'text\tlabel\nGood, "very"; 好 🙂\t1.0\n\t0.0\nbad\t0\n'),
         ("a.jsonl", "\n\n".join(map(json.dumps, RECORDS))),
+        ("a.json", json.dumps([{"text": t or float("nan"), "label": n} for t, n in REVIEWS])),
         ("a.json", json.dumps([{"Text": t or None, "LABEL": bool(n)} for t, n in REVIEWS])),
     ],
 )

@@ -1,4 +1,6 @@
 import json
+import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -7,6 +9,7 @@ from transformers import AutoModelForQuestionAnswering, AutoTokenizer
 
 import ipu_lm
 from ipu_lm.cli import main
+from ipu_lm.data.squad.reader import Question, read_unanswered
 from ipu_lm.emulator import machine
 from tests.runs import flags, only_error, write_questions
 
@@ -73,6 +76,37 @@ def test_a_file_needs_no_answers_or_ids(run, tmp_path, capsys):
         assert bool(line["answer"]) == bool(context) == (0 < line["score"] <= 1)
 
 
+@pytest.mark.parametrize(
+    ("name", "content", "identifier"),
+    [
+        ("a.csv", '\ufeffQuestion,Passage\r\nWho?,"Ada, 好"\r\n,\r\n', "line 2"),
+        ("a.CSV", "Quiz\n\nID;context;question;notes\nq1;Ada, 好;Who?;\n", "q1"),
+        ("a.tsv", "question\tcontext\nWho?\tAda, 好", "line 2"),
+        ("a.jsonl", json.dumps({"question": "Who?", "passage": "Ada, 好"}), "line 1"),
+    ],
+)
+def test_questions_as_people_save_them(tmp_path, name, content, identifier):
+    (tmp_path / name).write_bytes(content.encode())
+    assert read_unanswered(tmp_path / name) == [Question(identifier, "Who?", "Ada, 好", ())]
+
+
+def test_a_passage_is_text_even_if_it_is_none_or_a_files_name(run, in_tmp_path, capsys):
+    Path("None").touch()
+    assert main(["answer", *flags(model=run, question="Who?", passage="None", backend="cpu")]) == 0
+    captured = capsys.readouterr()
+    assert json.loads(captured.out)["answer"] in "None"
+    assert "--passage is the text itself" in captured.err
+
+
+def test_a_closed_pipe_is_no_error(run, monkeypatch):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as pipe, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", pipe)
+        asked = flags(model=run, question="Who?", passage="I", backend="cpu")
+        assert main(["answer", *asked]) == 141
+
+
 def test_an_answerer_frees_its_ipus_between_questions(run):
     model = ipu_lm.QuestionAnswerer(
         run, backend="popxl", emulate=True, rows_per_step=1, executable_cache_dir=None
@@ -89,6 +123,8 @@ def test_an_answerer_frees_its_ipus_between_questions(run):
         ({"question": "Who?"}, "give either --question and --passage, or --input_file"),
         ({"input_file": "absent.json"}, "absent.json"),
         ({"input_file": "bad.jsonl"}, "line 1: no 'context' field among ['question']"),
+        ({"input_file": "bad.csv"}, "line 1: expected one column called context or passage, but"),
+        ({"question": "Who?", "passage": "caf\udce9"}, "question 1: not UTF-8"),
         ({"question": "Who?", "passage": "I", "sequence_length": 999}, "128 positions"),
         ({"model": "unfinished", "question": "Who?", "passage": "I"}, "has no model yet"),
         (
@@ -99,6 +135,7 @@ def test_an_answerer_frees_its_ipus_between_questions(run):
 )
 def test_mistakes_get_one_line(run, in_tmp_path, capsys, settings, message):
     Path("bad.jsonl").write_text('{"question": "Who?"}')
+    Path("bad.csv").write_text("question,body\nWho?,I\n")
     Path("unfinished").mkdir()
     Path("unfinished/config.yml").touch()
     if settings.get("model") == "encoder":

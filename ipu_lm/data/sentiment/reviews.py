@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import math
 import re
 from pathlib import Path
 from typing import Any, Iterable, NamedTuple, Sequence
@@ -117,9 +118,11 @@ def _reviews(records: Iterable[tuple[str, list[Any]]], labels: Labels, name: str
 
 
 def checked_text(value: Any, place: str) -> str:
-    if isinstance(value, (dict, list)):
+    if isinstance(value, (dict, list, tuple, bytes)):
         raise UserError(f"{place}: the text must be a string, not {str(value)[:40]}")
-    text = "" if value is None else str(value)  # pandas writes an empty review as null
+    # pandas holds an empty review as NaN, and writes it as null.
+    is_empty = value is None or (isinstance(value, float) and math.isnan(value))
+    text = "" if is_empty else str(value)
     check_text(text, place)
     return text.strip()
 

@@ -19,7 +19,11 @@ _LINES_BEFORE_HEADER = 20
 
 
 def is_table(path: Path) -> bool:
-    return _suffix(path) in (*_JSON_SUFFIXES, ".csv", ".tsv")
+    return _suffix(path) in _JSON_SUFFIXES or is_separated(path)
+
+
+def is_separated(path: Path) -> bool:
+    return _suffix(path) in (".csv", ".tsv")
 
 
 def read_table(path: Path, columns: Sequence[Column]) -> Iterable[tuple[str, list[Any]]]:
@@ -35,7 +39,8 @@ def find_columns(header: Iterable[str], columns: Sequence[Column], place: str) -
     found = [[i for i, name in enumerate(names) if name in _plain(column)] for column in columns]
     for column, matches in zip(columns, found):
         if len(matches) != 1:
-            remedy = f"; --{column[0]}_column names the right one" if len(column) > 1 else ""
+            has_flag = len(column) > 1 and column[0] in ("text", "label")
+            remedy = f"; --{column[0]}_column names the right one" if has_flag else ""
             raise UserError(
                 f"{place}: expected one column called {' or '.join(column)}, but there are: "
                 f"{', '.join(names)[:200]}{remedy}"

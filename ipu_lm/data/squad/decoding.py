@@ -17,7 +17,7 @@ MAX_ANSWER_TOKENS = 30
 
 
 @dataclass(frozen=True)
-class Prediction:
+class AnswerSpan:
     """`text` is `passage[start:end]`; it is empty for "no answer".
 
     `score` is the probability of its first token times that of its last, within their window.
@@ -69,7 +69,7 @@ class AnswerDecoder:
         """Question id to answer, in the questions' order. "No answer" is the empty string."""
         return {question.id: found.text for question, found in zip(self._questions, self.answers())}
 
-    def answers(self) -> list[Prediction]:
+    def answers(self) -> list[AnswerSpan]:
         if not self._seen.all():
             raise RuntimeError(f"{np.sum(~self._seen)} of {len(self._seen)} windows have no logits")
         bounds = np.searchsorted(self._windows.question_indices, range(len(self._questions) + 1))
@@ -78,18 +78,18 @@ class AnswerDecoder:
             for question, begin, end in zip(self._questions, bounds, bounds[1:])
         ]
 
-    def _answer(self, context: str, begin: int, end: int) -> Prediction:
+    def _answer(self, context: str, begin: int, end: int) -> AnswerSpan:
         best = begin + int(np.argmax(self._span_scores[begin:end]))
         # Windows that miss the answer rightly say "none", so the least sure one speaks for all.
         null = begin + int(np.argmin(self._null_scores[begin:end]))
         if self._allow_no_answer and self._null_scores[null] > self._span_scores[best]:
-            return Prediction("", math.exp(self._null_scores[null] - self._log_totals[null]), 0, 0)
+            return AnswerSpan("", math.exp(self._null_scores[null] - self._log_totals[null]), 0, 0)
         first_character, end_character = map(int, self._characters[best])
         # SentencePiece counts the blank before a word as part of it.
         text = context[first_character:end_character].strip()
         start = context.index(text, first_character)
         score = math.exp(self._span_scores[best] - self._log_totals[best])
-        return Prediction(text, score, start, start + len(text))
+        return AnswerSpan(text, score, start, start + len(text))
 
 
 def _log_total(passage_logits: np.ndarray, null_logit: float) -> float:

@@ -11,6 +11,7 @@ from typing import Any, Iterable, Iterator, Sequence
 
 from ipu_lm.data.hub import load_split
 from ipu_lm.data.json_files import read_json_values
+from ipu_lm.data.sentiment.tables import is_separated, read_table
 from ipu_lm.errors import UserError
 from ipu_lm.limits import TEXT_CHARACTERS
 
@@ -44,14 +45,10 @@ def read_questions(path: str | Path, *, for_training: bool) -> list[Question]:
 
 
 def read_unanswered(path: str | Path) -> list[Question]:
-    """Read the same layouts for a model to answer. Answers are ignored, and ids optional."""
+    """Read the same layouts, or CSV or TSV, for a model to answer. Ids are optional."""
     path = Path(path).expanduser()
-    records: Iterator[tuple[str, Any]] = (
-        (place, {**record, "answers": [], "is_impossible": None})
-        if isinstance(record, dict) and {"question", "context"} <= record.keys()
-        else (place, record)
-        for place, record in _file_records(path)
-    )
+    read = _table_records if is_separated(path) else _file_records
+    records = ((place, _unanswered(record)) for place, record in read(path))
     # As in training, a record's place stands in for its id, and ids may repeat.
     return _checked_questions(records, str(path), for_training=True)
 
@@ -89,6 +86,26 @@ def _file_records(path: Path) -> Iterator[tuple[str, Any]]:
         for number, entry in enumerate(value, 1):
             kind = "article" if isinstance(entry, dict) and "paragraphs" in entry else "record"
             yield from _flatten(entry, f"{prefix}{kind} {number}", path)
+
+
+def _table_records(path: Path) -> Iterator[tuple[str, Any]]:
+    columns = [("question",), ("context", "passage")]
+    try:
+        rows = list(read_table(path, [*columns, ("id",)]))
+    except UserError:  # It has no ids. Any other fault comes up again.
+        rows = list(read_table(path, columns))
+    for place, cells in rows:
+        yield place.rpartition(", ")[2], dict(zip(("question", "context", "id"), cells))
+
+
+def _unanswered(record: Any) -> Any:
+    """Answers are ignored, and the context may have the name of its flag."""
+    if not isinstance(record, dict):
+        return record
+    if "passage" in record:
+        record = {"context": record["passage"], **record}
+    is_whole = {"question", "context"} <= record.keys()
+    return {**record, "answers": [], "is_impossible": None} if is_whole else record
 
 
 def _flatten(entry: Any, place: str, path: Path) -> Iterator[tuple[str, Any]]:

@@ -26,12 +26,12 @@ class Classifier:
     `execution` takes the command line's execution settings, such as `backend="poptorch"`.
     """
 
-    def __init__(self, folder: str | Path, **execution: Any) -> None:
-        path = Path(folder).expanduser()
+    def __init__(self, model: str | Path, **execution: Any) -> None:
+        path = Path(model).expanduser()
         if (path / "model" / "config.json").is_file() and not (path / "config.json").exists():
-            folder = path = path / "model"
+            model = path = path / "model"
         self._model: TextModel = (
-            SavedLstm(path) if is_saved_lstm(path) else EncoderClassifier.saved(str(folder))
+            SavedLstm(path) if is_saved_lstm(path) else EncoderClassifier.saved(str(model))
         )
         self.labels = self._model.labels
         self._weights, self._execution = self._model.weights(0, None), execution

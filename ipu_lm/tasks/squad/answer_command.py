@@ -3,6 +3,7 @@
 # Annotations here are read at run time, also on Python 3.8, and `--help` must not import torch.
 import dataclasses
 import json
+import os
 import sys
 from contextlib import redirect_stdout
 from dataclasses import dataclass
@@ -25,7 +26,7 @@ class Request:
     question: Optional[str] = option(None, "one question, which goes with --passage")
     passage: Optional[str] = option(None, "the text that holds its answer", aliases=("context",))
     input_file: Optional[str] = option(
-        None, "questions with their contexts, as SQuAD JSON or JSON lines; no answers are needed"
+        None, "questions with their passages, as SQuAD JSON, JSON lines, CSV or TSV"
     )
     sequence_length: Optional[int] = option(
         None, "tokens in a window; by default 384, or the most that the model takes", minimum=8
@@ -42,18 +43,24 @@ class AnswerSettings:
 def answer(arguments: Sequence[str]) -> int:
     """Print a line of JSON for each question. All else goes to standard error."""
     flags = parse_flags("answer", SUMMARY, options_of(AnswerSettings), arguments)
+    # As settings, these could not be "None".
+    texts = {name: flags.pop(name, None) for name in ("question", "passage")}
     settings = settings_from(AnswerSettings, flags)
-    request = settings.request
+    request = dataclasses.replace(settings.request, **texts)
     if request.model is None:
         raise UserError("--model is missing: give a hub name, a model's folder or a run's folder")
     questions = _questions(request)
 
     from ipu_lm.backends.processes import process_index
     from ipu_lm.tasks.squad.predictor import QuestionAnswerer
-    from ipu_lm.training.console import set_up_console
+    from ipu_lm.training.console import logger, set_up_console
 
     set_up_console(None, process_index() == 0)
     with redirect_stdout(sys.stderr):
+        if os.path.isfile(request.passage or ""):
+            logger.warning(
+                '--passage is the text itself. For a file, write --passage "$(cat FILE)"'
+            )
         found = QuestionAnswerer(
             request.model,
             sequence_length=request.sequence_length,

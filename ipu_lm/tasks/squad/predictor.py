@@ -13,7 +13,8 @@ from ipu_lm.backends.discovery import open_target
 from ipu_lm.backends.session import Session
 from ipu_lm.backends.state import State
 from ipu_lm.config.keywords import execution_settings
-from ipu_lm.data.squad.decoding import AnswerDecoder, Prediction
+from ipu_lm.data.sentiment.lines import check_text
+from ipu_lm.data.squad.decoding import AnswerDecoder, AnswerSpan
 from ipu_lm.data.squad.reader import Question
 from ipu_lm.data.squad.windows import make_windows
 from ipu_lm.errors import UserError
@@ -59,11 +60,11 @@ class QuestionAnswerer:
         self._tokenizer = source.tokenizer()
         self._session: Session | None = None
 
-    def answer(self, question: str, passage: str) -> Prediction:
+    def answer(self, question: str, passage: str) -> AnswerSpan:
         """The best span of a passage of any length."""
         return self.answer_all([(question, passage)])[0]
 
-    def answer_all(self, pairs: Iterable[tuple[str, str]]) -> list[Prediction]:
+    def answer_all(self, pairs: Iterable[tuple[str, str]]) -> list[AnswerSpan]:
         """An answer for each question and passage. They are packed, so this is the quicker way."""
         questions = [_question(number, pair) for number, pair in enumerate(pairs, 1)]
         return self._decode(questions).answers() if questions else []
@@ -100,4 +101,6 @@ def _question(number: int, pair: tuple[str, str]) -> Question:
     is_pair = isinstance(pair, (tuple, list)) and len(pair) == 2
     if not is_pair or not all(isinstance(text, str) for text in pair) or not pair[0].strip():
         raise UserError(f"question {number}: expected a question and its passage, both as text")
+    for text in pair:
+        check_text(text, f"question {number}")
     return Question(str(number), pair[0], pair[1], ())
