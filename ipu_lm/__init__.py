@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ipu_lm.api.planning import plan
     from ipu_lm.api.prediction import predict
-    from ipu_lm.api.tasks import TaskResult, pretrain, sentiment, squad
+    from ipu_lm.api.tasks import TaskResult, pretrain, run_task, sentiment, squad
     from ipu_lm.api.training import TrainResult, train
     from ipu_lm.backends.custom import popxl_rule, substitute
     from ipu_lm.backends.session import Session
@@ -58,6 +58,7 @@ __all__ = [
     "popxl_rule",
     "predict",
     "pretrain",
+    "run_task",
     "sentiment",
     "squad",
     "staged_folder",
@@ -69,7 +70,7 @@ __all__ = [
 _EXPORTS = {
     "api.planning": ("plan",),
     "api.prediction": ("predict",),
-    "api.tasks": ("TaskResult", "pretrain", "sentiment", "squad"),
+    "api.tasks": ("TaskResult", "pretrain", "run_task", "sentiment", "squad"),
     "api.training": ("TrainResult", "train"),
     "backends.custom": ("popxl_rule", "substitute"),
     "backends.session": ("Session",),

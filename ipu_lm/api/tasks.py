@@ -6,12 +6,16 @@ import json
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Callable, Mapping
+from typing import TYPE_CHECKING, Any, Callable, Mapping
 
 from ipu_lm.api.catalogue import find_task
+from ipu_lm.config.keywords import settings_from
 from ipu_lm.errors import UserError
 from ipu_lm.training.reporting import LOG
 from ipu_lm.training.settings import RunSettings
+
+if TYPE_CHECKING:
+    from ipu_lm.training.task import Task
 
 # A model predicts where it trained. The rest was chosen for training's memory.
 _INHERITED = ("backend", "emulate", "precision", "target", "executable_cache_dir")
@@ -71,6 +75,27 @@ def pretrain(config: str | Path | None = None, **flags: Any) -> TaskResult:
         return pipeline("fill-mask", model=source)
 
     return _run("pretrain", config, flags, open_model)
+
+
+def run_task(
+    task_class: Callable[[Any], Task], settings_class: type[RunSettings] = RunSettings, **flags: Any
+) -> TaskResult:
+    """Run a task of your own as the built-in ones run, with checkpoints, logs and resuming.
+
+    `flags` fill `settings_class`, and `task_class` is called with the result.
+    """
+    from ipu_lm.training import run
+
+    settings = settings_from(settings_class, flags)
+    result = run.run_task(
+        lambda: task_class(settings), settings, "own", task_class.__name__.lower()
+    )
+    folder = result.folder.resolve()
+
+    def open_model() -> Any:
+        raise UserError(f"only your task can open what it exported to {folder / 'model'}")
+
+    return TaskResult(result.metrics, folder, open_model)
 
 
 def _run(

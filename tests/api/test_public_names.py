@@ -17,6 +17,7 @@ SIGNATURES = {
     "squad": "config= **flags",
     "pretrain": "config= **flags",
     "sentiment": "config= **flags",
+    "run_task": "task_class settings_class= **flags",
     "substitute": "operation backend=",
     "popxl_rule": "operation",
     "QuestionAnswerer": "model *sequence_length= *allow_no_answer= **execution",
