@@ -100,7 +100,7 @@ class Tracker:
         if not isinstance(result, Exception):
             return result
         self._run = None
-        cause = without_secrets(str(result))
+        cause = without_secrets(str(result) or type(result).__name__)
         logger.warning(f"Going on without Weights & Biases, which failed: {cause}")
         # It begins by cancelling the wait at exit, so it need not end.
         result_within(_PARTING_SECONDS, lambda: sys.modules["wandb"].teardown())

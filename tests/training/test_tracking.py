@@ -90,7 +90,8 @@ class GoesSilent(BaseHTTPRequestHandler):
             return
         project = {"id": "1", "name": "ipu-lm", "entity": {"id": "1", "name": "team"}}
         run = {"bucket": {"id": "1", "name": "run", "project": project}, "inserted": True}
-        body = json.dumps({"data": {"viewer": {"entity": "team"}, "upsertBucket": run}}).encode()
+        data = {"viewer": {"entity": "team"}, "serverInfo": {"features": []}, "upsertBucket": run}
+        body = json.dumps({"data": data}).encode()
         self.send_response(200)
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(body)))
@@ -118,8 +119,11 @@ def test_the_real_wandb_lets_python_exit_when_its_server_goes_silent(in_tmp_path
         server.released, server.ignored = threading.Event(), []
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         environment = {
-            "PATH": os.environ["PATH"], "PYTHONPATH": str(ROOT), "HOME": str(in_tmp_path),
-            "WANDB_API_KEY": "0" * 40, "WANDB_ERROR_REPORTING": "false",
+            "PATH": os.environ["PATH"],
+            "PYTHONPATH": str(ROOT),
+            "HOME": str(in_tmp_path),
+            "WANDB_API_KEY": "0" * 40,
+            "WANDB_ERROR_REPORTING": "false",
             "WANDB_BASE_URL": f"http://127.0.0.1:{server.server_port}",
         }
         try:
