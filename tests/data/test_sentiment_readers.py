@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ipu_lm import limits
-from ipu_lm.data.sentiment import lines
+from ipu_lm.data import lines
 from ipu_lm.data.sentiment.glove import Glove
 from ipu_lm.data.sentiment.imdb import read_aclimdb
 from ipu_lm.data.sentiment.reviews import (

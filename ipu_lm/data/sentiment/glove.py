@@ -10,7 +10,7 @@ from typing import Collection, Iterator, Sequence
 
 import numpy as np
 
-from ipu_lm.data.sentiment.lines import decode_lines, reading, stream_lines
+from ipu_lm.data.lines import decode_lines, reading, stream_lines
 from ipu_lm.errors import UserError
 from ipu_lm.limits import WORD_VECTOR_BYTES
 

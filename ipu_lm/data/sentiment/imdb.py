@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import IO, Iterator
 
 from ipu_lm import limits
+from ipu_lm.data import lines
 from ipu_lm.data.files import check_file_size, check_size
-from ipu_lm.data.sentiment import lines
 from ipu_lm.data.sentiment.reviews import Labels, Review
 from ipu_lm.errors import UserError
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, Iterable, NamedTuple, Sequence
 
 from ipu_lm.data.hub import load_split
-from ipu_lm.data.sentiment.lines import check_text, read_lines
-from ipu_lm.data.sentiment.tables import find_columns, is_table, read_table
+from ipu_lm.data.lines import check_text, read_lines
+from ipu_lm.data.tables import find_columns, is_table, read_table
 from ipu_lm.errors import UserError
 
 _TEXT_NAMES = ("text", "review", "sentence", "text_a")

@@ -11,7 +11,7 @@ from typing import Any, Iterable, Iterator, Sequence
 
 from ipu_lm.data.hub import load_split
 from ipu_lm.data.json_files import read_json_values
-from ipu_lm.data.sentiment.tables import is_separated, read_table
+from ipu_lm.data.tables import is_separated, read_table
 from ipu_lm.errors import UserError
 from ipu_lm.limits import TEXT_CHARACTERS
 

@@ -13,7 +13,7 @@ from ipu_lm.backends.discovery import open_target
 from ipu_lm.backends.session import Session
 from ipu_lm.backends.state import State
 from ipu_lm.config.keywords import execution_settings
-from ipu_lm.data.sentiment.lines import check_text
+from ipu_lm.data.lines import check_text
 from ipu_lm.data.squad.decoding import AnswerDecoder, AnswerSpan
 from ipu_lm.data.squad.reader import Question
 from ipu_lm.data.squad.windows import make_windows

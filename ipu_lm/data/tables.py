@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Iterable, Iterator, Sequence
 
 from ipu_lm.data.json_files import read_json_values
-from ipu_lm.data.sentiment.lines import read_lines
+from ipu_lm.data.lines import read_lines
 from ipu_lm.errors import UserError
 from ipu_lm.limits import TEXT_CHARACTERS
 
