@@ -6,8 +6,6 @@ model:
 data:
   dataset: wikimedia/wikipedia
   dataset_config: 20231101.en
-masking:
-  mask_tokens: 20
 training:
   global_batch_size: 2048
   steps: 225000

@@ -31,6 +31,8 @@ def resolve_settings(
         # A split on the command line implies its schedule, whichever one the file had.
         common = {key: value for key, value in common.items() if key not in {*_SPLITS, "schedule"}}
     overruled = {stronger for weaker, stronger in _OVERRIDDEN_BY.items() if weaker in flags}
+    if "dataset" in flags and flags["dataset"] != common.get("dataset"):
+        overruled.add("dataset_config")  # It belongs to the file's data set.
     common = {key: value for key, value in common.items() if key not in overruled}
 
     chosen = {**common, **flags}

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
@@ -90,12 +92,18 @@ class EncoderModel:
             )
         return tokenizer
 
+    @cached_property
+    def vocabulary_digest(self) -> str:
+        return _digest(self.tokenizer)
+
     def has_own_tokenizer(self) -> bool:
         """Whether the settings name one, as opposed to leaving it to the family."""
         named = self._named_tokenizer is not None
         return named or (self._source is not None and self._source.has_tokenizer())
 
-    def weights(self, graph: Graph, seed: int, other: str | None) -> Mapping[str, Tensor]:
+    def weights(
+        self, graph: Graph, seed: int, other: str | None, with_tokenizer: bool = True
+    ) -> Mapping[str, Tensor]:
         """The starting weights: from the Transformers model `other`, if there is one."""
         source = open_pretrained(other) if other else self._source
         fresh = self._random_weights(graph, seed)
@@ -103,14 +111,20 @@ class EncoderModel:
             logger.info("Starting from random weights")
             return fresh
         self._check_alike(graph, asdict(source.encoder), f"--load {other}", "it")
+        if other and with_tokenizer and source.has_tokenizer():
+            self._check_vocabulary(_digest(source.tokenizer()), other, "it")
         weights, new_names = source.weights(graph, seed)
         _announce(other or self._settings.hf_model, new_names)
         return LazyTensors(weights, lambda name: (fresh if name in new_names else weights)[name])
 
-    def loaded_weights(self, graph: Graph, seed: int, loaded: Checkpoint) -> Mapping[str, Tensor]:
+    def loaded_weights(
+        self, graph: Graph, seed: int, loaded: Checkpoint, with_tokenizer: bool = True
+    ) -> Mapping[str, Tensor]:
         """A checkpoint's whole encoder, and those parts of its head that `graph` has too."""
         theirs, stored = loaded.metadata.get("architecture", {}), loaded.state.weights
         self._check_alike(graph, theirs, f"--load {loaded.path}", "that run's model folder")
+        if with_tokenizer and "vocabulary" in theirs:
+            self._check_vocabulary(theirs["vocabulary"], loaded.path, "that run's model folder")
         ours, fresh = dict(graph.named_parameters()), self._random_weights(graph, seed)
         new_names = new_head_parameters(graph, stored.__contains__)
         kept = [name for name in stored if name in ours or not name.startswith("head.")]
@@ -158,6 +172,14 @@ class EncoderModel:
                     f"{ours}; to take its dimensions too, give {model} as --hf_model"
                 )
 
+    def _check_vocabulary(self, digest: str, source: str | Path, model: str) -> None:
+        """Two vocabularies of one size pass every check of shapes."""
+        if digest != self.vocabulary_digest:
+            problem = f"--load {source} was trained with another vocabulary than this run's"
+            if not self._settings.tokenizer:
+                raise UserError(f"{problem}; give {model} as --tokenizer")
+            logger.warning(problem)
+
     def _given_dimensions(self) -> dict[str, Any]:
         given = vars(self._settings)
         return {flag: given[flag] for flag in _DIMENSIONS if given.get(flag) is not None}
@@ -201,6 +223,10 @@ class EncoderModel:
         if self._vocabulary and not self._source:
             return tokenizer_from_vocabulary(self._vocabulary)
         return None
+
+
+def _digest(tokenizer: Any) -> str:
+    return hashlib.sha256(json.dumps(tokenizer.get_vocab(), sort_keys=True).encode()).hexdigest()
 
 
 def _announce(source: str | None, new_names: Sequence[str]) -> None:

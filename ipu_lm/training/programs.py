@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Sequence
 
+from ipu_lm.backends.poptorch.limits import check_optimizer
 from ipu_lm.data.feed import Feed
 from ipu_lm.errors import UserError
 from ipu_lm.program.plan import Plan, describe_plan
@@ -28,6 +29,8 @@ class Programs:
         """Refuse an impossible one now, before any data is read."""
         if self.settings.actions.do_train:
             self._training(rows=1, must_fit=False)
+            if self.target.backend == "poptorch":
+                check_optimizer(self.settings.optimizer)
         else:
             self.inference(())
 
@@ -36,8 +39,9 @@ class Programs:
         if rows != "auto" and rows < needed:
             raise UserError(f"--rows_per_step is {rows}, but the fullest step needs {needed}")
         program = self._training(needed if rows == "auto" else rows)
+        batch = self.task.describe_batch(self.settings.training.global_batch_size)
         logger.info(
-            f"Batch: {self.settings.training.global_batch_size} examples in up to {needed} rows, "
+            f"Batch: {batch} in up to {needed} rows, "
             f"with room for {program.batch}; {total_steps} updates"
         )
         size = sum(parameter.numel() for parameter in self.task.graph.parameters())

@@ -58,6 +58,10 @@ class Task(Protocol):
         """The most rows that a step could need, for planning without data."""
         return batch_size
 
+    def describe_batch(self, batch_size: int) -> str:
+        """What a step holds."""
+        return f"{batch_size} examples"
+
     def feed(self) -> Feed:
         """Read and check the training data."""
 

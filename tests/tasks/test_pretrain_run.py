@@ -13,6 +13,8 @@ from ipu_lm.cli import main
 from ipu_lm.config.files import preset_names
 from ipu_lm.config.resolve import resolve_settings
 from ipu_lm.data.pretrain import synthetic
+from ipu_lm.pretrained.tokenizer import load_tokenizer
+from ipu_lm.tasks import encoder_model
 from ipu_lm.tasks.pretrain.settings import PretrainSettings
 from ipu_lm.tasks.pretrain.task import PretrainTask
 from ipu_lm.training.checkpoints import latest_checkpoint
@@ -158,6 +160,71 @@ def test_impossible_models(changes, message, capsys):
     Path("model.json").write_text('{"vocab_size": 100}')
     assert pretrain(**changes) == 1
     assert message in only_error(capsys)
+
+
+@pytest.mark.parametrize("source", ["first", "first/model"])
+def test_load_notices_another_vocabulary_of_the_same_size(source, capsys, monkeypatch):
+    quick, words = {"do_eval": False, "steps": 1}, synthetic.vocabulary()
+    assert pretrain(output_dir="first", **quick) == 0
+    assert pretrain(load=source, output_dir="same", tokenizer="first/model", **quick) == 0
+    assert "another vocabulary" not in capsys.readouterr().out
+    Path("other.txt").write_text("\n".join(words[:5] + words[:4:-1]))
+    assert pretrain(load=source, output_dir="chosen", tokenizer="other.txt", **quick) == 0
+    assert "another vocabulary" in capsys.readouterr().out
+    # The family's default, which is what a forgotten --tokenizer gives.
+    monkeypatch.setattr(encoder_model, "load_tokenizer", lambda _: load_tokenizer("other.txt"))
+    assert pretrain(load=source, tokenizer=None, vocab_size=len(words), **quick) == 1
+    assert "as --tokenizer" in only_error(capsys)
+
+
+def test_a_presets_dataset_config_goes_only_with_its_own_data_set():
+    def config_of(**given):
+        return resolve_settings("pretrain", PretrainSettings, "tiny", given).data.dataset_config
+
+    assert config_of() == config_of(dataset="Salesforce/wikitext") == "wikitext-2-raw-v1"
+    assert config_of(dataset="stanfordnlp/imdb") is None
+    assert config_of(dataset="wikimedia/wikipedia", dataset_config="de") == "de"
+
+
+@pytest.mark.parametrize(("length", "slots"), [(128, 20), (512, 77)])
+@pytest.mark.parametrize("preset", ["base_128", "large_128"])
+def test_predictions_follow_the_length(preset, length, slots):
+    settings = resolve_settings("pretrain", PretrainSettings, preset, {"sequence_length": length})
+    assert PretrainTask(settings).graph.inputs["masked_ids"].shape == (slots,)
+
+
+def test_the_log_names_a_token_budget_and_an_unused_data_set(capsys):
+    assert pretrain(tokens_per_step=64, dataset="synthetic", do_eval=False, steps=1) == 0
+    printed = capsys.readouterr().out
+    assert "Batch: at most 64 tokens in up to 4 rows" in printed
+    assert "No effect beside --input_files: dataset" in printed
+
+
+def test_a_preset_without_data_asks_for_some(capsys):
+    assert pretrain(config="ernie", input_files=None, validation_file=None) == 1
+    assert "There is no data; give --input_files" in only_error(capsys)
+
+
+def test_poptorch_refuses_alberts_clipped_lamb_before_reading_data(capsys):
+    ipu = {"backend": "poptorch", "emulate": True, "data_parallel": 1}
+    assert pretrain(config="albert_base", input_files="absent", **ipu) == 1
+    assert "LAMB cannot clip" in only_error(capsys)
+
+
+def test_scoring_alone_mines_the_lexicon_that_training_did():
+    Path("dev.txt").write_text("The fox has a lovely afternoon. The evening is dreary.")
+    data = {"dataset": "synthetic", "input_files": None, "validation_file": "dev.txt"}
+    assert pretrain(config="skep", steps=1, **data) == 0
+    trained = metrics_of()
+    assert pretrain(config="skep", steps=1, do_train=False, **data) == 0
+    assert metrics_of() == pytest.approx(trained)
+
+
+def test_skep_warns_of_data_that_comes_masked(test_data, capsys):
+    records = test_data / "tfrecord" / "sample_text.tfrecord"
+    data = {"input_files": records, "validation_file": None, "tokenizer": None}
+    assert pretrain(config="skep", sequence_length=128, steps=1, do_eval=False, **data) == 0
+    assert "train neither of SKEP's heads" in capsys.readouterr().out
 
 
 def test_a_task_group_logs_only_the_task_of_each_step():

@@ -12,6 +12,7 @@ from typing import Union
 
 from ipu_lm.data.pretrain.documents import DocumentEncoder
 from ipu_lm.data.pretrain.example import Example
+from ipu_lm.data.pretrain.masking import masking_rate
 from ipu_lm.data.pretrain.pairs import Cutter
 from ipu_lm.data.pretrain.rearranging import DATA_FUNCTIONS, negative_samples
 from ipu_lm.data.pretrain.records import Sentence, Unmasked
@@ -102,6 +103,30 @@ class PoolMaker:
             )
         elif labelled >= _FEWEST_TO_JUDGE and max(labels.values()) > 0.9 * labelled:
             logger.warning(f"{name}: over 90% of the {task.name} labels are the same")
+        self._review_masking(pool)
+
+    def review_validation(self, pool: Pool) -> None:
+        if pool.documents == 1 and self.settings.sentence_task == "next_sentence":
+            logger.warning(
+                "The validation text is one document, so its next-sentence negatives are swapped "
+                "halves; give a --validation_file with several"
+            )
+
+    def _review_masking(self, pool: Pool) -> None:
+        lengths = [len(item) for item in pool.items if isinstance(item, Unmasked)]
+        if self.settings.masking_strategy == "skep" and len(lengths) < len(pool.items):
+            logger.warning(
+                f"{self.source.train.name}: TFRecords and Hetu's shards come masked, so they "
+                "train neither of SKEP's heads; give text or Senta's lines"
+            )
+        if lengths and (most := self.settings.mask_tokens):
+            rate = masking_rate(self.settings)
+            share = sum(min(most, rate * length) for length in lengths) / sum(lengths)
+            if share < 0.9 * rate:
+                logger.warning(
+                    f"--mask_tokens {most} leaves {share:.1%} of the tokens to predict, not "
+                    f"{rate:.1%}; --mask_tokens None lifts the limit"
+                )
 
     def _strategy(self, split: Split, shard: int, epoch_key: object) -> str | None:
         """A file list's choice between unit and token masking, for one file in one epoch."""

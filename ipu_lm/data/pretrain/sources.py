@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Callable, Sequence
@@ -13,6 +14,8 @@ from ipu_lm.data.pretrain.records import Limits, Shard
 from ipu_lm.data.pretrain.settings import CorpusSettings
 from ipu_lm.data.pretrain.task_groups import read_file_list, read_task_group
 from ipu_lm.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -49,9 +52,12 @@ def plain_source(
     elif corpus.dataset:
         shards = dataset_shards(corpus.dataset, corpus.dataset_config, corpus.input_format)
         train = Split(corpus.dataset, shards)
-    else:
+    elif validation_files:
         train = Split("--input_files, --dataset or --task_group_path")
-    return Source(task, limits, train, files(validation_files) if validation_files else None)
+    else:
+        raise UserError("There is no data; give --input_files, --dataset or --task_group_path")
+    validation = files(validation_files) if validation_files else None
+    return Source(task, limits, _without(validation, train), validation)
 
 
 def grouped_sources(
@@ -77,7 +83,28 @@ def grouped_sources(
         if member.train_list:
             train = listed(member.train_list, limits)
         validation = listed(member.validation_list, limits) if member.validation_list else None
+        train = _without(validation, train)
         sources.append(
             Source(member.task, limits, train, validation, member.share, member.data_func)
         )
     return sources
+
+
+def _without(validation: Split | None, train: Split) -> Split:
+    """A folder or a pattern easily takes in the validation files too."""
+
+    def real_path(shard: Shard) -> Path | None:
+        return shard.path.resolve() if isinstance(shard, FileShard) else None
+
+    if validation is None:
+        return train
+    scored = set(map(real_path, validation.shards))
+    kept = [index for index, shard in enumerate(train.shards) if real_path(shard) not in scored]
+    if len(kept) == len(train.shards):
+        return train
+    if not kept:
+        logger.warning(f"{train.name} is also validation data, so the scores are not held out")
+        return train
+    logger.info(f"Validation files left out of {train.name}: {len(train.shards) - len(kept)}")
+    probabilities = train.unit_probabilities and [train.unit_probabilities[each] for each in kept]
+    return Split(train.name, [train.shards[each] for each in kept], probabilities)

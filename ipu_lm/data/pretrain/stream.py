@@ -80,6 +80,8 @@ class TaskStream:
         split = self.source.validation or self.source.train
         dropped = 0
         for pool in self._validation_pools():
+            if not examples:
+                self.maker.review_validation(pool)
             dropped += pool.dropped_lines
             for item in pool.items[: most - len(examples)]:
                 examples.append(self._mask(item, _FIXED, len(examples)))

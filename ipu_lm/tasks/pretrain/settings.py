@@ -31,7 +31,9 @@ class PretrainSettings(RunSettings):
         # A task group may name other strategies.
         strategy, alone = self.masking.masking_strategy, self.data.task_group_path is None
         reason = f"with {strategy} masking"
-        yield alone and strategy != "ngram", ("ngram",), reason
+        yield alone and strategy != "ngram", ("ngram", "favor_shorter_ngram"), reason
         yield strategy != "skep", ("lexicon", "positive_words", "negative_words"), reason
+        yield not alone, ("sentence_task", "dataset", "dataset_config"), "beside --task_group_path"
+        yield bool(self.data.input_files), ("dataset", "dataset_config"), "beside --input_files"
         scoring = ("eval_steps", "max_eval_steps", "eval_batch_size")
         yield not self.actions.do_eval, scoring, "with --do_eval False"

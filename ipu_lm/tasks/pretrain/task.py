@@ -58,7 +58,8 @@ class PretrainTask(Task):
         self._settings, self._length = settings, settings.model.sequence_length
         data, masking = settings.data, settings.masking
         vocabulary = synthetic.vocabulary() if corpus.is_synthetic(data) else None
-        if settings.validation.validation_file and not settings.actions.do_train:
+        mines_lexicon = masking.masking_strategy == "skep" and not masking.lexicon
+        if settings.validation.validation_file and not (settings.actions.do_train or mines_lexicon):
             data = replace(data, dataset=None)  # so that the preset's isn't fetched for nothing
         self._data, self._model = data, EncoderModel(settings.model, vocabulary)
         config, tasks = self._model.config, corpus.sentence_tasks(data, masking)
@@ -77,11 +78,19 @@ class PretrainTask(Task):
         with torch.device("meta"):
             self.graph = pretraining_graph(config, self._length, heads)
         self.training_outputs = tuple(self.graph.outputs)
-        self.architecture = asdict(config)
         self._objectives = Objectives(self.graph, tasks, classifiers)
+
+    @cached_property
+    def architecture(self) -> Mapping[str, Any]:
+        digest = {"vocabulary": self._model.vocabulary_digest} if self._has_tokenizer else {}
+        return {**asdict(self._model.config), **digest}
 
     def most_rows(self, batch_size: int) -> int:
         return corpus.most_rows(self._data, self._length, batch_size)
+
+    def describe_batch(self, batch_size: int) -> str:
+        tokens = self._data.tokens_per_step
+        return f"at most {tokens} tokens" if tokens else super().describe_batch(batch_size)
 
     def feed(self) -> Feed:
         rows = self.most_rows(self._settings.training.global_batch_size)
@@ -106,10 +115,12 @@ class PretrainTask(Task):
         return Monitor(self._evaluation, interval, self._evaluation.metric)
 
     def initial_weights(self, source: str | None) -> Mapping[str, Tensor]:
-        return self._model.weights(self.graph, self._settings.training.seed, source)
+        seed = self._settings.training.seed
+        return self._model.weights(self.graph, seed, source, self._has_tokenizer)
 
     def loaded_weights(self, checkpoint: Checkpoint) -> Mapping[str, Tensor]:
-        return self._model.loaded_weights(self.graph, self._settings.training.seed, checkpoint)
+        seed = self._settings.training.seed
+        return self._model.loaded_weights(self.graph, seed, checkpoint, self._has_tokenizer)
 
     def export(self, folder: Path, weights: Mapping[str, Tensor], write: bool) -> None:
         self._model.export(folder, weights, write, with_tokenizer=self._has_tokenizer)
@@ -142,6 +153,8 @@ class PretrainTask(Task):
         examples = self._corpus.validation_examples()
         files = self._settings.validation.validation_file
         held_out = "" if files or self._data.task_group_path else " held out of the training data"
+        if held_out and not self._settings.actions.do_train:
+            held_out = " from the slice that training holds out if it has no --validation_file"
         logger.info(f"Validation data: {len(examples)} examples{held_out}")
         is_demo = corpus.is_synthetic(self._data) and not files
         return PretrainEvaluation(self._objectives, examples, _DEMO_NOTE if is_demo else "")

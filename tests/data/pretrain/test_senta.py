@@ -176,3 +176,11 @@ def test_file_lists_as_people_type_them(tmp_path, line):
     (tmp_path / "list").write_bytes(f"{line}\n\npart 1\n".encode())
     path = tmp_path / "part 1"
     assert read_file_list(tmp_path / "list") == [(path, 0.5), (path, None)]
+
+
+def test_a_file_in_both_lists_only_validates(group, tmp_path):
+    (tmp_path / "both.lst").write_text("0.gz\t0\nunits\t1\n")
+    (tmp_path / "units").write_text("\n".join(UNITS))
+    examples = epoch(group({"lines": PAIRS, "train_filelist": "both.lst"}))
+    assert [len(example) for example in examples] == [22] * 40
+    assert all(len(example.masked_ids) % 2 == 0 for example in examples)  # It kept its own p.

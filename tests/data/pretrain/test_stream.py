@@ -206,3 +206,29 @@ def test_the_demo_vocabulary_covers_its_text(tokenizer):
     known = set(tokenizer.convert_tokens_to_ids(synthetic.vocabulary())) - {tokenizer.unk_token_id}
     examples = make_corpus(tokenizer, dataset="synthetic").validation_examples()
     assert {token for example in examples for token in original(example)} <= known
+
+
+def test_a_validation_file_in_the_training_folder_never_trains(tokenizer, folder, caplog):
+    flags = {"sentence_task": "none", "short_seq_prob": 0}
+    (folder / ".link").symlink_to(folder / "part 3")
+    corpus = make_corpus(tokenizer, folder, validation_file=folder / ".link", **flags)
+    trained = {document for document, _ in sentences_in(tokenizer, epoch(corpus))}
+    assert trained == set(range(120)) - set(range(3, 120, 12))
+    assert "not held out" not in caplog.text
+    assert take(whole(tokenizer, folder), 1) and "not held out" in caplog.text
+
+
+@pytest.mark.parametrize(("documents", "is_warned"), [(1, True), (2, False)])
+def test_one_validation_document_is_reported(tokenizer, tmp_path, caplog, documents, is_warned):
+    path = write_documents(tmp_path / "text", numbered_documents(documents))
+    whole(tokenizer, path).validation_examples()
+    assert ("negatives are swapped" in caplog.text) == is_warned
+
+
+@pytest.mark.parametrize(("most", "is_warned"), [(1, True), (3, False)])
+def test_a_limit_that_lowers_the_masking_rate_is_reported(
+    tokenizer, folder, caplog, most, is_warned
+):
+    flags = {"sentence_task": "none", "short_seq_prob": 0, "mask_tokens": most}
+    take(whole(tokenizer, folder, **flags), 1)  # Each example has 20 tokens.
+    assert ("of the tokens to predict, not 15.0%" in caplog.text) == is_warned
