@@ -73,13 +73,10 @@ def _read_separated(path: Path, columns: Sequence[Column]) -> Iterator[tuple[str
     csv.field_size_limit(max(csv.field_size_limit(), TEXT_CHARACTERS))
     start, separator, header = _find_header(path, lines, columns)
     indices = find_columns(header, columns, f"{path}, line {start + 1}")
-    try:
+    if separator == "\t":
+        rows = _tab_rows(path, lines, start + 1, len(header))
+    else:
         rows = list(_rows(path, lines, start + 1, separator, csv.QUOTE_MINIMAL))
-    except UserError:
-        if separator != "\t":
-            raise
-        # Spreadsheets quote the cells of a TSV file, but most programs leave quotes as text.
-        rows = list(_rows(path, lines, start + 1, separator, csv.QUOTE_NONE))
     for place, cells in rows:
         if len(cells) <= max(indices) or any(cell.strip() for cell in cells[len(header) :]):
             raise UserError(
@@ -106,6 +103,20 @@ def _find_header(
         return sum(not set(_plain(candidate[2])).isdisjoint(_plain(column)) for column in columns)
 
     return max(candidates, key=named)
+
+
+def _tab_rows(
+    path: Path, lines: Sequence[str], start: int, width: int
+) -> list[tuple[str, list[str]]]:
+    """Spreadsheets quote the cells of a TSV file, but most programs leave quotes as text."""
+    plain = list(_rows(path, lines, start, "\t", csv.QUOTE_NONE))
+    try:
+        quoted = list(_rows(path, lines, start, "\t", csv.QUOTE_MINIMAL))
+    except UserError:
+        return plain
+    # A quotation that opens in one row and closes in a later one would swallow those between.
+    joins_lines = any("\n" in cell and "\t" in cell for _, cells in quoted for cell in cells)
+    return plain if joins_lines and all(len(cells) == width for _, cells in plain) else quoted
 
 
 def _rows(

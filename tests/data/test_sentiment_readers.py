@@ -65,6 +65,18 @@ def test_quotes_and_line_breaks_stay_in_the_text(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("content", "texts"),
+    [
+        ('text\tlabel\n"No.\t0\nFine.\t1\nGo."\t1\n', ['"No.', "Fine.", 'Go."']),
+        ('label\ttext\n0\t"No.\n1\tGo."\n', ['"No.', 'Go."']),
+        ('text\tlabel\n"No.\nGo\t""on"""\t1\n', ['No.\nGo\t"on"']),
+    ],
+)
+def test_a_quotation_across_the_rows_of_a_tsv_file_does_not_join_them(tmp_path, content, texts):
+    assert read_texts(saved(tmp_path, "a.tsv", content)) == texts
+
+
+@pytest.mark.parametrize(
     ("name", "content", "message"),
     [
         ("a.csv", "text,label\ngood,1\nso,so,0\n", "line 3: 3 cells, but the header has 2"),
