@@ -92,6 +92,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
             f"error: Cannot write {error.filename or 'a file'}: {error.strerror}", file=sys.stderr
         )
         return 1
+    except MemoryError:
+        print("error: Out of memory; docs/limits.md says what is held in it", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         resumes = " The same command resumes from the last checkpoint."
         is_task = any(task.name == name for task in TASKS)

@@ -2,6 +2,8 @@
 
 import gzip
 import json
+import subprocess
+import sys
 import tracemalloc
 from pathlib import Path
 
@@ -17,6 +19,7 @@ from ipu_lm.errors import UserError
 from ipu_lm.pretrained.model_config import read_model_config
 from ipu_lm.pretrained.vocabulary_files import read_sentencepieces, read_wordpieces
 
+ROOT = Path(__file__).parents[1]
 LIMIT = 2**24
 LABELS = Labels(["negative", "positive"])
 READERS = {
@@ -46,7 +49,7 @@ def test_a_file_that_is_too_large_is_refused_in_little_memory(name, tmp_path, mo
     try:
         with pytest.raises(UserError, match=f"{name}: .* limit of 16,777,216 bytes"):
             READERS[name](tmp_path / name)
-        assert tracemalloc.get_traced_memory()[1] < LIMIT // 8
+        assert tracemalloc.get_traced_memory()[1] < LIMIT // 4  # A first import counts too.
     finally:
         tracemalloc.stop()
 
@@ -54,7 +57,7 @@ def test_a_file_that_is_too_large_is_refused_in_little_memory(name, tmp_path, mo
 @pytest.mark.parametrize("field", ["context", "question"])
 def test_a_passage_or_question_may_reach_the_limit_but_not_pass_it(field, tmp_path):
     def read(length):
-        record = {"id": "q7", "question": "?", "context": "", "answers": [], field: "a" * length}
+        record = {"id": "q7", "question": "?", "context": "", "answers": [], field: "🙂" * length}
         (tmp_path / "data.json").write_text(json.dumps(record))
         return read_questions(tmp_path / "data.json", for_training=True)
 
@@ -63,8 +66,34 @@ def test_a_passage_or_question_may_reach_the_limit_but_not_pass_it(field, tmp_pa
         read(limits.TEXT_CHARACTERS + 1)
 
 
+UNDER_A_CAP = """
+import resource, sys
+from ipu_lm import limits
+from ipu_lm.data.squad.reader import UserError, read_questions
+
+in_use = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (in_use + 2**25,) * 2)
+for limits.DATA_BYTES in 2**26, limits.DATA_BYTES:
+    try:
+        read_questions(sys.argv[1], for_training=True)
+    except UserError as error:
+        print(error)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's cap on memory")
+def test_a_gzip_bomb_and_a_huge_passage_are_refused_under_a_memory_cap(tmp_path):
+    path = tmp_path / "data.json.gz"
+    path.write_bytes(gzip.compress(b'\n{"context": "') + gzip.compress(b"a" * 2**20) * 64)
+    command = [sys.executable, "-c", UNDER_A_CAP, str(path)]
+    assert subprocess.check_output(command, cwd=ROOT, text=True).splitlines() == [
+        f"{path}: it holds more than the limit of 67,108,864 bytes",
+        f"{path}, line 2: a value is over 1,048,576 characters long",
+    ]
+
+
 def test_the_manual_gives_each_limit():
-    page = (Path(__file__).parents[1] / "docs" / "limits.md").read_text("utf-8")
+    page = (ROOT / "docs" / "limits.md").read_text("utf-8")
     for name, value in vars(limits).items():
         if name.endswith("_CHARACTERS"):
             assert f"{value:,} characters" in page

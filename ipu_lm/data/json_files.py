@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any, Iterator
 
 from ipu_lm import limits
-from ipu_lm.data.files import check_file_size, open_bytes
+from ipu_lm.data.files import check_file_size, check_size, open_bytes
 from ipu_lm.errors import UserError
 
 _NOT_BLANK = re.compile(r"[^\s\ufeff]")  # Files joined with `cat` keep each part's byte order mark.
+_BLOCK_BYTES = 2**20
+_MOST_BYTES_A_CHARACTER = 12  # an emoji, as two escapes
 
 
 def read_json_values(path: Path) -> Iterator[tuple[int, Any]]:
@@ -38,8 +40,21 @@ def read_json_values(path: Path) -> Iterator[tuple[int, Any]]:
 def _read_text(path: Path) -> str:
     check_file_size(path, limits.DATA_BYTES)
     try:
-        with open_bytes(path) as file:
-            return file.read().decode("utf-8")
+        return _read_bytes(path).decode("utf-8")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise UserError(f"{path}, line {line}: not UTF-8 text; save it as UTF-8 JSON") from None
+
+
+def _read_bytes(path: Path) -> bytearray:
+    """Stops early in a text that must be too long, since parsing would copy it twice more."""
+    content, quote, most = bytearray(), -1, limits.TEXT_CHARACTERS
+    with open_bytes(path) as file:
+        while block := file.read(_BLOCK_BYTES):
+            content += block
+            check_size(len(content), path, limits.DATA_BYTES)  # A pipe hasn't been measured.
+            quote = max(quote, content.rfind(b'"', -len(block)))
+            if 0 <= quote < len(content) - 1 - _MOST_BYTES_A_CHARACTER * most:
+                line = content.count(b"\n", 0, quote) + 1
+                raise UserError(f"{path}, line {line}: a value is over {most:,} characters long")
+    return content
