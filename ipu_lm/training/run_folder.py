@@ -18,7 +18,7 @@ from ipu_lm import storage
 from ipu_lm.backends import processes
 from ipu_lm.backends.state import LazyTensors, State
 from ipu_lm.errors import UserError
-from ipu_lm.training import checkpoints
+from ipu_lm.training import checkpoints, save_hook
 from ipu_lm.training.identity import short_hash
 from ipu_lm.training.settings import RunSettings
 
@@ -138,6 +138,12 @@ class RunFolder:
 
     def save_best(self, state: State, metadata: Mapping[str, Any]) -> Path:
         return self._save(self.best, 1, state, metadata)
+
+    def run_on_save(self, checkpoint: Path) -> None:
+        if self.is_writer and (command := save_hook.parse_command(self._settings.actions.on_save)):
+            save_hook.run_command(command, checkpoint)
+        # If the others left now, the first process would be ended in the middle of that command.
+        processes.barrier()
 
     def _save(self, folder: Path, keep: int, state: State, metadata: Mapping[str, Any]) -> Path:
         finite = dataclasses.replace(

@@ -13,9 +13,10 @@ from ipu_lm.training.console import logger
 
 def parse_command(command: str | None) -> list[str]:
     try:
-        return shlex.split(command or "", posix=os.name != "nt")
+        words = shlex.split(command or "", posix=os.name != "nt")
     except ValueError as error:
         raise UserError(f"--on_save: {error}") from None
+    return [os.path.expanduser(word) for word in words]
 
 
 def run_command(command: list[str], checkpoint: Path) -> None:

@@ -75,12 +75,17 @@ def _weights(task: Task, load: str | None, seed: int) -> Mapping[str, Tensor]:
 
 def _check_same_run(settings: RunSettings, own: checkpoints.Checkpoint, folder: RunFolder) -> None:
     stored = own.metadata.get("settings", {})
-    # To score a run, it is enough to describe its model.
-    model = vars(getattr(settings, "model", settings))
-    allowed = () if settings.actions.do_train else [name for name in stored if name not in model]
+    # To score a run, it is enough to describe its model, and to ask for no other weights.
+    sources = (name for name in ("load", "resume_from") if getattr(settings.training, name))
+    fixed = {
+        *vars(getattr(settings, "model", settings)),
+        *set(sources) & set(settings.actions.given),
+    }
+    allowed = () if settings.actions.do_train else [name for name in stored if name not in fixed]
     if changed := differences(settings, stored, allowed):
         only_length_or_rate = not differences(settings, stored, _MAY_CHANGE_IN_A_NEW_FOLDER)
-        how = f", with --resume_from {folder.path} to continue this run" * only_length_or_rate
+        continues = only_length_or_rate and settings.actions.do_train
+        how = f", with --resume_from {folder.path} to continue this run" * continues
         raise UserError(
             f"{folder.path} holds a run with other settings: {'; '.join(changed)}. Repeat "
             f"them, or choose another --output_dir{how}"

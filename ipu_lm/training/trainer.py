@@ -13,7 +13,6 @@ from ipu_lm.backends import processes
 from ipu_lm.backends.session import Session
 from ipu_lm.data.feed import Feed
 from ipu_lm.errors import UserError
-from ipu_lm.training import save_hook
 from ipu_lm.training.console import logger
 from ipu_lm.training.identity import identity_of
 from ipu_lm.training.loop import Update, train
@@ -166,12 +165,7 @@ class Trainer:
         self.folder.sync_log(LOG)
         self._saved = self.folder.save_checkpoint(session.state(), self._metadata(update))
         logger.info(f"Checkpoint saved in {self._saved}")
-        if self.folder.is_writer and (
-            command := save_hook.parse_command(self.settings.actions.on_save)
-        ):
-            save_hook.run_command(command, self._saved)
-        # If the others left now, the first process would be ended in the middle of that command.
-        processes.barrier()
+        self.folder.run_on_save(self._saved)
         self._saved_at = time.monotonic()
         self._save_seconds = self._saved_at - began
 

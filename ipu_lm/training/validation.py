@@ -40,6 +40,7 @@ class Validator:
         if score >= (self.best.metadata["score"] if self.best else -math.inf):
             path = self._folder.save_best(state, {**metadata, "score": score})
             self.best = checkpoints.open_checkpoint(path)
+            self._folder.run_on_save(path)
         # Last, because this line tells a resumed run that the validation is done.
         self._folder.append_log(_LOG, {"step": state.step, **scores.metrics})
         self._tracker.log({f"validation/{k}": v for k, v in scores.metrics.items()}, state.step)

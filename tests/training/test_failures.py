@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 
 from ipu_lm.cli import main
+from ipu_lm.data import json_files
+from ipu_lm.training import save_hook
 from ipu_lm.training.checkpoints import latest_checkpoint
 from ipu_lm.training.reporting import Reporter
 from ipu_lm.training.validation import Validator
@@ -143,3 +145,19 @@ def test_a_ctrl_c_that_torchrun_passes_on_is_not_a_second_one(monkeypatch):
 def test_ctrl_c_saves_although_it_has_ended_the_reader_of_the_output():
     assert wait(fork(interrupted_with_its_pipe, squad_arguments())) == 130
     assert os.listdir("run/checkpoints") == ["step-1"]
+
+
+def test_on_save_gets_the_best_weights_too_and_knows_the_home_folder(monkeypatch):
+    commands = []
+    monkeypatch.setattr(save_hook.subprocess, "run", lambda words, **_: commands.append(words))
+    assert main(small_command("sentiment", ".", steps=1, on_save="cp -rt ~/drive")) == 0
+    assert commands == [
+        ["cp", "-rt", os.path.expanduser("~/drive"), str(Path("run", name, "step-1").resolve())]
+        for name in ("checkpoints", "best")
+    ]
+
+
+def test_running_out_of_memory_gets_one_line(monkeypatch, capsys):
+    monkeypatch.setattr(json_files, "_read_bytes", lambda path: bytearray(2**62))
+    assert squad() == 1
+    assert "Out of memory" in only_error(capsys)

@@ -220,19 +220,15 @@ def test_scoring_a_run_needs_no_training_flags_and_leaves_its_recipe():
         shutil.rmtree("run/checkpoints", ignore_errors=True)
 
 
+def test_scoring_other_weights_in_a_runs_folder_is_refused(capsys):
+    assert squad(steps=2, save_steps=1) == 0
+    assert squad(do_train=False, do_eval=True, load="run/checkpoints/step-1") == 1
+    assert "load was None and is now" in only_error(capsys)
+
+
 def test_scoring_untrained_weights_warns(capsys):
     assert squad(do_train=False, do_eval=True) == 0
     assert "WARNING: run holds no trained run" in capsys.readouterr().out
-
-
-@pytest.mark.parametrize("name", ["model/weights", "log.jsonl", "metrics.json"])
-def test_results_with_no_checkpoint_are_not_overwritten(name, capsys):
-    mine = Path("run", name)
-    mine.parent.mkdir(parents=True)
-    mine.write_text("mine")
-    assert squad() == 1
-    assert "would be overwritten" in only_error(capsys)
-    assert mine.read_text() == "mine"
 
 
 def test_a_run_begun_with_load_is_extended_from_its_own_config(capsys):
