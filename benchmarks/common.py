@@ -26,8 +26,10 @@ def data_file(name: str) -> str:
     return str(Path(os.environ["IPU_LM_TEST_DATA"], name))
 
 
-def squad_settings(model: str, batch_size: int, **flags: Any) -> SquadSettings:
-    """The `base` preset on the CPU, with the dropout that Transformers has by default."""
+def squad_settings(
+    model: str, batch_size: int, preset: str = "base", **flags: Any
+) -> SquadSettings:
+    """A preset on the CPU, with the dropout that Transformers has by default."""
     overrides = {
         "hf_model": model,
         "global_batch_size": batch_size,
@@ -36,7 +38,7 @@ def squad_settings(model: str, batch_size: int, **flags: Any) -> SquadSettings:
         "train_file": data_file("squad/train-v1.1-first44.json.gz"),
         **flags,
     }
-    return resolve_settings("squad", SquadSettings, "base", overrides)
+    return resolve_settings("squad", SquadSettings, preset, overrides)
 
 
 def unpack_examples(streams: Mapping[str, np.ndarray]) -> list[dict[str, Any]]:

@@ -13,7 +13,9 @@ from tests.kills import MOMENTS, TASKS, Experiment
 
 KILLS = {
     **{(task, 1): 14 for task in TASKS},
-    ("squad", 2): 2, ("pretrain", 2): 3, ("sentiment", 2): 3,
+    ("squad", 2): 2,
+    ("pretrain", 2): 3,
+    ("sentiment", 2): 3,
 }
 
 

@@ -68,13 +68,18 @@ FLAT = {**QUESTION, "context": "A fox.", "answers": {"text": ["fox"], "answer_st
 SIZES = {"vocab_size": 9, "hidden_size": 8, "num_attention_heads": 2, "hidden_act": "gelu"}
 TASK = {"task_name": "a", "prob": 1, "num_labels": 2, "train_filelist": "list", "data_func": ""}
 FEATURES = {
-    "input_ids": [2, 7, 3], "input_mask": [1, 1, 1], "segment_ids": [0, 0, 0],
-    "masked_lm_positions": [1], "masked_lm_ids": [8], "masked_lm_weights": [1.0],
+    "input_ids": [2, 7, 3],
+    "input_mask": [1, 1, 1],
+    "segment_ids": [0, 0, 0],
+    "masked_lm_positions": [1],
+    "masked_lm_ids": [8],
+    "masked_lm_weights": [1.0],
     "next_sentence_labels": [1],
 }
 PACKED = {
     **{f"packed_{name}": value for name, value in FEATURES.items()},
-    "packed_position_ids": [0, 1, 2], "packed_masked_lm_mask": [1],
+    "packed_position_ids": [0, 1, 2],
+    "packed_masked_lm_mask": [1],
 }
 VECTORS = b"the 0.1 -2e-3\nfox 1 2\n"
 

@@ -54,7 +54,6 @@ def progress_bar(description: str, total: int | None, unit: str, initial: int = 
     if not _is_interactive():
         style = {
             "file": _BarsAsLines(),
-            "position": 0,  # or a bar inside another would write cursor movements
             "position": 0,  # A second bar would otherwise log the codes that move a cursor.
             "mininterval": _SECONDS_BETWEEN_LOGGED_BARS,
             "maxinterval": 10 * _SECONDS_BETWEEN_LOGGED_BARS,

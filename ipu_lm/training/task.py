@@ -45,7 +45,10 @@ class Task(Protocol):
     graph: Graph  # on the meta device
     training_outputs: tuple[str, ...] = ("loss",)
     uses_best: bool = False  # export and evaluate the monitor's best weights, not the last
-    architecture: Mapping[str, Any] = {}  # JSON that checkpoints keep for `loaded_weights`
+
+    def architecture(self) -> Mapping[str, Any]:
+        """JSON that checkpoints keep for `loaded_weights`."""
+        return {}
 
     def describe(self, update: Update) -> dict[str, float]:
         """Figures of its own to log with an update."""

@@ -172,7 +172,7 @@ class Trainer:
     def _metadata(self, update: Update) -> dict[str, Any]:
         return {
             "settings": identity_of(self.settings),
-            "architecture": dict(self.task.architecture),
+            "architecture": dict(self.task.architecture()),
             "data": self.feed.fingerprint,
             "position": update.fed.position,
             "loss_scaling": self.settings.execution.loss_scaling,

@@ -17,7 +17,10 @@ from tests.runs import ROOT
 
 NAME, COMMIT = "rajpurkar/squad", "c0" * 20
 RECORD = {
-    "id": "a", "title": "Foxes", "context": "The fox.", "question": "Who?",
+    "id": "a",
+    "title": "Foxes",
+    "context": "The fox.",
+    "question": "Who?",
     "answers": {"text": ["fox"], "answer_start": [4]},
 }
 CARD = """---
@@ -101,8 +104,11 @@ def test_a_data_set_is_downloaded_and_then_opens_while_the_hub_is_down(tmp_path)
         hub.files, hub.served, hub.is_down = repository(), [], False
         threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
         environment = {
-            "PATH": os.environ["PATH"], "PYTHONPATH": str(ROOT), "HOME": str(tmp_path),
-            "HF_UPDATE_DOWNLOAD_COUNTS": "0", "HF_HUB_DISABLE_TELEMETRY": "1",
+            "PATH": os.environ["PATH"],
+            "PYTHONPATH": str(ROOT),
+            "HOME": str(tmp_path),
+            "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
             "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
         }
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}

@@ -33,7 +33,7 @@ def apply_custom_rule(low: Lowering, node: fx.Node, args: Any, kwargs: Any) -> A
     def on_device(value: Any) -> Any:
         return low.tensor(value) if isinstance(value, Tensor) else value
 
-    args, kwargs = fx.node.map_aggregate((args, kwargs), on_device)  # type: ignore[misc]
+    args, kwargs = fx.node.map_aggregate((args, kwargs), on_device)
     key: Any = getattr(node.target, "__name__", node.target)
     if node.target is call_whole:
         whole, tensors, *rest = args

@@ -80,7 +80,6 @@ class PretrainTask(Task):
         self.training_outputs = tuple(self.graph.outputs)
         self._objectives = Objectives(self.graph, tasks, classifiers)
 
-    @cached_property
     def architecture(self) -> Mapping[str, Any]:
         digest = {"vocabulary": self._model.vocabulary_digest} if self._has_tokenizer else {}
         return {**asdict(self._model.config), **digest}

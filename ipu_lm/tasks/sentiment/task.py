@@ -99,6 +99,11 @@ class SentimentTask(Task):
         seed = self._settings.training.seed
         return self.model.encoder.loaded_weights(self.graph, seed, checkpoint)
 
+    def architecture(self) -> Mapping[str, Any]:
+        return (
+            asdict(self.model.encoder.config) if isinstance(self.model, EncoderClassifier) else {}
+        )
+
     def export(self, folder: Path, weights: Mapping[str, Tensor], write: bool) -> None:
         self.model.export(folder, weights, write)
 
@@ -111,7 +116,6 @@ class SentimentTask(Task):
         encoder = EncoderModel(
             settings.model, synthetic.vocabulary() if self._is_synthetic else None
         )
-        self.architecture = asdict(encoder.config)
         length = settings.model.sequence_length
         return EncoderClassifier(encoder, length, classifier.labels, classifier.keep)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Literal, Mapping
+from typing import Any, Literal, Mapping
 
 import numpy as np
 import torch
@@ -36,7 +36,9 @@ class SquadTask(Task):
         self._slots = slots_in_row(self._length)
         with torch.device("meta"):
             self.graph = span_graph(self._model.config, self._length, self._slots)
-        self.architecture = asdict(self._model.config)
+
+    def architecture(self) -> Mapping[str, Any]:
+        return asdict(self._model.config)
 
     def feed(self) -> PackedFeed:
         _, (windows, fingerprint, _) = self._read("train", self._settings.data.train_file)
