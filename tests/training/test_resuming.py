@@ -155,7 +155,7 @@ def test_skipped_updates_in_a_row_stop_the_run_and_a_lower_scale_continues_it(ca
 
 
 def test_weights_that_overflow_never_reach_a_checkpoint(capsys):
-    assert squad(maximum=3e38, weight_decay=1e3, warmup_proportion=0, steps=1) == 1
+    assert squad(maximum=1e30, weight_decay=1e10, warmup_proportion=0, steps=1) == 1
     assert "is not finite after update 1" in only_error(capsys)
     assert os.listdir("run/checkpoints") == []
 

@@ -29,7 +29,10 @@ def members(path, cls):
     elif not issubclass(cls, Exception):
         ours = [base for base in cls.__mro__ if base.__module__.startswith("ipu_lm")]
         for name in {name for base in ours for name in vars(base) if not name.startswith("_")}:
-            yield f"{path}.{name}", inspect.getattr_static(cls, name)
+            member = inspect.getattr_static(cls, name)
+            # torch 2.0 copies its own `step` into an optimiser's class when one is first made.
+            if not (name == "step" and member.__module__.startswith("torch")):
+                yield f"{path}.{name}", member
 
 
 def emulated_names():
