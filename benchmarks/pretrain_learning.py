@@ -133,6 +133,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("families", nargs="*", metavar="FAMILY", help=", ".join(PRESETS))
     parser.add_argument("--steps", type=int, default=1400)
+    parser.add_argument("--initializer_range", type=float, default=0.02)
     parser.add_argument("--files", type=int, default=8, help="the last of them is held out")
     arguments = parser.parse_args()
     if unknown := set(arguments.families) - set(PRESETS):
@@ -151,6 +152,7 @@ def main() -> None:
             (vocabulary,) = tokenizer.save_model(folder)
             flags = {**SMALL, "tokenizer": vocabulary, "output_dir": f"{folder}/run"}
             flags.update(steps=arguments.steps, eval_steps=arguments.steps)
+            flags["initializer_range"] = arguments.initializer_range
             if family == "ernie":
                 splits = {"train": articles, "valid": read_articles([held_out])}
                 flags["task_group_path"] = write_task_group(Path(folder), tokenizer, splits)
