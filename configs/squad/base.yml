@@ -2,7 +2,6 @@
 model:
   hf_model: google-bert/bert-base-uncased
   sequence_length: 384
-  dropout_prob: 0.15
 training:
   global_batch_size: 128
   epochs: 3

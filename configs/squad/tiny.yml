@@ -2,7 +2,6 @@
 model:
   hf_model: google/bert_uncased_L-2_H-128_A-2
   sequence_length: 384
-  dropout_prob: 0.15
 training:
   global_batch_size: 16
   epochs: 3
