@@ -120,7 +120,7 @@ class MemoryModel:
             else:
                 # The torch back end loads the next phase while this one runs or is updated.
                 loaded = self._costs.parameters(*phases[index : index + 2])
-                peaks.append({**self._at_rest(loaded), **self._left_in_heap()})
+                peaks.append(self._at_rest(loaded))
             peaks.append(self._computing(phase, loaded, self._boundary(phase.start), moments=False))
         yield self._on_device(place, max(peaks, key=_total))
         yield self._in_store({**self._at_rest(everything), "activations": sum(stored)})
@@ -133,13 +133,6 @@ class MemoryModel:
         kinds["activations"] = waiting + sum(self._saved[phase.start : phase.stop])
         kinds["temporaries"] = self._temporaries(phase)
         return kinds
-
-    def _left_in_heap(self) -> dict[str, int]:
-        """A CPU's allocator keeps the space of a phase's activations through the update pass."""
-        if self._target.backend != "cpu":
-            return {}
-        saved = max(sum(self._saved[phase.start : phase.stop]) for phase in self._layout.blocks)
-        return {"activations": saved, "temporaries": max(self._scratch)}
 
     def _state(self, held: Parameters, computing: Parameters) -> dict[str, int]:
         """Off an IPU, half precision computes with a copy of float32 weights."""
