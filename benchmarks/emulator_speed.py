@@ -1,36 +1,36 @@
-"""The `tiny` SQuAD preset on the emulated IPU back ends, beside the CPU back end.
-
-python -m benchmarks.emulator_speed [--rounds N]
-"""
+"""An update of the `tiny` SQuAD preset on the emulated IPU back ends, beside the CPU back end."""
 
 from __future__ import annotations
 
-import argparse
+import itertools
 from functools import partial
+from statistics import median
 
-from benchmarks.common import squad_settings, take_turns
-from benchmarks.squad_speed import ours
+from benchmarks.support.arguments import TINY, Parser
+from benchmarks.support.ours import EMULATED, squad_job
+from benchmarks.support.turns import print_comparison, take_turns
 
-MODEL, BATCH = "google/bert_uncased_L-2_H-128_A-2", 16
+BACKENDS, PRECISIONS = ["popxl", "poptorch"], ["float32", "float16"]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=3)
-    rounds = parser.parse_args().rounds
-    executions = {"cpu": {}}
-    for backend in ("popxl", "poptorch"):
-        for precision in ("float32", "float16"):
-            emulated = {"emulate": True, "executable_cache_dir": None, "precision": precision}
-            executions[f"{backend}, {precision}"] = {"backend": backend, **emulated}
-    contenders = {
-        name: partial(ours, squad_settings(MODEL, BATCH, "tiny", **flags), rounds + 1)
-        for name, flags in executions.items()
-    }
-    results = take_turns(contenders, rounds)
-    print(f"\n{'':20}{'seconds':>8}{'of the CPU':>12}")
-    for name, (seconds, _) in results.items():
-        print(f"{name:20}{seconds:8.2f}{seconds / results['cpu'][0]:11.1f}x")
+    parser = Parser(__doc__)
+    parser.option("backends", BACKENDS, "which to emulate", choices=BACKENDS)
+    parser.option("precisions", PRECISIONS, "of the emulated", ["float32"], choices=PRECISIONS)
+    parser.option("batch", 16, "examples a step", quick=2)
+    parser.option("rounds", 5, "timed rounds, after one to warm up", quick=1)
+    parser.option("steps", 3, "steps a round", quick=1)
+    arguments = parser.parse()
+    batch, rounds, steps = arguments.batch, arguments.rounds, arguments.steps
+
+    jobs = {"cpu": squad_job(TINY, batch, "tiny")}
+    for backend, precision in itertools.product(arguments.backends, arguments.precisions):
+        flags = {"backend": backend, "precision": precision, **EMULATED}
+        jobs[f"{backend}, {precision}"] = squad_job(TINY, batch, "tiny", **flags)
+    contenders = {name: partial(job.contender, rounds, steps) for name, job in jobs.items()}
+    timings = take_turns(contenders, rounds)
+    print_comparison(f"{TINY}, batch {batch}", timings, "samples", batch * steps)
+    print(f"The CPU back end takes {median(timings['cpu'].seconds) / steps:.2f} seconds an update.")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,5 @@
 """A SQuAD pipeline over two one-thread processes, beside `torch.distributed.pipelining`.
 
-python -m benchmarks.pipeline_speed [--model NAME] [--rounds N]
-
 The baseline is Transformers' model cut in half, under `Schedule1F1B`, on the same examples sorted
 by length. Its stages must exchange tensors of one shape, so only those are padded: each stage trims
 a micro-batch to its longest example before it computes.
@@ -10,7 +8,6 @@ a micro-batch to its longest example before it computes.
 from __future__ import annotations
 
 import argparse
-import itertools
 import os
 import pickle
 import socket
@@ -18,16 +15,24 @@ import subprocess
 import sys
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, Callable, Sequence
+from typing import Any, Sequence
 
 import torch
 from torch import Tensor, distributed, nn
 from torch.nn import functional
 
-from benchmarks.common import Contender, squad_settings, take_turns, unpack_examples
-from benchmarks.squad_speed import RATE, collate, ours
+from benchmarks.support.arguments import BASE, TINY, Parser
+from benchmarks.support.baseline import (
+    Examples,
+    by_length,
+    collate,
+    fused_adamw,
+    load_model,
+    unpack_examples,
+)
+from benchmarks.support.ours import squad_job
+from benchmarks.support.turns import Contender, Round, print_comparison, take_turns
 from ipu_lm.backends import processes
-from ipu_lm.tasks.squad.task import SquadTask
 
 _joined = ExitStack()  # open for the life of a contender's process
 
@@ -56,22 +61,17 @@ class HalfOfBert(nn.Module):
         return functional.pad(self.head(hidden), padding, value=-1e9)
 
 
-def torch_pipelining(
-    name: str, steps: Sequence[list[dict[str, Any]]], micro_batch: int, length: int
-) -> Callable[[int], None]:
+def torch_pipelining(name: str, steps: Sequence[Examples], micro_batch: int, length: int) -> Round:
     from torch.distributed.pipelining import PipelineStage, Schedule1F1B
-    from transformers import AutoModelForQuestionAnswering, logging
 
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
     index = processes.process_index()
-    half = HalfOfBert(AutoModelForQuestionAnswering.from_pretrained(name), first=index == 0).train()
+    half = HalfOfBert(load_model(name), first=index == 0).train()
     stage = PipelineStage(half, index, 2, torch.device("cpu"))
     schedule = Schedule1F1B(stage, len(steps[0]) // micro_batch, functional.cross_entropy)
-    optimizer = torch.optim.AdamW(half.parameters(), RATE, eps=1e-6, fused=True)
+    optimizer = fused_adamw(half.parameters())
 
     def run_step(step: int) -> None:
-        batch = collate(sorted(steps[step], key=lambda example: len(example["input_ids"])), length)
+        batch = collate(by_length(steps[step]), length)
         streams = {name: batch[name] for name in ("token_type_ids", "attention_mask")}
         if index == 0:
             schedule.step(batch["input_ids"], **streams)
@@ -87,12 +87,12 @@ def torch_pipelining(
     return run_step
 
 
-def on_two_threads(contender: Contender) -> Callable[[int], None]:
+def on_two_threads(contender: Contender) -> Round:
     torch.set_num_threads(2)
     return contender()
 
 
-def in_two_processes(contender: Contender) -> Callable[[int], None]:
+def in_two_processes(contender: Contender) -> Round:
     """This process is the first stage. It starts the second, and tells it when to step."""
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = str(server.getsockname()[1])
@@ -122,7 +122,7 @@ def be_second_stage() -> None:
     os._exit(0)  # The first stage has gone, so there is no group to leave.
 
 
-def start_stage(contender: Contender) -> Callable[[int], None]:
+def start_stage(contender: Contender) -> Round:
     torch.set_num_threads(1)
     _joined.enter_context(processes.join_processes("cpu"))
     run_step = contender()
@@ -136,41 +136,36 @@ def start_stage(contender: Contender) -> Callable[[int], None]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--model", default="google-bert/bert-base-uncased")
-    parser.add_argument("--batch", type=int, default=32)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--micro_batch", type=int, default=1, help="our pipeline's, in packed rows")
-    parser.add_argument("--baseline_micro_batch", type=int, default=2, help="in examples")
+    parser = Parser(__doc__)
+    parser.option("model", BASE, "a BERT checkpoint's name or folder", quick=TINY)
+    parser.option("batch", 32, "examples a step", quick=4)
+    parser.option("rounds", 3, "timed steps, after one to warm up", quick=1)
+    parser.option("micro_batch", 1, "our pipeline's, in packed rows")
+    parser.option("baseline_micro_batch", 2, "in examples")
     parser.add_argument("--second_stage", action="store_true", help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
+    arguments = parser.parse()
     if arguments.second_stage:
         be_second_stage()
-    model, batch, count = arguments.model, arguments.batch, arguments.rounds + 1
+    model, batch, rounds = arguments.model, arguments.batch, arguments.rounds
     if batch % arguments.baseline_micro_batch:
         parser.error("--baseline_micro_batch must divide --batch")
 
-    single = squad_settings(model, batch)
-    pipelined = squad_settings(
+    single = squad_job(model, batch)
+    pipelined = squad_job(
         model, batch, schedule="pipelined", data_parallel=1, micro_batch_size=arguments.micro_batch
     )
-    fed = itertools.islice(SquadTask(single).feed().steps(None), count)
-    steps = [unpack_examples(step.streams) for step in fed]
+    steps = [unpack_examples(streams) for streams in single.steps(rounds + 1)]
     length = max(len(example["input_ids"]) for step in steps for example in step)
     baseline = partial(torch_pipelining, model, steps, arguments.baseline_micro_batch, length)
-    results = take_turns(
-        {
-            "ipu-lm, 2 processes": partial(in_two_processes, partial(ours, pipelined, count)),
-            "torch pipelining, 2 processes": partial(in_two_processes, baseline),
-            "ipu-lm, 1 process, 2 threads": partial(on_two_threads, partial(ours, single, count)),
-        },
-        arguments.rounds,
-    )
-    print(f"\n{model}, batch {batch}, median of {arguments.rounds} rounds")
-    print(f"{'':30}{'samples/s':>10}{'our pipeline is':>17}")
-    for name, (seconds, _) in results.items():
-        ratio = seconds / results["ipu-lm, 2 processes"][0]
-        print(f"{name:30}{batch / seconds:10.2f}{ratio:16.2f}x")
+    contenders = {
+        "ipu-lm, 2 processes": partial(in_two_processes, partial(pipelined.contender, rounds)),
+        "torch pipelining, 2 processes": partial(in_two_processes, baseline),
+        "ipu-lm, 1 process": partial(on_two_threads, partial(single.contender, rounds)),
+    }
+    torch.set_num_threads(2)
+    timings = take_turns(contenders, rounds)
+    print_comparison(f"{model}, batch {batch}", timings, "samples", batch)
+    print("A pipeline's peak memory is that of its first process.")
 
 
 if __name__ == "__main__":

@@ -1,112 +1,131 @@
-"""SQuAD training speed and memory, side by side with Transformers on the same examples.
+"""SQuAD training: speed, memory and useful FLOP/s, beside Transformers on the same examples.
 
-python -m benchmarks.squad_speed [--model NAME] [--rounds N]
+  ours     ipu-lm as the `base` preset runs it, in one phase
+  phased   the same with a layer a phase, which recomputes
+  sorted   Transformers, each step sorted by length
+  padded   Transformers, every example padded to 384 tokens
+  matmul   torch's product of two large square matrices, as the machine's limit
+
+Transformers has SDPA and fused AdamW, and takes whichever of its micro-batch sizes proves fastest.
 """
 
 from __future__ import annotations
 
 import argparse
-import itertools
 from functools import partial
-from typing import Any, Callable, Sequence
+from statistics import median
+from typing import Any, Mapping, Sequence
 
-import numpy as np
 import torch
 
-from benchmarks.common import squad_settings, take_turns, unpack_examples
-from ipu_lm.backends.discovery import open_target
-from ipu_lm.backends.session import Session
-from ipu_lm.backends.state import State
-from ipu_lm.program.planner import plan_program
-from ipu_lm.tasks.squad.settings import SquadSettings
-from ipu_lm.tasks.squad.task import SquadTask
+from benchmarks.support.arguments import BASE, TINY, Parser
+from benchmarks.support.baseline import Baseline, unpack_examples
+from benchmarks.support.ours import squad_job
+from benchmarks.support.turns import Round, Timing, print_comparison, take_turns
 
-RATE = 3e-5
-
-
-def ours(settings: SquadSettings, steps: int) -> Callable[[int], None]:
-    """Reading, planning and packing are as in `run_squad.py`; packing is timed."""
-    task = SquadTask(settings)
-    feed = task.feed()
-    with open_target(settings.execution) as target:
-        program = plan_program(
-            task.graph,
-            target,
-            settings.execution,
-            rows=feed.most_rows(steps),
-            optimizer=settings.optimizer,
-        )
-    session = Session(task.graph, program, target, State(task.initial_weights(None)))
-    session.__enter__()  # for the life of the process, so that attaching is not timed
-
-    def run_step(step: int) -> None:
-        session.run({**next(feed.steps({"step": step})).streams, "learning_rate": RATE})
-
-    return run_step
+CONTENDERS = {
+    "ours": "ipu-lm",
+    "matmul": "matmul",
+    "phased": "ipu-lm, a layer a phase",
+    "sorted": "Transformers, sorted",
+    "padded": "Transformers, padded",
+}
 
 
-def transformers(
-    name: str, steps: Sequence[list[dict[str, Any]]], micro_batch: int, pad_to: int | None
-) -> Callable[[int], None]:
-    """With `pad_to` every example has that length; without, a step is sorted by length."""
-    from transformers import AutoModelForQuestionAnswering, logging
+def useful_flops(lengths: Sequence[int], encoder: Mapping[str, Any]) -> int:
+    """Of the layers' matrix products on real tokens, forward and backward, done once.
 
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    model = AutoModelForQuestionAnswering.from_pretrained(name).train()
-    optimizer = torch.optim.AdamW(model.parameters(), RATE, eps=1e-6, fused=True)
-
-    def run_step(step: int) -> None:
-        examples = steps[step]
-        if pad_to is None:
-            examples = sorted(examples, key=lambda example: len(example["input_ids"]))
-        for start in range(0, len(examples), micro_batch):
-            part = examples[start : start + micro_batch]
-            (model(**collate(part, pad_to)).loss * len(part) / len(examples)).backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-
-    return run_step
+    A weight takes a multiply and an add for each token. Attention has two products, each with a
+    multiply and an add for every feature of every pair of tokens. Backward costs twice as much.
+    """
+    width = encoder["hidden_size"]
+    weights = 4 * width * width + 2 * width * encoder["feed_forward_size"]
+    forward = sum(2 * weights * length + 4 * width * length**2 for length in lengths)
+    return 3 * encoder["layers"] * forward
 
 
-def collate(examples: list[dict[str, Any]], length: int | None) -> dict[str, torch.Tensor]:
-    lengths = np.array([len(example["input_ids"]) for example in examples])
-    length = length or lengths.max()
-    batch = {"attention_mask": np.arange(length) < lengths[:, None]}
-    for name in ("input_ids", "token_type_ids"):
-        batch[name] = np.stack([np.pad(e[name], (0, length - len(e[name]))) for e in examples])
-    for name in ("start_positions", "end_positions"):
-        batch[name] = np.array([example[name] for example in examples])
-    return {name: torch.from_numpy(array).long() for name, array in batch.items()}
+def matmul(side: int, products: int, device: str, precision: str) -> Round:
+    left, right, out = torch.randn(3, side, side, device=device, dtype=getattr(torch, precision))
+
+    def run_round(number: int) -> None:
+        for _ in range(products):
+            torch.mm(left, right, out=out)
+
+    return run_round
+
+
+def print_useful_rates(
+    timings: Mapping[str, Timing], flops: Sequence[int], limit: Timing, limit_flops: int
+) -> None:
+    print(f"\n{'':32}{'useful GFLOP/s':>15}{'of matmul':>11}{'(range)':>13}")
+    print(f"{'matmul':32}{limit.rate(limit_flops) / 1e9:15.0f}")
+    for name, timing in timings.items():
+        shares = [work / limit_flops / ratio for work, ratio in zip(flops, timing.ratios(limit))]
+        spread = f"({min(shares):.0%}-{max(shares):.0%})"
+        print(f"{name:32}{timing.rate(flops) / 1e9:15.0f}{median(shares):11.1%}{spread:>13}")
+
+
+def make_parser(description: str | None) -> Parser:
+    parser = Parser(description)
+    parser.option("contenders", list(CONTENDERS), "which to run", choices=CONTENDERS)
+    parser.option("model", BASE, "a checkpoint's name or folder", quick=TINY)
+    parser.option("batch", 32, "examples a step", quick=4)
+    parser.option("rounds", 3, "timed rounds, after one to warm up", quick=1)
+    parser.option("steps", 1, "steps a round", quick=1)
+    parser.option("micro_batch", 4, "ipu-lm's, in packed rows")
+    parser.option("baseline_micro_batch", [2, 4, 8], "sizes to try, in examples", quick=[2, 4])
+    parser.option("matmul_side", 4096, "of its square matrices", quick=256)
+    parser.option("matmul_products", 10, "in a round", quick=2)
+    parser.option("device", "cpu", "for all contenders", choices=("cpu", "cuda"))
+    parser.option("precision", "float32", "for all contenders", choices=("float32", "bfloat16"))
+    return parser
+
+
+def compare(arguments: argparse.Namespace) -> None:
+    model, batch, rounds, count = (
+        arguments.model,
+        arguments.batch,
+        arguments.rounds,
+        arguments.steps,
+    )
+    device, precision = arguments.device, arguments.precision
+    flags = {"backend": device, "precision": precision, "micro_batch_size": arguments.micro_batch}
+    job = squad_job(model, batch, **flags)
+    steps = [unpack_examples(streams) for streams in job.steps((rounds + 1) * count)]
+
+    def transformers(pad_to: int | None) -> Any:
+        baseline = Baseline(model, arguments.baseline_micro_batch, pad_to, device, precision)
+        return partial(baseline.contender, steps, count)
+
+    side, products = arguments.matmul_side, arguments.matmul_products
+    phased = squad_job(model, batch, layers_per_phase=1, **flags)
+    every = {
+        "ours": partial(job.contender, rounds, count),
+        "matmul": partial(matmul, side, products, device, precision),
+        "phased": partial(phased.contender, rounds, count),
+        "sorted": transformers(None),
+        "padded": transformers(job.settings.model.sequence_length),
+    }
+    chosen = {CONTENDERS[key]: each for key, each in every.items() if key in arguments.contenders}
+    timings = take_turns(chosen, rounds)
+
+    lengths = [
+        [len(example["input_ids"]) for step in steps[first : first + count] for example in step]
+        for first in range(count, len(steps), count)
+    ]
+    limit = timings.pop("matmul", None)
+    if timings:
+        tokens = sum(map(sum, lengths)) / (rounds * count)
+        title = f"{model}, {precision} on {device}, batch {batch} of {tokens:.0f} tokens"
+        print_comparison(title, timings, "samples", [len(each) for each in lengths])
+    if limit:
+        encoder = job.task().architecture()
+        flops = [useful_flops(each, encoder) for each in lengths]
+        print_useful_rates(timings, flops, limit, 2 * side**3 * products)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="google-bert/bert-base-uncased")
-    parser.add_argument("--batch", type=int, default=32)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--baseline_micro_batch", type=int, default=4)
-    arguments = parser.parse_args()
-
-    settings = squad_settings(arguments.model, arguments.batch)
-    count = arguments.rounds + 1
-    fed = itertools.islice(SquadTask(settings).feed().steps(None), count)
-    steps = [unpack_examples(step.streams) for step in fed]
-    baseline = partial(transformers, arguments.model, steps, arguments.baseline_micro_batch)
-    results = take_turns(
-        {
-            "ipu-lm": partial(ours, settings, count),
-            "Transformers, sorted": partial(baseline, None),
-            "Transformers, padded": partial(baseline, settings.model.sequence_length),
-        },
-        arguments.rounds,
-    )
-    print(f"\n{arguments.model}, batch {arguments.batch}, {torch.get_num_threads()} threads")
-    print(f"{'':22}{'samples/s':>10}{'ipu-lm is':>11}{'peak GiB':>10}")
-    for name, (seconds, peak) in results.items():
-        ratio = seconds / results["ipu-lm"][0]
-        print(f"{name:22}{arguments.batch / seconds:10.2f}{ratio:10.2f}x{peak / 2**30:10.2f}")
+    compare(make_parser(__doc__).parse())
 
 
 if __name__ == "__main__":

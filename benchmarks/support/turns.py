@@ -1,0 +1,105 @@
+"""Contenders that take turns, so that a machine's changing speed touches them all alike."""
+
+from __future__ import annotations
+
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from statistics import median
+from typing import Any, Callable, Mapping, Sequence
+
+import torch
+
+from benchmarks.support.processes import fresh_process, peak_memory
+
+Round = Callable[[int], Any]  # does the numbered round's work; round 0 warms up
+Contender = Callable[[], Round]  # called once, in a process of its own, and not timed
+
+_round: Round  # in a contender's process
+
+
+@dataclass
+class Timing:
+    seconds: list[float] = field(default_factory=list)  # of each round but the warm-up
+    peak: int = 0  # bytes: resident or, if it used a GPU, allocated there
+    result: Any = None  # of the last round
+
+    def rate(self, work: float | Sequence[float]) -> float:
+        """The median of each round's work a second."""
+        amounts = work if isinstance(work, Sequence) else [work] * len(self.seconds)
+        return median(amount / seconds for amount, seconds in zip(amounts, self.seconds))
+
+    def ratios(self, other: Timing) -> list[float]:
+        """Round by round, since rounds differ in their work."""
+        return [mine / theirs for mine, theirs in zip(self.seconds, other.seconds)]
+
+
+def take_turns(contenders: Mapping[str, Contender], rounds: int) -> dict[str, Timing]:
+    """They run one at a time: a round each to warm up, and then the rounds that count."""
+    timings = {name: Timing() for name in contenders}
+    with ExitStack() as stack:
+        processes = {name: stack.enter_context(fresh_process()) for name in contenders}
+        for name, process in processes.items():
+            print(f"preparing {name}", flush=True)
+            process.submit(_prepare, contenders[name]).result()
+        for number in range(rounds + 1):
+            for name, timing in timings.items():
+                seconds, timing.peak, timing.result = processes[name].submit(_play, number).result()
+                if number:
+                    timing.seconds.append(seconds)
+                label = f"round {number}" if number else "warm-up"
+                print(f"{label}: {name} {seconds:.2f} s", flush=True)
+    return timings
+
+
+def print_comparison(
+    title: str, timings: Mapping[str, Timing], unit: str, work: float | Sequence[float]
+) -> None:
+    """Each contender's `work` a second, its time as a multiple of the first's, and its memory."""
+    first = next(iter(timings.values()))
+    print(f"\n{title}; {torch.get_num_threads()} threads, median of {len(first.seconds)} rounds")
+    print(f"{'':32}{unit + '/s':>12}{'time':>9}{'(range)':>15}{'peak GiB':>10}")
+    for name, timing in timings.items():
+        ratios = timing.ratios(first)
+        spread = f"({min(ratios):.2f}-{max(ratios):.2f})"
+        print(
+            f"{name:32}{timing.rate(work):12.2f}{median(ratios):8.2f}x{spread:>15}"
+            f"{timing.peak / 2**30:10.2f}"
+        )
+
+
+def fastest_size(sizes: Sequence[int], trial: Callable[[int], object]) -> int:
+    """The batch size with which `trial` ends soonest. Each is tried twice, and its best counts."""
+    if len(sizes) == 1:
+        return sizes[0]
+    seconds = dict.fromkeys(sizes, float("inf"))
+    for size in [*sizes, *reversed(sizes)]:
+        seconds[size] = min(seconds[size], _timed(trial, size)[0])
+    best = min(sizes, key=seconds.__getitem__)
+    trials = ", ".join(f"{size} in {each:.2f} s" for size, each in seconds.items())
+    print(f"  takes {best} at a time ({trials})", flush=True)
+    return best
+
+
+def _timed(function: Callable[[int], Any], argument: int) -> tuple[float, Any]:
+    _wait_for_gpu()
+    began = time.perf_counter()
+    result = function(argument)
+    _wait_for_gpu()
+    return time.perf_counter() - began, result
+
+
+def _wait_for_gpu() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
+def _prepare(contender: Contender) -> None:
+    global _round
+    _round = contender()
+
+
+def _play(number: int) -> tuple[float, int, Any]:
+    seconds, result = _timed(_round, number)
+    peak = torch.cuda.max_memory_allocated() if torch.cuda.is_initialized() else peak_memory()
+    return seconds, peak, result
