@@ -11,63 +11,32 @@ import numpy as np
 from ipu_lm.data.files import open_bytes
 from ipu_lm.data.pretrain.example import Example
 from ipu_lm.data.pretrain.records import Cursor, Limits, Record
+from ipu_lm.data.pretrain.tfrecord_format import parse_features, read_record
 from ipu_lm.errors import UserError
-from ipu_lm.limits import TFRECORD_BYTES
 
-# A record is its length, the length's checksum, the data and the data's checksum.
-_LENGTH_BYTES, _CHECKSUM_BYTES = 8, 4
 _WHOLE = ("_ids", "_mask", "_positions", "_labels")  # though they may be stored as floats
 
 Features = Mapping[str, np.ndarray]
 
 
-def is_tfrecord(start: bytes) -> bool:
-    """Whether a file starts with a record's length: a small number, so its last bytes are 0."""
-    return start[4:_LENGTH_BYTES] == bytes(4)
-
-
 def read_tfrecords(path: Path, start: Cursor, limits: Limits) -> Iterator[Record]:
-    # The library's own iterator neither seeks nor looks at the checksums.
-    from tfrecord.writer import TFRecordWriter
-
-    def read_checked(count: int, place: str) -> bytes:
-        data, checksum = file.read(count), file.read(_CHECKSUM_BYTES)
-        if len(checksum) < _CHECKSUM_BYTES:
-            raise UserError(f"{place}: the file ends in the middle of this record")
-        if TFRecordWriter.masked_crc(data) != checksum:
-            raise UserError(f"{place}: the record is corrupt (its checksum is wrong)")
-        return data
-
     with open_bytes(path) as file:
         file.seek(start.offset)
         for number in itertools.count(start.number + 1):
             if not file.peek(1):
                 return
             place = f"{path}, record {number}"
-            size = int.from_bytes(read_checked(_LENGTH_BYTES, place), "little")
-            if size > TFRECORD_BYTES:
-                raise UserError(f"{place}: larger than {TFRECORD_BYTES:,} bytes")
-            features = _parse(read_checked(size, place), place)
+            record = read_record(file, place)
+            features = parse_features(record, place)
+            _check_whole(features, place)
             convert = _unpack if "packed_input_ids" in features else _convert
-            yield Record(convert(features, limits, place), size, Cursor(file.tell(), number))
+            yield Record(convert(features, limits, place), len(record), Cursor(file.tell(), number))
 
 
-def _parse(data: bytes, place: str) -> Features:
-    from google.protobuf.message import DecodeError
-    from tfrecord import example_pb2
-
-    try:
-        features = example_pb2.Example.FromString(data).features.feature
-    except DecodeError:
-        raise UserError(f"{place}: not a tf.train.Example") from None
-    arrays = {
-        name: np.array(list(feature.float_list.value or feature.int64_list.value))
-        for name, feature in features.items()
-    }
-    for name, values in arrays.items():
+def _check_whole(features: Features, place: str) -> None:
+    for name, values in features.items():
         if name.endswith(_WHOLE) and not ((values == values.round()) & (abs(values) < 2**31)).all():
             raise UserError(f"{place}: '{name}' must hold whole numbers of 32 bits")
-    return arrays
 
 
 def _convert(features: Features, limits: Limits, place: str) -> list[Example]:
