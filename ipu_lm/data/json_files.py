@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Iterator
 
 from ipu_lm import limits
-from ipu_lm.data.files import check_file_size, check_size, open_bytes
+from ipu_lm.data.files import check_file_size, open_bytes
 from ipu_lm.errors import UserError
 
 _NOT_BLANK = re.compile(r"[^\s\ufeff]")  # Files joined with `cat` keep each part's byte order mark.
@@ -52,7 +52,7 @@ def _read_bytes(path: Path) -> bytearray:
     with open_bytes(path) as file:
         while block := file.read(_BLOCK_BYTES):
             content += block
-            check_size(len(content), path, limits.DATA_BYTES)  # A pipe hasn't been measured.
+            limits.check_size(len(content), path, limits.DATA_BYTES)  # A pipe wasn't measured.
             quote = max(quote, content.rfind(b'"', -len(block)))
             if 0 <= quote < len(content) - 1 - _MOST_BYTES_A_CHARACTER * most:
                 line = content.count(b"\n", 0, quote) + 1

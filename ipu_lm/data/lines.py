@@ -1,63 +1,63 @@
-"""Reads the lines of a file or of an archive's member, spaces and all, within limits."""
+"""Reads the lines of UTF-8 text, with any line ends, within limits."""
 
 from __future__ import annotations
 
-import gzip
 import io
-import tarfile
-import zipfile
-import zlib
-from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Iterator
+from typing import IO, Iterator, NamedTuple
 
 from ipu_lm import limits
-from ipu_lm.data.files import check_file_size, check_size, open_bytes
+from ipu_lm.data.files import check_file_size, open_bytes
 from ipu_lm.errors import UserError
-from ipu_lm.limits import TEXT_CHARACTERS
 
 
-@contextmanager
-def reading(name: object) -> Iterator[None]:
-    """Turns a failure to read the archive or folder `name` into a message."""
-    try:
-        yield
-    except (gzip.BadGzipFile, EOFError, zlib.error, tarfile.TarError, zipfile.BadZipFile) as error:
-        cause = str(error).partition("\n")[0]
-        raise UserError(f"{name}: the archive is damaged or cut short ({cause})") from None
-    except (RuntimeError, ValueError) as error:  # zipfile's, for a password or Windows' Deflate64
-        raise UserError(f"{name}: cannot read the archive ({error!s:.80}); unpack it") from None
-    except OSError as error:
-        raise UserError(f"{name}: cannot read it ({error.strerror or error})") from None
+class Line(NamedTuple):
+    text: str  # without its line end
+    number: int  # from 1
+    end: int  # the offset of the next line
 
 
-def read_lines(path: Path) -> Iterator[str]:
-    """For a file whose texts will all be held in memory."""
-    check_file_size(path, limits.DATA_BYTES)
-    return stream_lines(path, limits.DATA_BYTES)
-
-
-def stream_lines(path: Path, most_bytes: int) -> Iterator[str]:
+def read_lines(path: Path, most_bytes: int) -> Iterator[Line]:
+    """For a file that will be held in memory, and so is measured first."""
+    check_file_size(path, most_bytes)
     with open_bytes(path) as file:
-        yield from decode_lines(file, str(path), most_bytes)
+        yield from decode_lines(file, path, most_bytes=most_bytes)
 
 
-def decode_lines(file: IO[bytes], name: str, most_bytes: int) -> Iterator[str]:
-    """Each line ends in a line feed, whatever the file has, except perhaps the last."""
-    size = 0
-    with io.TextIOWrapper(file, "utf-8", "surrogateescape") as text:
-        for number, line in enumerate(iter(lambda: text.readline(TEXT_CHARACTERS + 1), ""), 1):
-            if len(line) > TEXT_CHARACTERS:
-                raise UserError(f"{name}, line {number}: over {TEXT_CHARACTERS:,} characters long")
-            size += len(check_text(line, f"{name}, line {number}"))
-            check_size(size, name, most_bytes)
-            yield line.lstrip("\ufeff")
+def corpus_lines(path: Path, offset: int = 0, number: int = 0) -> Iterator[Line]:
+    """Stripped lines of a file of any size, from the start or after a line's `end` and `number`."""
+    with open_bytes(path) as file:
+        file.seek(offset)
+        longest = limits.CORPUS_LINE_CHARACTERS
+        for line in decode_lines(file, path, longest=longest, offset=offset, number=number):
+            yield Line(line.text.strip(), line.number, line.end)
 
 
-def check_text(text: str, place: str) -> bytes:
+def decode_lines(
+    file: IO[bytes],
+    name: object,
+    *,
+    most_bytes: int | None = None,
+    longest: int = limits.TEXT_CHARACTERS,
+    offset: int = 0,
+    number: int = 0,
+) -> Iterator[Line]:
+    """The lines of an open file, which stands `offset` bytes and `number` lines from its start."""
+    # Bad bytes pass here and fail below, where their line is known.
+    with io.TextIOWrapper(file, "utf-8", "surrogateescape", newline="") as lines:
+        while text := lines.readline(longest + 1):
+            number += 1
+            offset += len(check_text(text, f"{name}, line {number}", longest))
+            if most_bytes:
+                limits.check_size(offset, name, most_bytes)
+            # Files joined with `cat` keep each part's byte order mark.
+            yield Line(text.lstrip("\ufeff").rstrip("\r\n"), number, offset)
+
+
+def check_text(text: str, place: str, longest: int = limits.TEXT_CHARACTERS) -> bytes:
     """The text as UTF-8. Bytes that were no UTF-8 have become surrogates, which don't encode."""
-    if len(text) > TEXT_CHARACTERS:
-        raise UserError(f"{place}: the text is over {TEXT_CHARACTERS:,} characters long")
+    if len(text) > longest:
+        raise UserError(f"{place}: over {longest:,} characters long")
     if "\0" in text:
         raise UserError(f"{place}: not UTF-8 text, since it has a zero byte; save it as UTF-8")
     try:

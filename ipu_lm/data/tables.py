@@ -6,10 +6,10 @@ import csv
 from pathlib import Path
 from typing import Any, Iterable, Iterator, Sequence
 
+from ipu_lm import limits
 from ipu_lm.data.json_files import read_json_values
 from ipu_lm.data.lines import read_lines
 from ipu_lm.errors import UserError
-from ipu_lm.limits import TEXT_CHARACTERS
 
 Column = Sequence[str]  # the names that it may have
 
@@ -69,8 +69,8 @@ def _read_json(path: Path, columns: Sequence[Column]) -> Iterator[tuple[str, lis
 
 
 def _read_separated(path: Path, columns: Sequence[Column]) -> Iterator[tuple[str, list[Any]]]:
-    lines = list(read_lines(path))
-    csv.field_size_limit(max(csv.field_size_limit(), TEXT_CHARACTERS))
+    lines = [f"{line.text}\n" for line in read_lines(path, limits.DATA_BYTES)]
+    csv.field_size_limit(max(csv.field_size_limit(), limits.TEXT_CHARACTERS))
     start, separator, header = _find_header(path, lines, columns)
     indices = find_columns(header, columns, f"{path}, line {start + 1}")
     if separator == "\t":

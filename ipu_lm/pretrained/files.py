@@ -87,8 +87,7 @@ class ModelFiles:
 
 def within_limit(path: Path) -> Path:
     """`path`, unless it is too large for a config or vocabulary, as a model's weights would be."""
-    if path.stat().st_size > limits.SIDE_FILE_BYTES:
-        raise UserError(f"{path}: it holds more than the limit of {limits.SIDE_FILE_BYTES:,} bytes")
+    limits.check_size(path.stat().st_size, path, limits.SIDE_FILE_BYTES)
     return path
 
 

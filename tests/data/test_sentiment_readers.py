@@ -149,10 +149,12 @@ def aclimdb(tmp_path):
         saved(tmp_path / "aclImdb", name, content)
     with tarfile.open(tmp_path / "imdb.tar.gz", "w:gz") as archive:
         archive.add(tmp_path / "aclImdb", "./aclImdb")
+    with tarfile.open(tmp_path / "imdb.tar.bz2", "w:bz2") as archive:
+        archive.add(tmp_path / "aclImdb", "aclImdb")
     return tmp_path
 
 
-@pytest.mark.parametrize("name", [".", "aclImdb", "imdb.tar.gz"])
+@pytest.mark.parametrize("name", [".", "aclImdb", "imdb.tar.gz", "imdb.tar.bz2"])
 def test_aclimdb_from_its_folder_or_archive(aclimdb, name):
     assert read_aclimdb(aclimdb / name, "train", LABELS) == [("Bad", 0), ("", 0), ("Good.", 1)]
     with pytest.raises(UserError, match="no reviews in test/neg"):

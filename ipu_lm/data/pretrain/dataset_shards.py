@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Callable, Iterator, Sequence
 
-from ipu_lm.data.files import Line
 from ipu_lm.data.hub import load_split
+from ipu_lm.data.lines import Line
 from ipu_lm.data.pretrain import synthetic
 from ipu_lm.data.pretrain.records import Cursor, Record
-from ipu_lm.data.pretrain.text import checked_text, detect_layout, first_texts, read_sentences
+from ipu_lm.data.pretrain.text import detect_layout, field_text, first_texts, read_sentences
 from ipu_lm.errors import UserError
 
 _ROWS_PER_READ = 256
@@ -34,7 +34,7 @@ class RowShard:
         for first in self.rows[offset::_ROWS_PER_READ]:
             values = self.column(slice(first, min(first + _ROWS_PER_READ, self.rows.stop)))
             for number, value in enumerate(values, first + 1):
-                text = checked_text(value, self._place(number))
+                text = field_text(value, self._place(number))
                 yield Line(text, number, number - self.rows.start)
 
     def _place(self, number: int) -> str:

@@ -9,12 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Iterator, Sequence
 
-from ipu_lm.data.files import open_bytes, read_lines
+from ipu_lm.data.files import open_bytes
+from ipu_lm.data.lines import corpus_lines
 from ipu_lm.data.pretrain import hetu
 from ipu_lm.data.pretrain.records import Cursor, Limits, Record
 from ipu_lm.data.pretrain.senta import SENTA_LINE, read_senta
 from ipu_lm.data.pretrain.text import detect_layout, first_texts, read_sentences
-from ipu_lm.data.pretrain.tfrecords import is_tfrecord, read_tfrecords
+from ipu_lm.data.pretrain.tfrecord_format import is_tfrecord
+from ipu_lm.data.pretrain.tfrecords import read_tfrecords
 from ipu_lm.errors import UserError
 
 MASKED_FORMATS = ("tfrecord", "hetu")
@@ -48,7 +50,7 @@ class FileShard:
         elif format == "senta":
             yield from read_senta(path, start, self.limits, self.has_units)
         else:
-            lines = read_lines(path, start.offset, start.number)
+            lines = corpus_lines(path, start.offset, start.number)
             yield from read_sentences(lines, format, start, lambda line: f"{path}, line {line}")
 
 
@@ -80,7 +82,7 @@ def detect_format(path: Path) -> str:
         raise UserError(
             f"{path}: is a table; pass its folder as --dataset to read its `text` column"
         )
-    lines = first_texts(read_lines(path))
+    lines = first_texts(corpus_lines(path))
     filled = [line for line in lines if line]
     for format, matches in (("jsonl", _JSON_START.match), ("senta", SENTA_LINE.fullmatch)):
         # The majority counts too, so that a bad first line is an error, not a sign of prose.

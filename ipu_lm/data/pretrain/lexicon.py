@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Iterable, Sequence
 
 from ipu_lm import limits
-from ipu_lm.data.files import check_file_size, read_lines
+from ipu_lm.data.lines import read_lines
 from ipu_lm.data.pretrain.skep import is_content_word
 from ipu_lm.errors import UserError
 
@@ -32,20 +32,20 @@ _BEFORE_ADJECTIVES = {"very", "so", "too", "quite", "really", "pretty", "is", "w
 
 def read_lexicon(path: Path) -> dict[str, int]:
     """Lines of a word and then its polarity, as a name or a signed number."""
-    check_file_size(path, limits.SIDE_FILE_BYTES)
     entries: list[tuple[str, float]] = []
     headers = 0
-    for line in read_lines(path):
-        if entry := _parse_entry(line.text.lower()):
+    for line in read_lines(path, limits.SIDE_FILE_BYTES):
+        text = line.text.strip()
+        if entry := _parse_entry(text.lower()):
             entries.append(entry)
-        elif line.text.strip(",;\t") and not line.text.startswith(("#", ";")):
+        elif text.strip(",;\t") and not text.startswith(("#", ";")):
             headers += 1
             if entries or headers > _MOST_HEADER_LINES:
                 raise UserError(
                     f"{path}, line {line.number}: expected a word, a tab and then positive, "
-                    f"negative or a signed number, not {line.text[:60]!r}"
+                    f"negative or a signed number, not {text[:60]!r}"
                 )
-            logger.warning(f"{path}, line {line.number}: taken for a heading: {line.text[:60]!r}")
+            logger.warning(f"{path}, line {line.number}: taken for a heading: {text[:60]!r}")
     # Among ones and zeros alone, 0 is negative. On a signed scale it is neutral.
     zero_is_negative = not any(score < 0 for _, score in entries)
     polarities = defaultdict(set)

@@ -8,7 +8,7 @@ from typing import Iterator
 
 import numpy as np
 
-from ipu_lm.data.files import read_lines
+from ipu_lm.data.lines import corpus_lines
 from ipu_lm.data.pretrain.records import (
     INSIDE,
     SPECIAL,
@@ -26,7 +26,7 @@ SENTA_LINE = re.compile(r'([-\d "]+[;,\t]){3}.*')
 
 
 def read_senta(path: Path, start: Cursor, limits: Limits, has_units: bool) -> Iterator[Record]:
-    for line in read_lines(path, start.offset, start.number):
+    for line in corpus_lines(path, start.offset, start.number):
         if line.text:
             sequence = _parse(line.text, f"{path}, line {line.number}", limits, has_units)
             items = [] if sequence is None else [sequence]

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ipu_lm.data.files import read_lines
+from ipu_lm import limits
 from ipu_lm.data.json_files import read_json_values
+from ipu_lm.data.lines import read_lines
 from ipu_lm.data.pretrain.example import SentenceTask
 from ipu_lm.data.pretrain.rearranging import DATA_FUNCTIONS
 from ipu_lm.errors import UserError
@@ -43,10 +44,10 @@ def read_task_group(path: Path) -> list[GroupedTask]:
 def read_file_list(path: Path) -> list[tuple[Path, float | None]]:
     """Each data file, with the probability that an epoch masks its units rather than its tokens."""
     entries: list[tuple[Path, float | None]] = []
-    for line in read_lines(path):
-        if not line.text or line.text.startswith("#"):
+    for line in read_lines(path, limits.SIDE_FILE_BYTES):
+        name, probability, place = line.text.strip(), None, f"{path}, line {line.number}"
+        if not name or name.startswith("#"):
             continue
-        name, probability, place = line.text, None, f"{path}, line {line.number}"
         if not os.path.isfile(_locate(name, path)) and (match := _PATH_AND_NUMBER.fullmatch(name)):
             name, written = match[1], match[2].replace(",", ".")
             probability = _number(written, "the mask probability", place)

@@ -7,7 +7,7 @@ import re
 import reprlib
 from typing import Callable, Iterable, Iterator, Sequence
 
-from ipu_lm.data.files import Line
+from ipu_lm.data.lines import Line
 from ipu_lm.data.pretrain.records import Cursor, Record, Sentence
 from ipu_lm.errors import UserError
 
@@ -118,10 +118,10 @@ def _json_text(line: str, place: str) -> str:
         raise UserError(f"{place}: expected an object with a 'text' field, one on each line")
     if "text" not in record:
         raise UserError(f"{place}: no 'text' field among {reprlib.repr(list(record))}")
-    return checked_text(record["text"], place)
+    return field_text(record["text"], place)
 
 
-def checked_text(value: object, place: str) -> str:
+def field_text(value: object, place: str) -> str:
     """The value of a `text` field or column."""
     if value is None:
         return ""

@@ -5,12 +5,14 @@ from __future__ import annotations
 import itertools
 import re
 import zipfile
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Collection, Iterator, Sequence
+from typing import IO, Collection, Iterator, Sequence
 
 import numpy as np
 
-from ipu_lm.data.lines import decode_lines, reading, stream_lines
+from ipu_lm.data.files import open_bytes, reading_archive
+from ipu_lm.data.lines import decode_lines
 from ipu_lm.errors import UserError
 from ipu_lm.limits import WORD_VECTOR_BYTES
 
@@ -23,7 +25,7 @@ class Glove:
 
     def __init__(self, path: str | Path, width: int | None = None) -> None:
         self._path, self._member = Path(path), None
-        with reading(path):
+        with reading_archive(path):
             if self._path.is_dir():
                 self._path /= _pick(path, [file.name for file in self._path.iterdir()], width)
             elif self._path.suffix.lower() == ".zip":
@@ -56,18 +58,20 @@ class Glove:
         return vectors
 
     def _lines(self) -> Iterator[tuple[int, str]]:
-        for number, line in enumerate(self._raw_lines(), 1):
-            # Not str.split: some of GloVe's words are other kinds of space.
-            line = line.replace("\t", " ").strip(" \n")
-            if line:
-                yield number, re.sub(" +", " ", line) if "  " in line else line
+        with self._open() as file:
+            for text, number, _ in decode_lines(file, self._name, most_bytes=WORD_VECTOR_BYTES):
+                # Not str.split: some of GloVe's words are other kinds of space.
+                if text := text.replace("\t", " ").strip(" "):
+                    yield number, re.sub(" +", " ", text) if "  " in text else text
 
-    def _raw_lines(self) -> Iterator[str]:
+    @contextmanager
+    def _open(self) -> Iterator[IO[bytes]]:
         if self._member is None:
-            yield from stream_lines(self._path, WORD_VECTOR_BYTES)
-            return
-        with reading(self._name), zipfile.ZipFile(self._path) as archive:
-            yield from decode_lines(archive.open(self._member), self._name, WORD_VECTOR_BYTES)
+            with open_bytes(self._path) as file:
+                yield file
+        else:
+            with reading_archive(self._name), zipfile.ZipFile(self._path) as archive:
+                yield archive.open(self._member)
 
     def _entries(self) -> Iterator[tuple[int, str, str]]:
         for number, line in self._lines():

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import IO, Iterator
 
 from ipu_lm import limits
-from ipu_lm.data import lines
-from ipu_lm.data.files import check_file_size, check_size
+from ipu_lm.data.files import check_file_size, reading, reading_archive
+from ipu_lm.data.lines import decode_lines
 from ipu_lm.data.sentiment.reviews import Labels, Review
 from ipu_lm.errors import UserError
 
@@ -20,10 +20,11 @@ _REVIEW = re.compile(r"(?:^|/)(train|test)/(pos|neg)/([^./][^/]*\.txt)$", re.IGN
 def read_aclimdb(path: str | Path, split: str, labels: Labels) -> list[Review]:
     """The reviews of `train` or `test`, in the same order from a folder as from an archive."""
     path, found = Path(path), []
-    with lines.reading(path):
+    with reading_archive(path):
         for match, file in (_in_folder if path.is_dir() else _in_archive)(path, split):
             place = f"{path}: {match.string}"
-            text = "".join(lines.decode_lines(file, place, limits.TEXT_CHARACTERS)).strip()
+            lines = decode_lines(file, place, most_bytes=limits.TEXT_CHARACTERS)
+            text = "\n".join(line.text for line in lines).strip()
             found.append((match[2].lower(), match[3], Review(text, labels.number(match[2], place))))
     for kind in sorted({"pos", "neg"} - {kind for kind, _, _ in found}):
         raise UserError(f"{path}: there are no reviews in {split}/{kind}/*.txt")
@@ -39,7 +40,7 @@ def _in_folder(folder: Path, split: str) -> Iterator[tuple[re.Match[str], IO[byt
     root = folder / "aclImdb" if (folder / "aclImdb").is_dir() else folder
     for path in root.glob("*/*/*"):
         if match := _match(path.relative_to(folder).as_posix(), split):
-            with lines.reading(path), path.open("rb") as file:
+            with reading(path), path.open("rb") as file:
                 yield match, file
 
 
@@ -49,7 +50,7 @@ def _in_archive(path: Path, split: str) -> Iterator[tuple[re.Match[str], IO[byte
         raise UserError(f"{path}: expected the aclImdb folder, or a tar.gz of it")
     with tarfile.open(path) as archive:
         for member in archive:
-            check_size(member.offset_data + member.size, path, limits.DATA_BYTES)
+            limits.check_size(member.offset_data + member.size, path, limits.DATA_BYTES)
             match = _match(member.name, split)
             if match and member.isfile() and (file := archive.extractfile(member)):
                 yield match, file

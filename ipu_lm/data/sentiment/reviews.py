@@ -8,6 +8,7 @@ import re
 from pathlib import Path
 from typing import Any, Iterable, NamedTuple, Sequence
 
+from ipu_lm import limits
 from ipu_lm.data.hub import load_split
 from ipu_lm.data.lines import check_text, read_lines
 from ipu_lm.data.tables import find_columns, is_table, read_table
@@ -87,7 +88,8 @@ def load_hub_reviews(
 def read_texts(path: str | Path, text_column: str | None = None) -> list[str]:
     """The text column of a table, or each line of any other file that isn't blank."""
     if not is_table(Path(path)):
-        return [line.strip() for line in read_lines(Path(path)) if line.strip()]
+        texts = (line.text.strip() for line in read_lines(Path(path), limits.DATA_BYTES))
+        return list(filter(None, texts))
     records = read_table(Path(path), _columns(text_column, None)[:1])
     return [checked_text(text, place) for place, (text,) in records]
 

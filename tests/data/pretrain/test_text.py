@@ -1,10 +1,13 @@
+import bz2
 import gzip
 import json
+import lzma
+import shutil
 
 import numpy as np
 import pytest
 
-from ipu_lm.data import files
+from ipu_lm import limits
 from ipu_lm.data.pretrain.documents import DocumentEncoder
 from ipu_lm.data.pretrain.file_shards import FileShard, detect_format, find_files
 from ipu_lm.data.pretrain.records import START, Cursor, Sentence
@@ -92,22 +95,42 @@ def test_sentence_ends(sentences):
     [
         (b"fine\ncaf\xe9\n", "line 2: not UTF-8"),
         ("some text".encode("utf-16"), "line 1: not UTF-8"),
-        ("some text".encode("utf-16-le"), "line 1: has a zero byte"),
+        ("some text".encode("utf-16-le"), "line 1: not UTF-8 text, since it has a zero byte"),
         (b'{"text": "a"}\n{"text": "b', "line 2: not valid JSON"),
         (b'My export\n{"text": "a"}\n{"text": "b"}', "line 1: not valid JSON"),
         (b'{"body": "a"}', r"line 1: no 'text' field among \['body'\]"),
         (b'{"text": ["a"]}', "line 1: 'text' must be text"),
         (b'[{"text": "a"}]', "line 1: expected an object"),
-        (gzip.compress(b"some text\n" * 100, mtime=0)[:-9], "gzip data is damaged"),
+        (gzip.compress(b"some text\n" * 100, mtime=0)[:-9], "data is damaged or cut short"),
         (b"2 9 3,0 0 0,0 1 2,-1 0 -1,1", "line 1: has 1 fields between semicolons"),
-        (b"a" * 101, "line 1: longer than 100 characters"),
+        (b"a" * 101, "line 1: over 100 characters long"),
     ],
 )
 def test_bad_text_is_located(tmp_path, monkeypatch, content, message):
-    monkeypatch.setattr(files, "CORPUS_LINE_CHARACTERS", 100)
+    monkeypatch.setattr(limits, "CORPUS_LINE_CHARACTERS", 100)
     (tmp_path / "bad").write_bytes(content)
     with pytest.raises(UserError, match=f"bad.*{message}"):
         read_documents(tmp_path / "bad")
+
+
+@pytest.mark.parametrize("format", ["auto", "sentences", "tfrecord"])
+def test_an_archive_is_refused_with_the_remedy(tmp_path, format):
+    (tmp_path / "a").write_text("Some text.")
+    for kind in ("zip", "tar", "gztar"):
+        shutil.make_archive(str(tmp_path / "corpus"), kind, tmp_path, "a")
+    (tmp_path / "corpus.bz2").write_bytes(bz2.compress(b"Some text."))
+    (tmp_path / "corpus.xz").write_bytes(lzma.compress(b"Some text."))
+    shutil.copy(tmp_path / "corpus.zip", tmp_path / "corpus.XLSX")
+    for suffix, message in {
+        "zip": "a zip archive; unpack it",
+        "tar": "a tar archive; unpack it",
+        "tar.gz": "a tar archive; unpack it",
+        "bz2": "compressed with bzip2; unpack it",
+        "xz": "compressed with xz; unpack it",
+        "XLSX": "an office document; save it as",
+    }.items():
+        with pytest.raises(UserError, match=f"corpus.{suffix}: is {message}"):
+            next(FileShard(tmp_path / f"corpus.{suffix}", format, None).read(Cursor()))
 
 
 def test_names_folders_globs_and_commas(tmp_path):
