@@ -26,6 +26,16 @@ def _default_logging():
 
 
 @pytest.fixture
+def forget_registrations():
+    """Substitutes and PopXL rules otherwise last as long as the process."""
+    from ipu_lm.backends import custom
+
+    yield
+    for table in (custom.POPXL_RULES, *custom.SUBSTITUTES.values()):
+        table.clear()
+
+
+@pytest.fixture
 def in_tmp_path(tmp_path, monkeypatch):
     """An empty working folder, with a cache of its own."""
     monkeypatch.chdir(tmp_path)

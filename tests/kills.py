@@ -5,7 +5,6 @@ import multiprocessing
 import os
 import shutil
 import signal
-import sys
 from multiprocessing import forkserver
 from pathlib import Path
 from unittest import mock
@@ -13,7 +12,7 @@ from unittest import mock
 from ipu_lm.data.pretrain import synthetic
 from ipu_lm.data.sentiment.reviews import Labels
 from ipu_lm.data.sentiment.synthetic import generate_reviews
-from tests.runs import ROOT, flags, free_port, log_of, write_questions
+from tests.runs import LOOPBACK, ROOT, flags, free_port, log_of, write_questions
 
 TASKS = ("squad", "pretrain", "sentiment")
 MOMENTS = ("update", "save", "validation")
@@ -103,8 +102,7 @@ class Experiment:
             "XDG_CACHE_HOME": str(self._folder / "cache"),
             "WORLD_SIZE": str(len(self._ranks)),
         }
-        shared.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=free_port())
-        shared["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+        shared.update(LOOPBACK, MASTER_ADDR="127.0.0.1", MASTER_PORT=free_port())
         workers = []
         for rank in self._ranks:
             environment = {**shared, "RANK": str(rank)}

@@ -2,6 +2,7 @@
 
 import json
 import socket
+import sys
 from pathlib import Path
 
 from ipu_lm.cli import main
@@ -9,6 +10,11 @@ from ipu_lm.data.squad.synthetic import generate_questions
 from ipu_lm.training.checkpoints import latest_checkpoint
 
 ROOT = Path(__file__).resolve().parents[1]
+# Keeps torch.distributed off the network.
+LOOPBACK = {
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
 
 
 def flags(**values):
@@ -62,6 +68,12 @@ def squad(**changes):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return str(server.getsockname()[1])
+
+
+def torchrun(*arguments):
+    """The command, with a meeting place of its own on this machine."""
+    meeting = ["--master_addr=127.0.0.1", f"--master_port={free_port()}"]
+    return [sys.executable, "-m", "torch.distributed.run", *meeting, *map(str, arguments)]
 
 
 def log_of(folder="run", name="log.jsonl"):

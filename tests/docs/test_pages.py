@@ -1,21 +1,16 @@
-"""The manual agrees with the code."""
+"""The manual's links, lists and flags agree with the code."""
 
 import re
 import runpy
-import shlex
 
 import pytest
 
 from ipu_lm.api.catalogue import find_task
 from ipu_lm.config.flags import parse_flags
 from ipu_lm.config.schema import options_of
+from tests.docs.commands import task_of
+from tests.docs.pages import PAGES, SHELLS, blocks_of, text_of
 from tests.runs import ROOT
-
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def text_of(page):
-    return page.read_text(encoding="utf-8")
 
 
 def test_the_settings_page_is_current():
@@ -37,18 +32,19 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
 
 
-def documented_commands():
-    for page in PAGES:
-        for block in re.findall(r"^```(?:sh|bash|console)\n(.*?)^```", text_of(page), re.M | re.S):
-            yield from re.findall(r"run_(\w+)\.py(.*)", block.replace("\\\n", " "))
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_no_block_escapes_being_run_by_its_language(page):
+    known = {*SHELLS, "python", "json", "yaml", "text", ""}
+    assert {block.language for block in blocks_of(page)} <= known
 
 
-@pytest.mark.parametrize(("name", "arguments"), list(documented_commands()))
-def test_documented_commands_have_valid_settings(name, arguments):
-    task = find_task(name)
-    words = shlex.split(arguments, comments=True)
-    flags = parse_flags(name, "", options_of(task.settings_class), words)
-    config = flags.pop("config", None)
-    # A file of the reader's own is not here to be read.
-    settings = task.settings(None if config and ".yml" in config else config, flags)
-    assert isinstance(settings, task.settings_class)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_commands_have_valid_settings_at_their_full_size(page):
+    """Also those that cannot run here."""
+    shells = [block for block in blocks_of(page) if block.language in SHELLS]
+    for words, _ in (command for block in shells for command in block.commands()):
+        name, arguments = task_of(words)
+        if name:
+            task = find_task(name)
+            flags = parse_flags(name, "", options_of(task.settings_class), arguments)
+            task.settings(flags.pop("config", None), flags)
