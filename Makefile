@@ -1,26 +1,29 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
-INSTALLED := $(VENV)/.installed
 
 .PHONY: demo test lint install
 
-demo: $(INSTALLED)
+demo: install
 	$(BIN)/python run_squad.py --config demo
 
-test: $(INSTALLED)
+# For a quicker run: PYTEST_ADDOPTS="-m 'not slow'" make test
+test: install
 	$(BIN)/python -m pytest
 
-lint: $(INSTALLED)
-	$(BIN)/python -m pip install --quiet -e ".[lint]"
+lint: $(VENV)/.linters
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-install: $(INSTALLED)
+install: $(VENV)/.installed
 
-$(INSTALLED): requirements.txt pyproject.toml
+$(VENV)/.installed: requirements.txt pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet -r requirements.txt
-	touch $@
+	$(BIN)/python -m pip install -r requirements.txt
+	@touch $@
+
+$(VENV)/.linters: $(VENV)/.installed
+	$(BIN)/python -m pip install --quiet -e ".[lint]"
+	@touch $@
