@@ -1,104 +1,51 @@
 """Train language models on Graphcore IPUs, or on a CPU with the same graphs.
 
-What this module, `ipu_lm.testing` and `graphs` export is public. Everything else is private.
+What this module, `ipu_lm.testing`, `ipu_lm.task_kit` and `graphs` export is public, with the
+members that docs/api.md lists. Everything else is private.
 """
 
-from __future__ import annotations
+from typing import TYPE_CHECKING
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from ipu_lm.exports import export_lazily
 
 if TYPE_CHECKING:
-    from ipu_lm.api.planning import plan
-    from ipu_lm.api.prediction import predict
-    from ipu_lm.api.tasks import TaskResult, pretrain, run_task, sentiment, squad
-    from ipu_lm.api.training import TrainResult, train
-    from ipu_lm.backends.custom import popxl_rule, substitute
-    from ipu_lm.backends.session import Session
-    from ipu_lm.data.feed import FedStep, PackedFeed
-    from ipu_lm.data.squad.decoding import AnswerSpan
-    from ipu_lm.errors import UserError
-    from ipu_lm.options import option
-    from ipu_lm.program.plan import Plan
-    from ipu_lm.storage import staged_folder
-    from ipu_lm.tasks.encoder_model import EncoderModel
-    from ipu_lm.tasks.model_settings import ModelSettings
-    from ipu_lm.tasks.sentiment.predictor import Classification, Classifier
-    from ipu_lm.tasks.squad.predictor import QuestionAnswerer
-    from ipu_lm.training.console import logger
-    from ipu_lm.training.inference import infer, open_inference
-    from ipu_lm.training.loop import Update
-    from ipu_lm.training.settings import RunSettings
-    from ipu_lm.training.task import Monitor, Scores, Task
+    from ipu_lm.api.classifier import Classification as Classification
+    from ipu_lm.api.classifier import Classifier as Classifier
+    from ipu_lm.api.planning import plan as plan
+    from ipu_lm.api.prediction import predict as predict
+    from ipu_lm.api.question_answerer import QuestionAnswerer as QuestionAnswerer
+    from ipu_lm.api.tasks import TaskResult as TaskResult
+    from ipu_lm.api.tasks import pretrain as pretrain
+    from ipu_lm.api.tasks import sentiment as sentiment
+    from ipu_lm.api.tasks import squad as squad
+    from ipu_lm.api.training import TrainResult as TrainResult
+    from ipu_lm.api.training import Update as Update
+    from ipu_lm.api.training import train as train
+    from ipu_lm.backends.custom import popxl_rule as popxl_rule
+    from ipu_lm.backends.custom import substitute as substitute
+    from ipu_lm.data.squad.decoding import AnswerSpan as AnswerSpan
+    from ipu_lm.errors import UserError as UserError
+    from ipu_lm.program.plan import Plan as Plan
 
-__all__ = [
-    "AnswerSpan",
-    "Classification",
-    "Classifier",
-    "EncoderModel",
-    "FedStep",
-    "ModelSettings",
-    "Monitor",
-    "PackedFeed",
-    "Plan",
-    "QuestionAnswerer",
-    "RunSettings",
-    "Scores",
-    "Session",
-    "Task",
-    "TaskResult",
-    "TrainResult",
-    "Update",
-    "UserError",
-    "infer",
-    "logger",
-    "open_inference",
-    "option",
-    "plan",
-    "popxl_rule",
-    "predict",
-    "pretrain",
-    "run_task",
-    "sentiment",
-    "squad",
-    "staged_folder",
-    "substitute",
-    "train",
-]
-
-# Each is imported on first use, so that `--help` and the pytest plugin don't wait for torch.
-_EXPORTS = {
-    "api.planning": ("plan",),
-    "api.prediction": ("predict",),
-    "api.tasks": ("TaskResult", "pretrain", "run_task", "sentiment", "squad"),
-    "api.training": ("TrainResult", "train"),
-    "backends.custom": ("popxl_rule", "substitute"),
-    "backends.session": ("Session",),
-    "data.feed": ("FedStep", "PackedFeed"),
-    "data.squad.decoding": ("AnswerSpan",),
-    "errors": ("UserError",),
-    "options": ("option",),
-    "program.plan": ("Plan",),
-    "storage": ("staged_folder",),
-    "tasks.encoder_model": ("EncoderModel",),
-    "tasks.model_settings": ("ModelSettings",),
-    "tasks.sentiment.predictor": ("Classification", "Classifier"),
-    "tasks.squad.predictor": ("QuestionAnswerer",),
-    "training.console": ("logger",),
-    "training.inference": ("infer", "open_inference"),
-    "training.loop": ("Update",),
-    "training.settings": ("RunSettings",),
-    "training.task": ("Monitor", "Scores", "Task"),
-}
-
-if not TYPE_CHECKING:  # A type checker would accept any name from a module with `__getattr__`.
-
-    def __getattr__(name: str) -> Any:
-        for module, names in _EXPORTS.items():
-            if name in names:
-                return getattr(importlib.import_module(f"{__name__}.{module}"), name)
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return __all__
+export_lazily(
+    globals(),
+    {
+        "Classification": "api.classifier",
+        "Classifier": "api.classifier",
+        "plan": "api.planning",
+        "predict": "api.prediction",
+        "QuestionAnswerer": "api.question_answerer",
+        "TaskResult": "api.tasks",
+        "pretrain": "api.tasks",
+        "sentiment": "api.tasks",
+        "squad": "api.tasks",
+        "TrainResult": "api.training",
+        "Update": "api.training",
+        "train": "api.training",
+        "popxl_rule": "backends.custom",
+        "substitute": "backends.custom",
+        "AnswerSpan": "data.squad.decoding",
+        "UserError": "errors",
+        "Plan": "program.plan",
+    },
+)

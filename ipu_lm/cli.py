@@ -8,12 +8,12 @@ import sys
 from functools import partial
 from typing import Callable, Sequence
 
-from ipu_lm.api import classify_command
 from ipu_lm.api.catalogue import TASKS, TaskCommand
+from ipu_lm.backends.lifeline import defer_to_first_process
+from ipu_lm.commands import answer, classify
 from ipu_lm.config.flags import parse_flags
 from ipu_lm.config.schema import options_of, suggestion
 from ipu_lm.errors import UserError
-from ipu_lm.tasks.squad import answer_command
 from ipu_lm.training.stopping import Stopped
 
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
@@ -47,9 +47,12 @@ def _emulate(arguments: Sequence[str]) -> int:
 
 
 def _doctor(arguments: Sequence[str]) -> int:
+    usage = "usage: ipu-lm doctor"
+    if arguments and arguments[0] in ("-h", "--help"):
+        print(usage)
+        return 0
     if arguments:
-        print("usage: ipu-lm doctor")
-        return 0 if arguments[0] in ("-h", "--help") else 1
+        raise UserError(usage)
     from ipu_lm.doctor import run_doctor
 
     return run_doctor()
@@ -57,8 +60,8 @@ def _doctor(arguments: Sequence[str]) -> int:
 
 _COMMANDS: dict[str, tuple[str, Callable[[Sequence[str]], int]]] = {
     **{task.name: (task.summary, partial(_run_task, task)) for task in TASKS},
-    "answer": (answer_command.SUMMARY, answer_command.answer),
-    "classify": (classify_command.SUMMARY, classify_command.classify),
+    "answer": (answer.SUMMARY, answer.answer),
+    "classify": (classify.SUMMARY, classify.classify),
     "doctor": ("Check this machine and compare its back ends with the CPU.", _doctor),
     "emulate": ("Run a PopXL or PopTorch script on the emulator.", _emulate),
 }
@@ -78,6 +81,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
         return status
     except UserError as error:
+        defer_to_first_process()
         print(f"error: {error}", file=sys.stderr)
         return 1
     except BrokenPipeError:  # as into `head`. Python would flush again on exit, and complain.

@@ -1,5 +1,5 @@
 # ERNIE at BERT-base's size, with Senta's defaults. Give its tasks as --task_group_path, or text as
-# --input_files, and for one of Baidu's own models, --model_config and --vocab_path.
+# --input_files, and for one of Baidu's own models, --model_config and --tokenizer.
 model:
   model_type: ernie
   sequence_length: 512

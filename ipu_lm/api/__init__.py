@@ -1,1 +1,1 @@
-"""The functions that `ipu_lm` exports for training and planning."""
+"""The functions and classes that `ipu_lm` exports."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,11 @@ def check_graph(graph: object) -> None:
             f"expected a Graph, got {type(graph).__name__}; put your modules in "
             "graphs.Graph(stages, inputs, outputs)"
         )
+
+
+def check_outputs(graph: Graph, names: Sequence[str]) -> None:
+    if isinstance(names, str) or not {*names} <= {*graph.outputs}:
+        raise UserError(f"outputs must be a list from {list(graph.outputs)}, not {names!r}")
 
 
 def for_inference(graph: Graph) -> Graph:

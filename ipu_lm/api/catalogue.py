@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Mapping
@@ -18,6 +19,8 @@ from ipu_lm.training.settings import RunSettings
 if TYPE_CHECKING:
     from ipu_lm.training.run import RunResult
     from ipu_lm.training.task import Task
+
+_TRAINING_DATA = ("train_file", "input_files", "aclimdb_path")
 
 
 @dataclass(frozen=True)
@@ -39,8 +42,13 @@ class TaskCommand:
     def run(self, config: str | Path | None, settings: RunSettings) -> RunResult:
         from ipu_lm.training.run import run_task
 
+        def make_task() -> Task:
+            if not settings.actions.plan:
+                _check_data_exists(settings)
+            return self.make_task(settings)
+
         preset = Path(config or self.default_preset).stem.lower()
-        return run_task(lambda: self.make_task(settings), settings, self.name, preset)
+        return run_task(make_task, settings, self.name, preset)
 
 
 TASKS = (
@@ -63,3 +71,16 @@ def find_task(name: str) -> TaskCommand:
     if name not in tasks:
         raise UserError(f"{name} is not one of {', '.join(tasks)}{suggestion(name, tasks)}")
     return tasks[name]
+
+
+def _check_data_exists(settings: Any) -> None:
+    """A mistyped name is refused before the model is fetched, which can take minutes."""
+    given, actions = {**vars(settings.data), **vars(settings.validation)}, settings.actions
+    names = [*_TRAINING_DATA * actions.do_train, *["validation_file"] * actions.do_eval]
+    for name in filter(given.get, names):
+        if isinstance(given[name], tuple):  # pre-training's, which may be patterns
+            from ipu_lm.data.pretrain.file_shards import find_files
+
+            find_files(given[name])
+        elif not os.path.exists(given[name]):
+            raise UserError(f"--{name} {given[name]}: there is no such file")

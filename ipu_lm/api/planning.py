@@ -6,16 +6,14 @@ from dataclasses import dataclass
 from typing import Any, Mapping, Sequence
 
 from graphs import Graph
-from ipu_lm.api.adapter import for_training
+from ipu_lm.api.adapter import check_outputs, for_training
 from ipu_lm.api.catalogue import find_task
-from ipu_lm.api.prediction import check_outputs
 from ipu_lm.backends.discovery import open_target
 from ipu_lm.config.keywords import settings_from
 from ipu_lm.errors import UserError
 from ipu_lm.program.optimizer import Optimizer
-from ipu_lm.program.plan import Plan, describe_plan
-from ipu_lm.program.planner import plan_program
-from ipu_lm.program.program import Program
+from ipu_lm.program.plan import Plan
+from ipu_lm.program.planner import make_plan
 from ipu_lm.program.settings import ExecutionSettings
 from ipu_lm.program.target import Target
 from ipu_lm.training.programs import Programs
@@ -40,20 +38,17 @@ class GraphSettings:
             )
         return settings
 
-    def program(
-        self, model: Graph, target: Target, outputs: Sequence[str] = (), must_fit: bool = True
-    ) -> Program:
+    def plan(self, model: Graph, target: Target, outputs: Sequence[str]) -> Plan:
         rows, needed = self.execution.rows_per_step, self.training.global_batch_size
         if rows != "auto" and rows < needed:
             raise UserError(f"rows_per_step is {rows}, but global_batch_size is {needed}")
-        return plan_program(
+        return make_plan(
             model,
             target,
             self.execution,
             rows=needed if rows == "auto" else rows,
             outputs=tuple(dict.fromkeys(["loss", *outputs])),
             optimizer=self.optimizer,
-            must_fit=must_fit,
         )
 
 
@@ -74,4 +69,4 @@ def plan(model: Graph | str, **settings: Any) -> Plan:
     chosen, graph = GraphSettings.of(settings), for_training(model)
     check_outputs(model, outputs)
     with open_target(chosen.execution, only_planning=True) as target:
-        return describe_plan(graph, chosen.program(graph, target, outputs, must_fit=False), target)
+        return chosen.plan(graph, target, outputs)

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import itertools
+from contextlib import closing
 from typing import Any, Sequence
 
 import numpy as np
 
 from graphs import Graph
 from ipu_lm.api import contract
-from ipu_lm.api.adapter import LABEL_WEIGHTS, check_graph, for_inference
+from ipu_lm.api.adapter import LABEL_WEIGHTS, check_graph, check_outputs, for_inference
 from ipu_lm.api.examples import Data, Examples, Streams, filled
+from ipu_lm.api.trained import Inference
 from ipu_lm.backends import processes
 from ipu_lm.errors import UserError
 from ipu_lm.training.console import progress_bar, set_up_console
-from ipu_lm.training.inference import open_inference
 
 _ROWS_READ_AT_ONCE = 1024
 
@@ -44,7 +45,9 @@ def predict(
     set_up_console(None, processes.process_index() == 0)
     results = []
     model = for_inference(contract.cpu_copy(graph))
-    with open_inference(model, outputs=names, **execution) as session:
+    weights = {name: tensor.detach() for name, tensor in model.named_parameters()}
+    inference = Inference(model, weights, names, execution)
+    with closing(inference), inference.open() as session:
         size = session.program.batch.rows
         with progress_bar("Predicting", examples.count, "row") as bar:
             for batch in itertools.chain([first], batches):
@@ -60,11 +63,6 @@ def predict(
                 )
                 bar.update(rows)
     return {name: np.concatenate([result[name] for result in results]) for name in names}
-
-
-def check_outputs(graph: Graph, names: Sequence[str]) -> None:
-    if isinstance(names, str) or not {*names} <= {*graph.outputs}:
-        raise UserError(f"outputs must be a list from {list(graph.outputs)}, not {names!r}")
 
 
 def _completed(graph: Graph, batch: Streams, value: int) -> Streams:

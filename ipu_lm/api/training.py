@@ -7,32 +7,48 @@ import itertools
 import math
 import numbers
 import sys
+import zlib
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from typing import Any, Callable, Iterator, Sequence, Union
+from typing import Any, Callable, Iterator, Mapping, Sequence, Union
 
+import numpy as np
 import torch
 
 from graphs import Graph
 from ipu_lm.api import contract
-from ipu_lm.api.adapter import check_graph, for_training
+from ipu_lm.api.adapter import check_graph, check_outputs, for_training
 from ipu_lm.api.examples import Data
 from ipu_lm.api.feed import epochs_of, training_examples, weighted
 from ipu_lm.api.planning import GraphSettings
-from ipu_lm.api.prediction import check_outputs
 from ipu_lm.backends import processes
 from ipu_lm.backends.discovery import open_target
-from ipu_lm.backends.poptorch.limits import check_updates
 from ipu_lm.backends.session import Session
 from ipu_lm.backends.state import State
+from ipu_lm.config.keywords import settings_from
 from ipu_lm.data.feed import FedStep
 from ipu_lm.errors import UserError
+from ipu_lm.program.limits import check_rates
+from ipu_lm.program.planner import fitting_program
 from ipu_lm.training import loop
-from ipu_lm.training.console import logger, progress_bar, set_up_console
-from ipu_lm.training.loop import Update
+from ipu_lm.training.console import headlines, logger, progress_bar, set_up_console
+from ipu_lm.training.idle_settings import report_idle_settings
+from ipu_lm.training.settings import RunSettings
 from ipu_lm.training.stopping import StopSignals
 
 LearningRate = Union[float, Sequence[float], Callable[[int], float]]
+
+
+@dataclass(frozen=True)
+class Update:
+    """One step of `train`."""
+
+    step: int  # from 1
+    loss: float
+    learning_rate: float
+    samples_per_second: float
+    skipped: bool  # because its gradient was not finite
+    outputs: dict[str, np.ndarray]  # those that `train` was asked for, with a row for each example
 
 
 @dataclass(frozen=True)
@@ -78,20 +94,22 @@ def train(
 
     with open_target(chosen.execution) as target:
         set_up_console(None, processes.process_index() == 0)
-        logger.info(f"Back end: {target}")
-        if target.backend == "poptorch" and total:
-            check_updates(range(total), rate, chosen.execution.device_iterations)
-        program = chosen.program(model, target, outputs)
+        headlines.info(f"Back end: {target}")
+        report_idle_settings(settings_from(RunSettings, settings), target)
+        program = fitting_program(chosen.plan(model, target, outputs))
+        if total:
+            check_rates(target, program, range(total), rate)
         rows = program.batch.rows if target.is_ipu else 0
         feed = (
             FedStep(weighted(model, batch, rows), len(next(iter(batch.values()))), {})
             for batch in itertools.chain([first], batches)
         )
         weights = {name: tensor.detach() for name, tensor in model.named_parameters()}
+        _check_same_everywhere(weights)
         state = State(weights, seed=training.seed)
         with closing(Session(model, program, target, state)) as session, session:
             try:
-                losses = list(_losses(session, feed, rate, total, on_step))
+                losses = list(_losses(session, feed, rate, total, on_step, outputs))
             except BaseException:
                 try:
                     _write_back(session, graph)
@@ -102,37 +120,49 @@ def train(
     return TrainResult(losses)
 
 
+def _check_same_everywhere(weights: Mapping[str, torch.Tensor]) -> None:
+    """Replicas exchange only gradients, so those that start apart would stay apart."""
+    checksums = tuple(zlib.crc32(tensor.contiguous().numpy()) for tensor in weights.values())
+    if len(set(processes.gather(checksums))) > 1:
+        raise UserError(
+            "the processes start from different weights; call torch.manual_seed with the same "
+            "number in each, before building the graph"
+        )
+
+
 def _losses(
     session: Session,
     feed: Iterator[FedStep],
     rate: Callable[[int], float],
     total: int | None,
     on_step: Callable[[Update], object] | None,
+    outputs: Sequence[str],
 ) -> Iterator[float]:
     """Without a `total`, it trains until the feed ends."""
     with ExitStack() as stack:
         signals = stack.enter_context(StopSignals("keeping the weights"))
         bar = stack.enter_context(progress_bar("Training", total, "step"))
         calls = loop.train(session, feed, rate, range(total or sys.maxsize))
-        for updates in itertools.takewhile(bool, stack.enter_context(closing(calls))):
+        for updates in stack.enter_context(closing(calls)):
             for update in updates:
-                if update.skipped:
-                    logger.warning(f"Update {update.step} was skipped: its gradient was not finite")
                 bar.set_postfix(loss=update.loss, refresh=False)
                 bar.update()
                 if on_step:
-                    on_step(_without_filler(update))
+                    on_step(_for_the_user(update, outputs))
                 yield update.loss
             if any(processes.gather(signals.received)):
                 raise KeyboardInterrupt(f"Stopped after step {updates[-1].step}")
 
 
-def _without_filler(update: Update) -> Update:
-    rows = update.fed.samples
-    streams = {name: array[:rows] for name, array in update.fed.streams.items()}
-    outputs = {name: out[:rows] if out.ndim else out for name, out in update.outputs.items()}
-    fed = dataclasses.replace(update.fed, streams=streams)
-    return dataclasses.replace(update, fed=fed, outputs=outputs)
+def _for_the_user(update: loop.Update, outputs: Sequence[str]) -> Update:
+    return Update(
+        update.step,
+        update.loss,
+        update.learning_rate,
+        update.samples_per_second,
+        update.skipped,
+        {name: update.outputs[name][: update.fed.samples] for name in outputs},  # without filler
+    )
 
 
 def _write_back(session: Session, graph: Graph) -> None:

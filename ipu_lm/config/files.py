@@ -73,7 +73,7 @@ def _find(task: str, name: str) -> tuple[Path, str | None]:
 
 def _presets_in(tree: Mapping[Any, Any], options: Mapping[str, Option]) -> dict[str, Any]:
     """Under `phased`, Graphcore's files have named presets, and ours have settings."""
-    known = _sections(options).union(options)
+    known = section_names(options).union(options)
     for key, section in tree.items():
         if _plain(key) == "phased" and isinstance(section, dict):
             named = [body for name, body in section.items() if _plain(name) not in known]
@@ -95,7 +95,7 @@ def _choose(presets: Mapping[str, Any], wanted: str, path: Path) -> str:
 def _leaves(
     tree: Mapping[Any, Any], parents: tuple[str, ...], options: Mapping[str, Option], source: str
 ) -> Iterator[tuple[tuple[str, ...], Any]]:
-    sections = _sections(options)
+    sections = section_names(options)
     for typed, value in tree.items():
         key = _plain(typed)
         keys = (*parents, key)
@@ -112,7 +112,7 @@ def _leaves(
             raise UserError(f"{source}: unknown key {place}{hint}")
 
 
-def _sections(options: Mapping[str, Option]) -> set[str]:
+def section_names(options: Mapping[str, Option]) -> set[str]:
     return {option.section for option in options.values()}.union(SCHEDULES, graphcore.SECTIONS)
 
 

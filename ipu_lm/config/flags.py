@@ -47,7 +47,9 @@ def parse_flags(
     given, unknown = parser.parse_known_args(arguments)
     if unknown and unknown[0].startswith("-"):
         flag = unknown[0].partition("=")[0]
-        hint = suggestion(flag.lstrip("-"), ["config", *options], prefix="--")
+        hint = suggestion(
+            flag.lstrip("-"), [*options, "config"] if presets else options, prefix="--"
+        )
         raise UserError(f"unknown flag {flag}{hint}")
     if unknown:
         raise UserError(f"unexpected argument {unknown[0]!r}; settings are given as --name value")
@@ -58,9 +60,7 @@ def parse_flags(
 
 
 def _argument(option: Option) -> dict[str, Any]:
-    default = option.default
-    shown = " ".join(map(str, default)) if isinstance(default, tuple) else default
-    text = f"{option.help} ({option.expected}) [{shown}]".replace("%", "%%")
+    text = f"{option.help} ({option.expected}) [{option.shown_default}]".replace("%", "%%")
     argument: dict[str, Any] = {"dest": option.name, "metavar": "X", "help": text}
     if option.takes_list:
         argument["nargs"] = "+"

@@ -9,6 +9,18 @@ from ipu_lm.config.schema import Option, Settings, build_settings, options_of, s
 from ipu_lm.errors import UserError
 from ipu_lm.program.settings import ExecutionSettings
 
+# The execution settings that only a backward pass or an update reads.
+TRAINING_ONLY = (
+    "pipeline_order",
+    "recompute",
+    "loss_scaling",
+    "dynamic_loss_scaling",
+    "incr_every_n_steps",
+    "decr_every_n_nan_or_inf",
+    "incr_ratio",
+    "decr_ratio",
+)
+
 
 @dataclass(frozen=True)
 class _Execution:
@@ -26,8 +38,14 @@ def parse_keywords(options: Mapping[str, Option], keywords: Mapping[str, Any]) -
 
 
 def settings_from(settings_class: type[Settings], keywords: Mapping[str, Any]) -> Settings:
-    return build_settings(settings_class, parse_keywords(options_of(settings_class), keywords))
+    values = parse_keywords(options_of(settings_class), keywords)
+    return build_settings(settings_class, {**values, "given": tuple(values)})
 
 
 def execution_settings(keywords: Mapping[str, Any]) -> ExecutionSettings:
     return settings_from(_Execution, keywords).execution
+
+
+def inference_options() -> dict[str, Option]:
+    options = options_of(_Execution)
+    return {name: option for name, option in options.items() if name not in TRAINING_ONLY}

@@ -8,9 +8,9 @@ from ipu_lm.config.files import read_config
 from ipu_lm.config.graphcore import their_defaults, with_their_options
 from ipu_lm.config.keywords import parse_keywords
 from ipu_lm.config.schema import Settings, build_settings, options_of
-from ipu_lm.program.settings import ExecutionSettings
+from ipu_lm.program.settings import SPLITS, ExecutionSettings
 
-_SPLITS = {"layers_per_phase", "layers_per_ipu"}
+_SPLITS = set(SPLITS.values())
 # Given as a flag, the first of each pair beats the second in a file.
 _OVERRIDDEN_BY = {
     "epochs": "steps",
@@ -39,7 +39,7 @@ def resolve_settings(
     execution = ExecutionSettings(
         **{name: value for name, value in chosen.items() if options[name].section == "execution"}
     )
-    written = {**common, **file.values["pipelined" if execution.wants_pipeline else "phased"]}
+    written = {**common, **file.values[execution.schedule_on(execution.backend)]}
     values = {**written, **flags}
     if file.graphcore_preset is not None:
         values = {**their_defaults(task, file.graphcore_preset, values), **values}

@@ -41,14 +41,19 @@ _USUAL_NAMES = {
     "max_steps": "steps",
     "num_train_epochs": "epochs",
     "model_name_or_path": "hf_model",
+    "train_batch_size": "global_batch_size",
+    "num_train_steps": "steps",
+    "albert_config_file": "model_config",
+    "ernie_config_path": "model_config",
+    "vocab_file": "tokenizer",
+    "vocab_path": "tokenizer",
+    "spm_model_file": "tokenizer",
+    "max_seq_len": "sequence_length",
+    "max_seq_length": "sequence_length",
+    "max_predictions_per_seq": "mask_tokens",
+    "context": "passage",
 }
-_DESCRIPTIONS = {
-    bool: "True or False",
-    int: "a whole number",
-    float: "a number",
-    str: "text",
-    type(None): "None",
-}
+_DESCRIPTIONS = {int: "a whole number", float: "a number", str: "text", type(None): "None"}
 
 
 @dataclass(frozen=True)
@@ -69,8 +74,15 @@ class Option:
         return any(get_origin(kind) is tuple for kind in self.kinds)
 
     @property
+    def shown_default(self) -> str:
+        return " ".join(
+            map(str, self.default if isinstance(self.default, tuple) else [self.default])
+        )
+
+    @property
     def expected(self) -> str:
-        return " or ".join(_describe(kind) for kind in self.kinds)
+        *others, last = (words for kind in self.kinds for words in _describe(kind))
+        return f"{', '.join(others)} or {last}" if others else last
 
     def parse(self, given: Any, source: str) -> Any:
         """Convert a flag's text or a YAML value. `source` says where it was given."""
@@ -100,16 +112,20 @@ def options_of(settings_class: type) -> dict[str, Option]:
     """The options of a dataclass whose fields are sections, by name and by alias."""
     options: dict[str, Option] = {}
     for section, section_class in get_type_hints(settings_class).items():
-        hints = get_type_hints(section_class)
-        for field in dataclasses.fields(section_class):
-            if not field.metadata:  # not declared with `option`, and so not the user's to set
-                continue
+        for name, option in section_options(section, section_class).items():
+            if options.setdefault(name, option) is not option:
+                raise TypeError(f"{settings_class.__name__} has two options called {name}")
+    return options
+
+
+def section_options(section: str, section_class: type) -> dict[str, Option]:
+    options, hints = {}, get_type_hints(section_class)
+    for field in dataclasses.fields(section_class):
+        if field.metadata:  # Otherwise it was not declared with `option`, and is not the user's.
             hint = hints[field.name]
             kinds = get_args(hint) if get_origin(hint) is Union else (hint,)
             option = Option(field.name, section, kinds, field.default, **field.metadata)
-            for name in (option.name, *option.aliases):
-                if options.setdefault(name, option) is not option:
-                    raise TypeError(f"{settings_class.__name__} has two options called {name}")
+            options.update(dict.fromkeys((option.name, *option.aliases), option))
     return options
 
 
@@ -165,12 +181,12 @@ def _convert(given: Any, kind: Any) -> Any:
     raise ValueError
 
 
-def _describe(kind: Any) -> str:
+def _describe(kind: Any) -> tuple[str, ...]:
     if get_origin(kind) is Literal:
-        return " or ".join(get_args(kind))
+        return get_args(kind)
     if get_origin(kind) is tuple:
-        return "a list"
-    return _DESCRIPTIONS[kind]
+        return ("a list",)
+    return ("True", "False") if kind is bool else (_DESCRIPTIONS[kind],)
 
 
 def _located(name: str) -> str:

@@ -17,13 +17,11 @@ class ModelSettings:
     model_config: Optional[str] = option(
         None,
         "a new model's dimensions, as Google's, Baidu's or Transformers' JSON",
-        aliases=("albert_config_file", "ernie_config_path"),
         path=True,
     )
     tokenizer: Optional[str] = option(
         None,
         "a hub name, folder, vocab.txt or SentencePiece .model; by default the model's",
-        aliases=("vocab_path", "spm_model_file"),
         path=True,
     )
     sequence_length: int = option(384, "tokens in a row, and at most in an example", minimum=8)

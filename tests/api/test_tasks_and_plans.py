@@ -5,7 +5,10 @@ from pathlib import Path
 import pytest
 
 import ipu_lm
+from ipu_lm.api.catalogue import find_task
+from ipu_lm.backends.discovery import open_target
 from ipu_lm.cli import main
+from ipu_lm.training.idle_settings import report_idle_settings
 from tests.api.models import Head, Middle, Stem, graph_of
 from tests.runs import flags, log_of, metrics_of, write_questions
 
@@ -61,3 +64,41 @@ def test_a_plan_shows_itself_with_stage_names_as_text():
     assert "<b>" not in page
     assert "&lt;b&gt;$x$ &amp; y&lt;/b&gt;</td>" in page
     assert base64.b64decode(re.search('base64,([^"]+)', page)[1]).startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("task", "flag"),
+    [
+        ("squad", "train_file"),
+        ("squad", "validation_file"),
+        ("sentiment", "aclimdb_path"),
+        ("pretrain", "train_file"),
+        ("pretrain", "validation_file"),
+    ],
+)
+def test_a_mistyped_data_file_is_named_before_the_model_is_opened(task, flag):
+    Path("model").mkdir()  # whose lack of a config.json would be the error
+    with pytest.raises(ipu_lm.UserError, match=r"trian\.json: .*no such file"):
+        getattr(ipu_lm, task)(**SMALL, hf_model="model", **{flag: "trian.json"})
+
+
+@pytest.mark.parametrize(
+    ("task", "idle", "beside"),
+    [
+        ("squad", {"dataset": "other"}, {"train_file": "a", "do_eval": False}),
+        ("sentiment", {"dataset": "other"}, {"train_file": "a"}),
+        ("sentiment", {"aclimdb_path": "a"}, {"train_file": "a", "validation_file": "a"}),
+        ("sentiment", {"validation_file": "a"}, {"do_eval": False}),
+        ("sentiment", {"label_column": "stars"}, {"aclimdb_path": "a"}),
+        ("sentiment", {"learned_words": 9}, {"load": "a"}),
+        ("sentiment", {"glove_words": 9}, {"glove_path": None}),
+        ("pretrain", {"positive_words": "fine"}, {"masking_strategy": "skep", "lexicon": "a"}),
+        ("pretrain", {"short_seq_prob": 0}, {"task_group_path": "a"}),
+        ("pretrain", {"hack_old_data": True}, {"dataset": "other"}),
+    ],
+)
+def test_a_setting_that_the_task_would_not_read_gets_a_warning(task, idle, beside, caplog):
+    settings = find_task(task).settings(None, {**idle, **beside, "backend": "cpu"})
+    with open_target(settings.execution) as target:
+        report_idle_settings(settings, target)
+    assert [message.rpartition(": ")[2] for message in caplog.messages] == list(idle)

@@ -8,18 +8,12 @@ from torch import nn
 from torch.nn import functional
 
 import ipu_lm
-from ipu_lm.backends import custom
 from ipu_lm.testing import assert_same_gradients, lowering_problems
 from tests.api.models import WIDTH, Head, Middle, arrays, classifier, graph_of
 from tests.runs import ROOT
 from tests.support import random_rows, small_graph
 
-
-@pytest.fixture(autouse=True)
-def _forget_registrations():
-    yield
-    for table in (custom.POPXL_RULES, *custom.SUBSTITUTES.values()):
-        table.clear()
+pytestmark = pytest.mark.usefixtures("forget_registrations")
 
 
 def with_middle(after):

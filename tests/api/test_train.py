@@ -1,5 +1,6 @@
 import copy
 import itertools
+import re
 import signal
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import graphs
 import ipu_lm
 from ipu_lm import UserError
+from ipu_lm.backends import processes
 from ipu_lm.emulator import machine
 from tests.api.models import BACKENDS, CLASSES, Head, Middle, arrays, classifier, tensors
 from tests.support import assert_same_tensors, random_rows, small_graph, train_unsplit
@@ -119,7 +121,7 @@ def test_the_callback_sees_outputs_without_filler():
     execution = {"precision": "float32", **BACKENDS["poptorch"]}
     train(graph, arrays(3), outputs=["logits"], on_step=updates.append, **execution)
     np.testing.assert_allclose(updates[0].outputs["logits"], expected, atol=1e-5)
-    assert updates[0].fed.streams["label"].tolist() == arrays(3)["label"].tolist()
+    assert list(updates[0].outputs) == ["logits"]
 
 
 def test_shuffling_follows_the_seed_and_uses_each_example_once_an_epoch():
@@ -127,12 +129,15 @@ def test_shuffling_follows_the_seed_and_uses_each_example_once_an_epoch():
         seen = []
 
         def note(update):
-            seen.extend(update.fed.streams["features"][:, 0].tolist())
+            distances = np.abs(update.outputs["logits"][:, None] - logits).sum(-1)
+            seen.extend(distances.argmin(1).tolist())
 
-        train(classifier(), arrays(), epochs=2, shuffle=True, seed=seed, on_step=note)
+        unlearning = {"learning_rate": 0, "outputs": ["logits"]}
+        train(classifier(), arrays(), epochs=2, shuffle=True, seed=seed, on_step=note, **unlearning)
         return seen
 
-    first, every = order(1), sorted(arrays()["features"][:, 0].astype(np.float32).tolist())
+    logits = classifier()(**tensors(arrays()))["logits"].detach().numpy()
+    first, every = order(1), list(range(11))
     assert first == order(1) != order(2)
     assert first[:11] != first[11:]
     assert sorted(first[:11]) == sorted(first[11:]) == every
@@ -204,6 +209,34 @@ X, Y = arrays().values()
 def test_mistakes_are_named(data, settings, message):
     with pytest.raises(UserError, match=message):
         train(classifier(), data, **settings)
+
+
+def test_a_setting_that_cannot_act_is_named(capsys):
+    train(classifier(), arrays(), momentum=0.9, io_tiles=64)
+    ipu_lm.predict(classifier(), arrays(), backend="cpu", layers_per_ipu=1, recompute=True)
+    warnings = re.findall("No effect (.*)", capsys.readouterr().out)
+    assert warnings == [
+        "on the cpu back end: io_tiles",
+        "with adamw: momentum",
+        "without training: recompute",
+    ]
+
+
+def test_processes_must_start_from_the_same_weights(monkeypatch):
+    """The first call stands for another process, whose checksums the later ones meet."""
+    theirs = []
+
+    def gather(value):
+        if not (isinstance(value, tuple) and len(value) == 6):  # one for each parameter
+            return [value]
+        theirs.append(value)
+        return [theirs[0], value]
+
+    monkeypatch.setattr(processes, "gather", gather)
+    graph = classifier()
+    assert train(classifier(), arrays()) == train(graph, arrays())
+    with pytest.raises(UserError, match="start from different weights"):
+        train(graph, arrays())
 
 
 def test_models_that_would_depend_on_the_micro_batch_are_refused():

@@ -45,7 +45,7 @@ def test_every_preset_resolves_for_both_schedules(task):
             settings = resolve_settings(
                 task.name, task.settings_class, preset, {"schedule": schedule}
             )
-            assert settings.execution.wants_pipeline == (schedule == "pipelined")
+            assert settings.execution.schedule_on("cpu") == schedule
 
 
 @pytest.mark.parametrize(
@@ -84,6 +84,7 @@ def test_flags(flag, section, name, value):
     [
         ("--learning_rat 1", "unknown flag --learning_rat; did you mean --learning_rate?"),
         ("--batch_size 1", "did you mean --global_batch_size?"),
+        ("--vocab_path v.txt", "did you mean --tokenizer?"),
         ("--global 1", "did you mean --global_batch_size?"),
         ("--global-batch-size 1", "did you mean --global_batch_size?"),
         ("--training.epochs 1", "did you mean --epochs?"),
@@ -92,7 +93,7 @@ def test_flags(flag, section, name, value):
         ("--epochs", "--epochs: expected one argument"),
         ("--maximum nan", "--maximum must be a number"),
         ("--dropout_prob 1", "--dropout_prob must be below 1"),
-        ("--backend tpu", "auto or cpu or cuda or popxl or poptorch"),
+        ("--backend tpu", "auto, cpu, cuda, popxl or poptorch"),
         ("--config bsae", "did you mean base?"),
         ("base", "unexpected argument 'base'"),
     ],
@@ -140,7 +141,7 @@ def test_a_bad_file_is_named(tmp_path, text, message):
 
 def test_a_split_flag_replaces_the_files_schedule(tmp_path):
     settings = settings_from_file(tmp_path, "layers_per_ipu: 2", layers_per_phase="1")
-    assert not settings.execution.wants_pipeline
+    assert settings.execution.schedule_on("cpu") == "phased"
 
 
 @pytest.mark.parametrize("task", TASKS, ids=lambda task: task.name)

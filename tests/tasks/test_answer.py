@@ -9,7 +9,8 @@ from transformers import AutoModelForQuestionAnswering, AutoTokenizer
 
 import ipu_lm
 from ipu_lm.cli import main
-from ipu_lm.data.squad.reader import Question, read_unanswered
+from ipu_lm.data.squad.questions import Question
+from ipu_lm.data.squad.reader import read_unanswered
 from ipu_lm.emulator import machine
 from tests.runs import flags, only_error, write_questions
 
@@ -120,6 +121,7 @@ def test_an_answerer_frees_its_ipus_between_questions(run):
     ("settings", "message"),
     [
         ({"model": None, "question": "Who?", "passage": "I"}, "--model is missing"),
+        ({"loss_scaling": 8}, "unknown flag --loss_scaling"),
         ({"question": "Who?"}, "give either --question and --passage, or --input_file"),
         ({"input_file": "absent.json"}, "absent.json"),
         ({"input_file": "bad.jsonl"}, "line 1: no 'context' field among ['question']"),

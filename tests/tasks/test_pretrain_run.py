@@ -205,10 +205,12 @@ def test_a_preset_without_data_asks_for_some(capsys):
     assert "There is no data; give --input_files" in only_error(capsys)
 
 
-def test_poptorch_refuses_alberts_clipped_lamb_before_reading_data(capsys):
+def test_poptorch_refuses_alberts_clipped_lamb_in_a_plan_and_before_reading_data(capsys):
     ipu = {"backend": "poptorch", "emulate": True, "data_parallel": 1}
-    assert pretrain(config="albert_base", input_files="absent", **ipu) == 1
-    assert "LAMB cannot clip" in only_error(capsys)
+    Path("damaged.tfrecord").write_text("no records")
+    for plan in (False, True):
+        assert pretrain(config="albert_base", input_files="damaged.tfrecord", plan=plan, **ipu) == 1
+        assert "LAMB cannot clip" in only_error(capsys)
 
 
 def test_scoring_alone_mines_the_lexicon_that_training_did():
@@ -271,10 +273,10 @@ def test_alberts_smoke_test():
         writer.close()
     status = run(
         config="albert_base",
-        albert_config_file="albert_config.json",
-        input_file="input*.tfrecord",
-        max_seq_length=13,
-        max_predictions_per_seq=2,
+        model_config="albert_config.json",
+        input_files="input*.tfrecord",
+        sequence_length=13,
+        mask_tokens=2,
         global_batch_size=4,
         steps=2,
     )

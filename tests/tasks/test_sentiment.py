@@ -10,10 +10,11 @@ import torch
 from safetensors.torch import load_file
 
 import ipu_lm
+from ipu_lm import Classifier, task_kit
 from ipu_lm.cli import main
 from ipu_lm.data.sentiment.reviews import Labels, hold_out
 from ipu_lm.data.sentiment.synthetic import generate_reviews
-from ipu_lm.tasks.sentiment.predictor import Classifier
+from ipu_lm.emulator import machine
 from ipu_lm.training.checkpoints import latest_checkpoint
 from tests.runs import ROOT, flags, log_of, metrics_of, only_error, weights_of
 from tests.support import assert_same_tensors
@@ -127,6 +128,30 @@ def test_an_ipu_back_end_trains_and_predicts_as_the_cpu_does(model, execution):
     )
 
 
+def test_a_classifier_compiles_once_and_frees_its_ipus(capsys):
+    assert sentiment(do_eval=False, held_out=0, steps=1) == 0
+    model = Classifier("run", **POPTORCH, data_parallel=1, executable_cache_dir=None)
+    capsys.readouterr()
+    first = scores_of(model)
+    assert machine.attached_ipus() == 0
+    np.testing.assert_array_equal(scores_of(model), first)
+    assert capsys.readouterr().out.count("Back end") == 1
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"text": "Good."}, "has no model yet"),
+        ({}, "give either --text or --input_file"),
+        ({"text": "Good.", "text_column": "body"}, "--text_column goes with --input_file"),
+    ],
+)
+def test_classify_names_a_mistake(values, message, capsys):
+    Path("config.yml").touch()
+    assert main(["classify", *flags(model=".", **values)]) == 1
+    assert message in only_error(capsys)
+
+
 @pytest.mark.parametrize("load", ["run", "run/model", "run/checkpoints/step-3"])
 def test_loaded_weights_bring_their_vocabulary(load):
     assert sentiment() == 0
@@ -201,15 +226,17 @@ def test_a_damaged_model_folder_is_named(name):
         Classifier("run/model")
 
 
-def test_the_task_uses_only_the_public_api():
+def test_the_task_needs_only_the_public_api_and_the_shared_encoder():
+    public = {module.__name__: module.__all__ for module in (ipu_lm, task_kit)}
     own = ("ipu_lm.tasks.sentiment", "ipu_lm.data.sentiment")
-    public = set()
+    private = set()
     for path in (ROOT / "ipu_lm/tasks/sentiment").glob("*.py"):
         for node in ast.walk(ast.parse(path.read_text("utf-8"))):
             if isinstance(node, ast.Import):
                 assert not any(alias.name.startswith("ipu_lm") for alias in node.names), path
-            elif isinstance(node, ast.ImportFrom) and node.module == "ipu_lm":
-                public.update(alias.name for alias in node.names)
-            elif isinstance(node, ast.ImportFrom) and node.module.startswith("ipu_lm"):
-                assert node.module.startswith(own), path
-    assert "Task" in public and public <= set(ipu_lm.__all__)
+            elif isinstance(node, ast.ImportFrom) and node.module in public:
+                assert {alias.name for alias in node.names} <= {*public[node.module]}, path
+            elif isinstance(node, ast.ImportFrom) and not node.module.startswith(own):
+                private |= {(path.stem, node.module)} if "ipu_lm" in node.module else set()
+    beyond_the_encoder = {each for each in private if each[0] != "encoder_classifier"}
+    assert beyond_the_encoder == {("settings", "ipu_lm.tasks.model_settings")}

@@ -12,14 +12,15 @@ from ipu_lm.backends import discovery
 from ipu_lm.cli import main
 from ipu_lm.emulator import machine
 from tests.runs import (
+    LOOPBACK,
     ROOT,
     flags,
-    free_port,
     log_of,
     metrics_of,
     only_error,
     squad,
     squad_arguments,
+    torchrun,
     weights_of,
 )
 from tests.support import assert_same_tensors
@@ -106,18 +107,13 @@ def test_only_the_first_of_popruns_instances_writes(monkeypatch, capsys):
     assert os.listdir("run") == []
 
 
+@pytest.mark.slow
 def test_two_processes_write_one_set_of_results():
     assert squad(output_dir="cpu", **COMMON) == 0
-    launcher = ["-m", "torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1"]
     arguments = squad_arguments(layers_per_ipu=1, save_steps=2, **COMMON)[1:]
     result = subprocess.run(
-        [
-            sys.executable,
-            *launcher,
-            f"--master_port={free_port()}",
-            ROOT / "run_squad.py",
-            *arguments,
-        ],
+        torchrun("--nproc_per_node=2", ROOT / "run_squad.py", *arguments),
+        env={**os.environ, **LOOPBACK},
         capture_output=True,
         text=True,
         timeout=300,
@@ -130,10 +126,7 @@ def test_two_processes_write_one_set_of_results():
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["popxl", "poptorch"])
 def test_the_demo_learns_as_well_in_float16(backend):
-    def f1(**execution):
-        folder = execution["backend"]
-        arguments = flags(config="demo", executable_cache_dir=None, output_dir=folder, **execution)
-        assert main(["squad", *arguments]) == 0
-        return metrics_of(folder)["f1"]
-
-    assert f1(backend=backend, emulate=True) == pytest.approx(f1(backend="cpu"), abs=3)
+    """Within 3 points of float32, which can score no more than 100."""
+    ipu = {"backend": backend, "emulate": True, "data_parallel": 1, "executable_cache_dir": None}
+    assert main(["squad", *flags(config="demo", output_dir="run", **ipu)]) == 0
+    assert metrics_of()["f1"] >= 97

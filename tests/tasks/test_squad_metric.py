@@ -1,14 +1,11 @@
 import random
 import socket
-from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import evaluate
 import pytest
 
-from ipu_lm.data.squad.reader import Answer, Question
-from ipu_lm.tasks.squad import squad_scores
-from ipu_lm.tasks.squad.metric import score
+from ipu_lm.tasks.squad import metric, squad_scores
 
 WORDS = [
     "The",
@@ -29,7 +26,12 @@ THEIR_NAMES = {"": "", "has_answer_": "HasAns_", "no_answer_": "NoAns_"}
 
 
 def question(name, *answers):
-    return Question(name, "?", "", tuple(Answer(text, 0) for text in answers))
+    return SimpleNamespace(id=name, answers=list(answers))
+
+
+def score(questions, predictions):
+    references = [each.answers for each in questions]
+    return metric.score([predictions[each.id] for each in questions], references)
 
 
 def test_scores_equal_those_of_transformers():
@@ -44,7 +46,7 @@ def test_scores_equal_those_of_transformers():
     questions = [question(str(n), *(phrase() for _ in range(n % 4))) for n in range(1000)]
     predictions = {each.id: phrase() for each in questions}
     examples = [
-        SimpleNamespace(qas_id=each.id, answers=[{"text": answer.text} for answer in each.answers])
+        SimpleNamespace(qas_id=each.id, answers=[{"text": text} for text in each.answers])
         for each in questions
     ]
     theirs = reference.squad_evaluate(examples, predictions)
@@ -63,20 +65,10 @@ def test_the_two_official_scorers_differ_on_answers_with_no_words():
     assert (version_2["has_answer_exact_match"], version_2["has_answer_f1"]) == (50, 50)
 
 
-def test_runs_score_at_the_same_time_with_no_network(monkeypatch):
+def test_evaluate_loads_the_module_by_its_path_with_no_network(tmp_path, monkeypatch):
     attempts = []
     monkeypatch.setattr(socket, "getaddrinfo", lambda *address, **_: attempts.append(address))
-
-    def f1(answer):
-        return score([question("q", "red fox")], {"q": answer})["f1"]
-
-    with ThreadPoolExecutor(4) as pool:
-        scores = list(pool.map(f1, ["The Red fox!", "fox", "red hen", "owl"]))
-    assert scores == pytest.approx([100, 200 / 3, 50, 0])
-    assert not attempts
-
-
-def test_evaluate_loads_the_module_by_its_path(tmp_path):
     module = evaluate.load(squad_scores.__file__, cache_dir=str(tmp_path))
     scores = module.compute(predictions=["the red fox", "den"], references=[["Red fox"], ["hill"]])
     assert scores == {"exact_match": 50.0, "f1": 50.0}
+    assert not attempts

@@ -116,14 +116,13 @@ def test_a_failure_in_validation_loses_nothing(monkeypatch):
     ("changes", "message"),
     [
         ({"train_file": "absent.json"}, "absent.json"),
-        ({"validation_file": "absent.json", "do_eval": True}, "absent.json"),
         ({"do_train": False}, "nothing to do"),
         ({"sequence_length": 200}, "more than the model's 128 positions"),
         ({"heads": 3}, "hidden_size 16 is not a multiple of heads 3"),
         ({"vocab_size": 5}, "vocab_size is 5"),
         ({"window_overlap": 500}, "overlap"),
         ({"layers_per_phase": [2, 2]}, "layers_per_phase"),
-        ({"rows_per_step": 1}, "the fullest step needs"),
+        ({"rows_per_step": 1}, "a step may need"),
         ({"emulate": True}, "--emulate goes with --backend popxl or poptorch"),
         ({"compile_only": True}, "--compile_only is for popxl and poptorch"),
         ({"output_dir": "questions.jsonl/run"}, "questions.jsonl"),
@@ -148,6 +147,14 @@ def test_plan_reads_no_data_and_needs_no_sdk(capsys):
     assert main(["squad", "--plan", *arguments]) == 0
     assert re.search("popxl .IPU-POD4.*estimate.*Fits", capsys.readouterr().out, re.S)
     assert Path("run/timeline.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_scoring_imports_neither_evaluate_nor_datasets(monkeypatch):
+    """They take seconds, which is most of a short evaluation."""
+    for name in ("evaluate", "datasets", "ipu_lm.tasks.squad.squad_scores"):
+        monkeypatch.setitem(sys.modules, name, None)
+    assert squad(do_train=False, do_eval=True) == 0
+    assert set(metrics_of()) == {"exact_match", "f1"}
 
 
 def test_a_long_run_says_so_early(capsys, monkeypatch):

@@ -7,11 +7,10 @@ from typing import Sequence
 
 import numpy as np
 
-from ipu_lm.backends.session import Session
 from ipu_lm.data.pretrain.example import Example
 from ipu_lm.errors import UserError
 from ipu_lm.tasks.pretrain.objectives import Objectives
-from ipu_lm.training.inference import infer
+from ipu_lm.training.inference import Infer
 from ipu_lm.training.task import Scores
 
 
@@ -42,10 +41,9 @@ class PretrainEvaluation:
         self.streams = {name: np.concatenate([step[name] for step in steps]) for name in steps[0]}
         self._shares = np.array(shares)
 
-    def score(self, session: Session, step: int) -> Scores:
+    def score(self, infer: Infer, step: int) -> Scores:
         sums = dict.fromkeys(self.outputs, 0.0)
         for rows, outputs in infer(
-            session,
             range(len(self._shares)),
             lambda rows: {name: stream[list(rows)] for name, stream in self.streams.items()},
         ):

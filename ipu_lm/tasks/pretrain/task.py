@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, Iterator, Mapping
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from graphs.pretraining import Heads, pretraining_graph
@@ -24,6 +23,7 @@ from ipu_lm.training.checkpoints import Checkpoint
 from ipu_lm.training.console import logger
 from ipu_lm.training.loop import Update
 from ipu_lm.training.task import Monitor, Task
+from ipu_lm.training.weightless import weightless
 
 _DEMO_NOTE = """
 This text is synthetic, so the scores say nothing about real text. To pre-train on your own:
@@ -75,7 +75,7 @@ class PretrainTask(Task):
             sentiment=masking.masking_strategy == "skep",
             activation=self._model.family.head_activation,
         )
-        with torch.device("meta"):
+        with weightless():
             self.graph = pretraining_graph(config, self._length, heads)
         self.training_outputs = tuple(self.graph.outputs)
         self._objectives = Objectives(self.graph, tasks, classifiers)

@@ -1,1 +1,1 @@
-"""Sentiment classification, written against the public API alone."""
+"""Sentiment classification, written with `ipu_lm.task_kit` and the encoder that tasks share."""

@@ -6,13 +6,17 @@ from pathlib import Path
 from typing import Any, Mapping, Sequence
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from graphs.classifier import encoder_classifier
-from ipu_lm import EncoderModel, ModelSettings, UserError
+from ipu_lm import UserError
 from ipu_lm.data.sentiment.reviews import Labels
 from ipu_lm.data.sentiment.rows import Rows, Texts, encode_pieces, fill_pieces
+from ipu_lm.tasks.dimensions import longest_sequence
+from ipu_lm.tasks.encoder_model import EncoderModel
+from ipu_lm.tasks.model_settings import ModelSettings
+from ipu_lm.tasks.sentiment.settings import SentimentSettings
+from ipu_lm.training.weightless import weightless
 
 # A row has one slot for this many tokens, which a short sentence fills.
 _TOKENS_PER_SLOT = 16
@@ -26,10 +30,17 @@ class EncoderClassifier:
         self.encoder, self.labels, self._keep = encoder, tuple(labels), keep
         self.length, self.slots = length, max(1, length // _TOKENS_PER_SLOT)
         activation = nn.ReLU() if encoder.family.name == "distilbert" else nn.Tanh()
-        with torch.device("meta"):
+        with weightless():
             self.graph = encoder_classifier(
                 encoder.config, length, self.slots, len(labels), activation
             )
+
+    @classmethod
+    def new(cls, settings: SentimentSettings, words: Sequence[str] | None) -> EncoderClassifier:
+        """`words` are the vocabulary of a model with random weights that names no tokenizer."""
+        model, classifier = settings.model, settings.classifier
+        encoder = EncoderModel(model, words)
+        return cls(encoder, model.sequence_length, classifier.labels, classifier.keep)
 
     @classmethod
     def saved(cls, source: str) -> EncoderClassifier:
@@ -40,7 +51,7 @@ class EncoderClassifier:
             raise UserError(f"{source} is not a classifier; train it with ipu-lm sentiment")
         if len(labels) < 2 or "multi" in str(encoder.saved_config.get("problem_type")):
             raise UserError(f"{source} is not trained to choose one of several labels")
-        longest = min(_USUAL_LENGTH, encoder.config.positions - encoder.config.position_offset)
+        longest = min(_USUAL_LENGTH, longest_sequence(encoder.config))
         return cls(encoder, ours.get("sequence_length", longest), labels, ours.get("keep", "start"))
 
     def encode(self, texts: Sequence[str]) -> Texts:

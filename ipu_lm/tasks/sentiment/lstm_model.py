@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import re
+import logging
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Callable, Mapping, Sequence
@@ -16,15 +16,17 @@ from torch import Tensor
 
 from graphs.classifier import lstm_classifier
 from graphs.lstm import LstmConfig
-from ipu_lm import UserError, logger, staged_folder
+from ipu_lm import UserError
 from ipu_lm.data.sentiment.glove import Glove
 from ipu_lm.data.sentiment.rows import Rows, Texts, fill_words, shorten
 from ipu_lm.data.sentiment.words import Vocabulary, build_vocabulary
+from ipu_lm.task_kit import write_folder
 from ipu_lm.tasks.sentiment.settings import SentimentSettings
+
+logger = logging.getLogger(__name__)
 
 _MODEL_TYPE = "ipu-lm-lstm"
 _CONFIG, _VOCABULARY, _WEIGHTS = "config.json", "vocabulary.json", "model.safetensors"
-_OWN_FILES = re.compile("|".join(map(re.escape, (_CONFIG, _VOCABULARY, _WEIGHTS))))
 _LEARNED_DEVIATION = 0.1
 
 
@@ -49,14 +51,14 @@ class LstmModel:
         if not write:
             return
         config = {"model_type": _MODEL_TYPE, "labels": self.labels, "keep": self.keep}
-        files = {
+        values = {
             _CONFIG: {**config, "lstm": dataclasses.asdict(self.config)},
             _VOCABULARY: self.vocabulary.words,
         }
-        with staged_folder(folder, _OWN_FILES) as staging:
-            (staging / _WEIGHTS).write_bytes(safetensors.torch.save(tensors))
-            for name, value in files.items():
-                (staging / name).write_text(json.dumps(value, indent=1) + "\n")
+        files = {
+            name: f"{json.dumps(value, indent=1)}\n".encode() for name, value in values.items()
+        }
+        write_folder(folder, {**files, _WEIGHTS: safetensors.torch.save(tensors)})
 
 
 class SavedLstm(LstmModel):

@@ -9,8 +9,8 @@ import numpy as np
 from torch import Tensor
 
 from graphs import Graph
-from ipu_lm import Session, infer
 from ipu_lm.data.sentiment.rows import Rows, Texts, arrange, fill_labels
+from ipu_lm.task_kit import Infer
 
 
 class TextModel(Protocol):
@@ -32,11 +32,10 @@ class TextModel(Protocol):
         """As `Task.export`."""
 
 
-def probabilities(model: TextModel, session: Session, texts: Texts) -> np.ndarray:
-    """`[texts, classes]`, from an attached inference session."""
+def probabilities(model: TextModel, infer: Infer, texts: Texts) -> np.ndarray:
+    """`[texts, classes]`."""
     logits = np.zeros((len(texts), len(model.labels)))
     for rows, outputs in infer(
-        session,
         arrange(texts, model.length, model.slots),
         lambda rows: {**model.fill(texts, rows), **fill_labels(None, rows, model.slots)},
     ):

@@ -2,9 +2,10 @@
 
 # Annotations here are read at run time, also on Python 3.8, and `--help` must not import torch.
 from dataclasses import dataclass
-from typing import Literal, Optional, Tuple
+from typing import Iterator, Literal, Optional, Tuple
 
-from ipu_lm import ModelSettings, RunSettings, option
+from ipu_lm.task_kit import RunSettings, option
+from ipu_lm.tasks.model_settings import ModelSettings
 
 
 @dataclass(frozen=True)
@@ -70,3 +71,18 @@ class SentimentSettings(RunSettings):
     lstm: LstmSettings
     data: SentimentData
     validation: SentimentValidation
+
+    def idle_settings(self) -> Iterator[Tuple[bool, Tuple[str, ...], str]]:
+        data, scores = self.data, self.actions.do_eval
+        test_file = self.validation.validation_file
+        yield not scores, ("validation_file",), "with --do_eval False"
+        has_every_file = bool(data.train_file and (test_file or not scores))
+        yield has_every_file, ("aclimdb_path",), "beside your own files"
+        is_synthetic = data.dataset == "synthetic"  # which also gives an encoder its vocabulary
+        is_replaced = bool(data.aclimdb_path or (data.train_file and not is_synthetic))
+        yield is_replaced, ("dataset",), "beside your own files"
+        has_columns = data.train_file or test_file or not (data.aclimdb_path or is_synthetic)
+        yield not has_columns, ("text_column", "label_column"), "on data that has no columns"
+        vocabulary = ("glove_path", "glove_words", "learned_words", "embed_size")
+        yield bool(self.training.load), vocabulary, "beside --load, which brings its own words"
+        yield not self.lstm.glove_path, ("glove_words",), "without --glove_path"

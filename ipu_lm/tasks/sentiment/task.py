@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import logging
 from dataclasses import asdict, dataclass, fields
 from functools import cached_property
 from pathlib import Path
@@ -12,15 +13,18 @@ from typing import Any, Mapping, Sequence
 import numpy as np
 from torch import Tensor
 
-from ipu_lm import EncoderModel, Monitor, PackedFeed, Scores, Session, Task, UserError, logger
+from ipu_lm import UserError
 from ipu_lm.data.sentiment import synthetic
 from ipu_lm.data.sentiment.imdb import read_aclimdb
 from ipu_lm.data.sentiment.reviews import Labels, Review, hold_out, load_hub_reviews, read_reviews
 from ipu_lm.data.sentiment.rows import Texts, fill_labels
+from ipu_lm.task_kit import Infer, Monitor, PackedFeed, Scores, Task
 from ipu_lm.tasks.sentiment.encoder_classifier import EncoderClassifier
 from ipu_lm.tasks.sentiment.lstm_model import lstm_model
 from ipu_lm.tasks.sentiment.model import TextModel, probabilities
 from ipu_lm.tasks.sentiment.settings import SentimentSettings
+
+logger = logging.getLogger(__name__)
 
 _SHARED_SETTINGS = ("sequence_length", "dropout_prob", "layers", "hidden_size")
 _DEMO_WORDS = """
@@ -37,8 +41,8 @@ class Accuracy:
     closing_words: str = ""
     outputs: tuple[str, ...] = ("logits",)
 
-    def score(self, session: Session, step: int) -> Scores:
-        predicted = probabilities(self.model, session, self.texts).argmax(1)
+    def score(self, infer: Infer, step: int) -> Scores:
+        predicted = probabilities(self.model, infer, self.texts).argmax(1)
         names = [self.model.labels[number] for number in predicted]
         return Scores(
             {"accuracy": float(np.mean(predicted == self.labels))},
@@ -108,16 +112,13 @@ class SentimentTask(Task):
         self.model.export(folder, weights, write)
 
     def _make_model(self) -> TextModel:
-        settings, classifier = self._settings, self._settings.classifier
-        if classifier.architecture == "lstm":
+        settings = self._settings
+        if settings.classifier.architecture == "lstm":
             _refuse_unused(settings.model, _SHARED_SETTINGS, "the encoder, as in --config bert")
             return lstm_model(settings, lambda: [review.text for review in self._split[0]])
         _refuse_unused(settings.lstm, (), "the LSTM, as in --config lstm")
-        encoder = EncoderModel(
-            settings.model, synthetic.vocabulary() if self._is_synthetic else None
-        )
-        length = settings.model.sequence_length
-        return EncoderClassifier(encoder, length, classifier.labels, classifier.keep)
+        words = synthetic.vocabulary() if self._is_synthetic else None
+        return EncoderClassifier.new(settings, words)
 
     @cached_property
     def _split(self) -> tuple[list[Review], list[Review]]:

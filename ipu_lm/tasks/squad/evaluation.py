@@ -6,16 +6,16 @@ import json
 from dataclasses import dataclass
 from typing import Mapping, Sequence
 
-from ipu_lm.backends.session import Session
 from ipu_lm.data.packing import pack_rows
 from ipu_lm.data.squad.decoding import AnswerDecoder
-from ipu_lm.data.squad.reader import Question, has_unanswerable
+from ipu_lm.data.squad.questions import Question, has_unanswerable
 from ipu_lm.data.squad.rows import fill_rows
 from ipu_lm.data.squad.windows import Windows
 from ipu_lm.tasks.squad import metric
-from ipu_lm.training.inference import infer
+from ipu_lm.training.inference import Infer
 from ipu_lm.training.task import Scores
 
+LOGITS = ("start_logits", "end_logits")
 # A row has one slot for this many tokens. Few real windows are shorter.
 _TOKENS_PER_SLOT = 24
 
@@ -24,11 +24,10 @@ def slots_in_row(row_length: int) -> int:
     return max(1, row_length // _TOKENS_PER_SLOT)
 
 
-def decode_windows(session: Session, windows: Windows, decoder: AnswerDecoder) -> None:
+def decode_windows(infer: Infer, windows: Windows, decoder: AnswerDecoder) -> None:
     """Pack the windows, and give the decoder their logits."""
     slots = slots_in_row(windows.sequence_length)
     for rows, outputs in infer(
-        session,
         pack_rows(windows.lengths, windows.sequence_length, slots),
         lambda rows: fill_rows(windows, rows, slots=slots, label_weight=0.0),
     ):
@@ -40,15 +39,18 @@ class SquadEvaluation:
     questions: Sequence[Question]
     windows: Windows
     is_demo: bool = False
-    outputs: tuple[str, ...] = ("start_logits", "end_logits")
+    outputs: tuple[str, ...] = LOGITS
 
-    def score(self, session: Session, step: int) -> Scores:
+    def score(self, infer: Infer, step: int) -> Scores:
         allow_no_answer = has_unanswerable(self.questions)
         decoder = AnswerDecoder(self.questions, self.windows, allow_no_answer=allow_no_answer)
-        decode_windows(session, self.windows, decoder)
+        decode_windows(infer, self.windows, decoder)
         predictions = decoder.predictions()
         return Scores(
-            metric.score(self.questions, predictions),
+            metric.score(
+                [predictions[question.id] for question in self.questions],
+                [[answer.text for answer in question.answers] for question in self.questions],
+            ),
             {"predictions.json": json.dumps(predictions, indent=1) + "\n"},
             self._demo_answers(predictions) if self.is_demo else "",
         )

@@ -1,21 +1,51 @@
-"""Scores predicted answers with the `evaluate` module beside this file."""
+"""SQuAD's official scores."""
 
 from __future__ import annotations
 
-import tempfile
-from typing import Mapping, Sequence
+import re
+import string
+from collections import Counter
+from statistics import fmean
+from typing import Sequence
 
-from ipu_lm.data.squad.reader import Question
+_NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+_ARTICLES = re.compile(r"\b(?:a|an|the)\b")
 
 
-def score(questions: Sequence[Question], predictions: Mapping[str, str]) -> dict[str, float]:
+def score(predictions: Sequence[str], references: Sequence[list[str]]) -> dict[str, float]:
     """`exact_match` and `f1`, 0 to 100; for SQuAD 2.0 also `has_answer_*` and `no_answer_*`."""
-    from ipu_lm.tasks.squad.squad_scores import SquadScores
+    version_2 = not all(references)
+    scores = [_score(*pair, version_2) for pair in zip(predictions, references)]
+    groups = {"": scores}
+    if version_2:
+        groups["has_answer_"] = [each for each, gold in zip(scores, references) if gold]
+        groups["no_answer_"] = [each for each, gold in zip(scores, references) if not gold]
 
-    # `evaluate.load` would run a copy in its cache, which may be read-only, and would never mend a
-    # copy that a kill had cut short.
-    with tempfile.TemporaryDirectory() as folder:
-        return SquadScores(keep_in_memory=True, cache_dir=folder).compute(
-            predictions=[predictions[question.id] for question in questions],
-            references=[[answer.text for answer in question.answers] for question in questions],
-        )
+    results = {}
+    for prefix, group in groups.items():
+        if group:
+            results[f"{prefix}exact_match"] = 100 * fmean(exact for exact, _ in group)
+            results[f"{prefix}f1"] = 100 * fmean(f1 for _, f1 in group)
+    return results
+
+
+def _score(prediction: str, answers: list[str], version_2: bool) -> tuple[float, float]:
+    """Exact match and F1 against whichever answer suits each best."""
+    predicted = _words(prediction)
+    accepted = [_words(answer) for answer in answers]
+    if version_2:
+        # An answer with no words, such as ".", counts only when there is no other. Matching it
+        # then earns full F1, where 1.1 gives an exact match with an F1 of zero.
+        accepted = [words for words in accepted if words]
+        if not accepted:
+            return float(not predicted), float(not predicted)
+    return float(predicted in accepted), max(_f1(predicted, words) for words in accepted)
+
+
+def _words(text: str) -> list[str]:
+    return _ARTICLES.sub(" ", text.lower().translate(_NO_PUNCTUATION)).split()
+
+
+def _f1(predicted: list[str], accepted: list[str]) -> float:
+    shared = sum((Counter(predicted) & Counter(accepted)).values())
+    return 2 * shared / (len(predicted) + len(accepted)) if shared else 0.0

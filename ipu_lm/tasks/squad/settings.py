@@ -39,5 +39,12 @@ class SquadSettings(RunSettings):
     validation: SquadValidation
 
     def idle_settings(self) -> Iterator[Tuple[bool, Tuple[str, ...], str]]:
-        yield not self.actions.do_train, ("train_file",), "with --do_train False"
-        yield not self.actions.do_eval, ("validation_file",), "with --do_eval False"
+        trains, scores = self.actions.do_train, self.actions.do_eval
+        yield not trains, ("train_file",), "with --do_train False"
+        yield not scores, ("validation_file",), "with --do_eval False"
+        reads_dataset = (
+            (trains and not self.data.train_file)
+            or (scores and not self.validation.validation_file)
+            or self.data.dataset == "synthetic"  # for its vocabulary
+        )
+        yield not reads_dataset, ("dataset",), "beside your own files"

@@ -1,0 +1,1 @@
+"""`ipu-lm answer` and `ipu-lm classify`, which use a trained model."""
