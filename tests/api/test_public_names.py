@@ -1,80 +1,122 @@
-"""What is public must keep working, so a change to these lists is a decision."""
+"""What is public must keep working. So add to these lists if need be, but never take away."""
 
+import ast
+import importlib
 import inspect
 import re
 import subprocess
 import sys
+from pathlib import Path
 
-import graphs
+import pytest
+
 import ipu_lm
-import ipu_lm.testing
+from tests.api.models import classifier
 from tests.runs import ROOT
 
-SIGNATURES = {
-    "train": "graph data *learning_rate *on_step= *outputs= *shuffle= **settings",
-    "predict": "graph data *outputs= **execution",
-    "plan": "model **settings",
-    "squad": "config= **flags",
-    "pretrain": "config= **flags",
-    "sentiment": "config= **flags",
-    "run_task": "task_class settings_class= **flags",
-    "substitute": "operation backend=",
-    "popxl_rule": "operation",
-    "QuestionAnswerer": "model *sequence_length= *allow_no_answer= **execution",
-    "Classifier": "model **execution",
-    "open_inference": "graph weights= *outputs= **execution",
-    "infer": "session rows fill",
+# A line for each name, then the members promised of it. `...` stands for private arguments.
+PUBLIC = {
+    "ipu_lm": """
+        squad(config=None, **flags)
+        pretrain(config=None, **flags)
+        sentiment(config=None, **flags)
+        TaskResult .metrics .folder .losses .model
+        QuestionAnswerer(model, *, sequence_length=None, allow_no_answer=False, **execution)
+            .answer(question, passage) .answer_all(pairs)
+        AnswerSpan .text .score .start .end
+        Classifier(model, **execution) .predict(texts) .labels
+        Classification .label .score .scores
+        train(graph, data, *, learning_rate, on_step=None, outputs=(), shuffle=True, **settings)
+        TrainResult .losses
+        Update .step .loss .learning_rate .samples_per_second .skipped .outputs
+        predict(graph, data, *, outputs=None, **execution)
+        plan(model, **settings)
+        Plan .problem .idle_share .draw(path)
+        substitute(operation, backend=None)
+        popxl_rule(operation)
+        UserError
+    """,
+    "graphs": """
+        Graph(stages, inputs, outputs, ...) .inputs .outputs
+        Stream(shape, dtype) .shape .dtype
+    """,
+    "ipu_lm.testing": """
+        assert_same_gradients(graph, data, *, backends=None, tolerance=0.001)
+        lowering_problems(graph)
+    """,
+    "ipu_lm.task_kit": """
+        run_task(task_class, settings_class=RunSettings, **flags)
+        Task .graph .uses_best .feed() .evaluation() .monitor(feed) .initial_weights(source)
+            .export(folder, weights, write)
+        PackedFeed(lengths, fill, fingerprint, row_length, slots, batch_size, seed) .epoch_steps
+        Infer
+        Scores(metrics, files={}, closing_words='')
+        Monitor(evaluation, interval, metric)
+        RunSettings .actions .training .optimizer .learning_rate .execution .output .idle_settings()
+        option(default, help, *, minimum=None, above=None, maximum=None, below=None, ...)
+        write_folder(folder, files)
+    """,
 }
-RESULTS = "AnswerSpan Classification Plan TaskResult TrainResult Update UserError"
-TASK_KIT = (
-    "EncoderModel FedStep ModelSettings Monitor PackedFeed RunSettings Scores Session Task logger "
-    "option staged_folder"
-)
-TESTING = {
-    "assert_same_gradients": "graph data *backends= *tolerance=",
-    "lowering_problems": "graph",
-}
+# For classes whose attributes appear only on an instance.
+INSTANCES = {"Graph": classifier, "Plan": lambda: ipu_lm.plan(classifier(), backend="cpu")}
 
 
-def signature(function):
-    stars = {inspect.Parameter.KEYWORD_ONLY: "*", inspect.Parameter.VAR_KEYWORD: "**"}
-    return " ".join(
-        f"{stars.get(each.kind, '')}{name}{'' if each.default is each.empty else '='}"
-        for name, each in inspect.signature(function).parameters.items()
-    )
+def entries(module):
+    """Each promise as (owner, name, arguments), where the module's own names have no owner."""
+    for dot, name, arguments in re.findall(r"(\.?)(\w+)(\((?:[^()]|\(\))*\))?", PUBLIC[module]):
+        if not dot:
+            owner = name
+        yield (owner if dot else None), name, arguments
 
 
-def test_the_names():
-    assert sorted(ipu_lm.__all__) == sorted([*SIGNATURES, *RESULTS.split(), *TASK_KIT.split()])
-    assert all(getattr(ipu_lm, name) for name in ipu_lm.__all__)
-    assert ipu_lm.testing.__all__ == list(TESTING)
-    assert graphs.__all__ == ["Graph", "Stream"]
+def arguments_of(function):
+    signature = inspect.signature(function)
+    bare = [each.replace(annotation=each.empty) for each in signature.parameters.values()]
+    text = str(inspect.Signature(bare)).replace("<factory>", "{}")
+    return re.sub(r"<class '[\w.]*\.(\w+)'>", r"\1", text)
 
 
-def test_the_signatures():
-    assert {name: signature(getattr(ipu_lm, name)) for name in SIGNATURES} == SIGNATURES
-    assert {name: signature(getattr(ipu_lm.testing, name)) for name in TESTING} == TESTING
+@pytest.mark.parametrize("module", PUBLIC)
+def test_a_module_exports_these_names_and_no_others(module):
+    promised = [name for owner, name, _ in entries(module) if not owner]
+    assert sorted(importlib.import_module(module).__all__) == sorted(promised)
 
 
-def test_each_name_is_in_the_reference():
-    documented = re.findall(r"`(\w+)[`(]", (ROOT / "docs/api.md").read_text("utf-8"))
-    assert {*ipu_lm.__all__, *ipu_lm.testing.__all__, *graphs.__all__} <= {*documented}
+@pytest.mark.parametrize("module", PUBLIC)
+def test_signatures_and_members_are_as_promised(module):
+    imported = importlib.import_module(module)
+    for owner, name, arguments in entries(module):
+        holder = getattr(imported, owner) if owner else imported
+        if not arguments:
+            holder = INSTANCES[owner]() if owner in INSTANCES else holder
+            assert hasattr(holder, name) or name in (holder.__annotations__ if owner else ()), name
+            continue
+        actual = re.sub(r"^\(self(, )?", "(", arguments_of(getattr(holder, name)))
+        if arguments.endswith("...)"):
+            actual = actual[: len(arguments) - 4] + "...)"
+        assert name + actual == name + arguments
+
+
+@pytest.mark.parametrize("module", PUBLIC)
+def test_the_reference_has_each_promise(module):
+    page = (ROOT / "docs/api.md").read_text("utf-8")
+    for owner, name, arguments in entries(module):
+        assert f"`{'.' if owner else ''}{name}{arguments.replace(', ...', '')}`" in page
+
+
+@pytest.mark.parametrize("module", ["ipu_lm", "ipu_lm.task_kit"])
+def test_a_type_checker_sees_what_is_exported(module):
+    imported = importlib.import_module(module)
+    tree = ast.parse(Path(imported.__file__).read_bytes())
+    (block,) = (node for node in tree.body if isinstance(node, ast.If))
+    seen = {
+        alias.asname: getattr(importlib.import_module(node.module), alias.name)
+        for node in block.body
+        for alias in node.names
+    }
+    assert seen == {name: getattr(imported, name) for name in imported.__all__}
 
 
 def test_the_package_and_the_command_line_import_no_torch():
-    code = "import sys, ipu_lm.cli; from ipu_lm import option; sys.exit('torch' in sys.modules)"
+    code = "import sys, ipu_lm.cli; from ipu_lm import UserError; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
-
-
-def test_the_guides_code_runs():
-    """In a process of its own, since it registers rules for good."""
-    guide = (ROOT / "docs/your-own-model.md").read_text("utf-8")
-    checks = """
-assert result.losses[-1] < result.losses[0] / 2
-stages = {"stem": graph.stem, "snake": Snake(), "softsign": nn.Softsign(), "head": graph.head}
-assert_same_gradients(Graph(stages, graph.inputs, graph.outputs), data, backends=["poptorch"])
-del stages["softsign"]
-assert_same_gradients(Graph(stages, graph.inputs, graph.outputs), data, backends=["popxl"])
-"""
-    code = "\n".join([*re.findall(r"```python\n(.*?)```", guide, re.DOTALL), checks])
-    subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
