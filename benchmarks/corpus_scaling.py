@@ -1,21 +1,20 @@
-"""Shows that ten times the corpus costs no more memory, and no more time to the first step.
+"""Memory, speed and time to the first step of the pre-training feed, as the corpus grows tenfold.
 
 Each case runs the data path alone, in a process of its own, on copies of the Wikipedia text.
 """
 
 from __future__ import annotations
 
-import argparse
 import gzip
 import itertools
-import multiprocessing
 import statistics
 import tempfile
 import time
 from pathlib import Path
 
-from common import data_file, peak_memory
-
+from benchmarks.support.arguments import BASE, Parser
+from benchmarks.support.data import wikipedia_files
+from benchmarks.support.processes import in_fresh_process, peak_memory
 from ipu_lm.data.pretrain.corpus import Corpus
 from ipu_lm.data.pretrain.settings import CorpusSettings, MaskingSettings, PretrainValidation
 from ipu_lm.data.pretrain.vocabulary import Vocabulary
@@ -23,7 +22,7 @@ from ipu_lm.pretrained.tokenizer import load_tokenizer
 
 
 def measure(folder: str, steps: int) -> dict[str, float]:
-    tokenizer = load_tokenizer("google-bert/bert-base-uncased")
+    tokenizer = load_tokenizer(BASE)
 
     def open_corpus() -> Corpus:
         settings = CorpusSettings((folder,)), MaskingSettings(), PretrainValidation()
@@ -54,11 +53,11 @@ def measure(folder: str, steps: int) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=400)
-    parser.add_argument("--rounds", type=int, default=3)
-    arguments = parser.parse_args()
-    sources = sorted(Path(data_file("text/wikiextractor")).glob("*/*.gz"))
+    parser = Parser(__doc__)
+    parser.option("steps", 400, "of 32 examples at length 128", quick=2)
+    parser.option("rounds", 3, "runs of each size, whose median counts", quick=1)
+    arguments = parser.parse()
+    sources = wikipedia_files()[: 1 if arguments.quick else None]
 
     with tempfile.TemporaryDirectory() as scratch:
         results: dict[Path, list[dict[str, float]]] = {}
@@ -69,15 +68,14 @@ def main() -> None:
                 (folder / source.name).write_bytes(source.read_bytes() * copies)
             results[folder] = []
         for _, folder in itertools.product(range(arguments.rounds), results):
-            with multiprocessing.get_context("spawn").Pool(1) as pool:
-                results[folder].append(pool.apply(measure, (str(folder), arguments.steps)))
+            results[folder].append(in_fresh_process(measure, str(folder), arguments.steps))
 
     size = sum(len(gzip.decompress(source.read_bytes())) for source in sources)
-    print(f"{'':20}{size / 1e6:9.1f} MB{size / 1e5:9.1f} MB       ratio")
+    print(f"{'':20}{size / 1e6:9.1f} MB{size / 1e5:9.1f} MB")
     small, large = results.values()
     for name in small[0]:
         one, ten = (statistics.median(run[name] for run in runs) for runs in (small, large))
-        print(f"{name:20}{one:12.2f}{ten:12.2f}{ten / one:12.2f}")
+        print(f"{name:20}{one:12.2f}{ten:12.2f}")
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ from benchmarks.support import answering
 from benchmarks.support.arguments import BASE, TINY, Parser
 from benchmarks.support.baseline import call_model, collate, load_model
 from benchmarks.support.data import XQUAD, cache_variables, write_slice
+from benchmarks.support.runs import QUIET
 from benchmarks.support.turns import Round, fastest_size, print_comparison, take_turns
 
 LEAST_AGREEMENT = 0.99  # Rounding may turn a near tie.
@@ -35,8 +36,7 @@ def ours(model: str, path: str, folder: str) -> Round:
             do_train=False,
             validation_file=path,
             output_dir=f"{folder}/run-{number}",
-            backend="cpu",
-            log_level="warning",
+            **QUIET,
         )
         return result.metrics, json.loads((result.folder / "predictions.json").read_text())
 

@@ -9,18 +9,19 @@ from __future__ import annotations
 
 import itertools
 import time
+from functools import partial
 from statistics import median
 from typing import Any, Callable
 from unittest import mock
 
 import numpy as np
-import torch
 
 from benchmarks.support.arguments import TINY, Parser
-from benchmarks.support.data import SQUAD
+from benchmarks.support.data import SQUAD, XQUAD
 from benchmarks.support.ours import EMULATED, RATE, squad_job
+from benchmarks.support.processes import use_one_thread
 from ipu_lm.emulator import popxl
-from ipu_lm.training.inference import open_inference
+from ipu_lm.training.inference import infer
 
 POD = {"backend": "popxl", "target": "pod16", **EMULATED}
 
@@ -57,14 +58,15 @@ def main() -> None:
     parser.option("batch", 128, "examples a step")
     parser.option("rounds", 5, "timed passes over the data, after one to warm up", quick=1)
     arguments = parser.parse()
-    torch.set_num_threads(1)
+    use_one_thread()
 
     # The streams are the same for a model of any size.
-    job = squad_job(TINY, arguments.batch, validation_file=SQUAD.path(), **POD)
+    job = squad_job(
+        TINY, arguments.batch, validation_file=(XQUAD if arguments.quick else SQUAD).path(), **POD
+    )
     task = job.task()
     feed, evaluation = task.feed(), task.evaluation()
     steps = feed.steps(None)
-    rows = feed.most_rows((arguments.rounds + 1) * feed.epoch_steps)
 
     def train() -> int:
         windows = 0
@@ -74,15 +76,14 @@ def main() -> None:
         return windows
 
     def evaluate() -> int:
-        evaluation.score(session, 0)
+        evaluation.score(partial(infer, session), 0)
         return len(evaluation.windows)
 
     with instant_device():
-        with job.session(task, rows) as session:
+        with job.training(task, feed, (arguments.rounds + 1) * feed.epoch_steps) as session:
             print(f"A step has room for {session.program.batch}")
             report("training", train, arguments.rounds)
-        weights = task.initial_weights(None)
-        with open_inference(task.graph, weights, outputs=evaluation.outputs, **POD) as session:
+        with job.inference(task, evaluation.outputs) as session:
             report("evaluation, with decoding and scoring", evaluate, arguments.rounds)
 
 

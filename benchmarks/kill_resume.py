@@ -1,7 +1,4 @@
-"""Kill 50 small runs at random moments, and check that each resumes to the same bits.
-
-python -m benchmarks.kill_resume [SEED]
-"""
+"""Kill 50 small runs at random moments, and check that each resumes to the same bits."""
 
 from __future__ import annotations
 
@@ -9,6 +6,7 @@ import random
 import sys
 import tempfile
 
+from benchmarks.support.arguments import Parser
 from tests.kills import MOMENTS, TASKS, Experiment
 
 KILLS = {
@@ -20,8 +18,12 @@ KILLS = {
 
 
 def main() -> int:
-    chance, failures = random.Random(" ".join(sys.argv[1:])), 0
-    for (task, processes), count in KILLS.items():
+    parser = Parser(__doc__)
+    parser.option("seed", "", "any text, which chooses the moments")
+    arguments = parser.parse()
+    kills = {("sentiment", 1): 1} if arguments.quick else KILLS
+    chance, failures = random.Random(arguments.seed), 0
+    for (task, processes), count in kills.items():
         with tempfile.TemporaryDirectory() as folder:
             experiment = Experiment(task, folder, processes)
             # Saves have the most distinct moments, so half the kills go there.
@@ -30,7 +32,7 @@ def main() -> int:
                 failures += bool(differing)
                 result = f"DIFFERS in {', '.join(differing)}" if differing else "identical"
                 print(f"{task}, {processes} process(es), killed in {moment}: {result}", flush=True)
-    total = sum(KILLS.values())
+    total = sum(kills.values())
     print(f"{total - failures} of {total} killed runs ended identical to an unbroken one")
     return int(failures > 0)
 

@@ -18,7 +18,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.support.arguments import SKIPPED, TINY, Parser
-from benchmarks.support.baseline import Baseline, unpack_examples
+from benchmarks.support.baseline import Baseline, load_model, unpack_examples
 from benchmarks.support.data import SQUAD, XQUAD, cache_variables, write_slice
 from benchmarks.support.ours import squad_job
 from benchmarks.support.processes import peak_memory
@@ -88,6 +88,7 @@ def main() -> int:
                 "global_batch_size": arguments.batch,
                 "micro_batch_size": 1,
                 "steps": STEPS,
+                "wandb": False,
                 "train_file": SQUAD.path(),
                 "validation_file": write_slice(XQUAD, arguments.paragraphs, folder),
                 "output_dir": f"{folder}/run",
@@ -100,7 +101,7 @@ def main() -> int:
     if "checkpointing" in arguments.contenders:
         job = squad_job(arguments.model, arguments.batch, "large")
         steps = [unpack_examples(streams) for streams in job.steps(STEPS)]
-        baseline = Baseline(arguments.model, [1], checkpointing=True)
+        baseline = Baseline(partial(load_model, arguments.model), [1], checkpointing=True)
         name = "Transformers, with gradient checkpointing"
         peak = take_turns({name: partial(baseline.contender, steps)}, STEPS - 1)[name].peak
         figures.append(f"{name}: peak {peak / GIB:.2f} GiB")

@@ -1,6 +1,4 @@
-"""The planner's memory estimate against the peak resident memory of training on a CPU (Linux).
-
-    python benchmarks/planner_memory.py [--models MODEL ...] [--executions EXECUTION ...]
+"""The planner's memory estimate against the peak resident memory of training on one CPU thread.
 
 Each case trains with random weights and full rows in a fresh process. What that process held once
 its imports were done is subtracted, as the estimate leaves it out.
@@ -8,84 +6,73 @@ its imports were done is subtracted, as the estimate leaves it out.
 
 from __future__ import annotations
 
-import argparse
-import multiprocessing
-import resource
-from concurrent.futures import ProcessPoolExecutor
+import itertools
+from contextlib import closing
+from typing import Any
 
 import numpy as np
 import torch
 
+from benchmarks.support.arguments import Parser
+from benchmarks.support.processes import in_fresh_process, peak_memory, use_one_thread
+from benchmarks.support.shapes import LENGTH, MODELS, VOCABULARY, weightless_graph
 from graphs import Graph
-from graphs.encoder import EncoderConfig
-from graphs.span import span_graph
 from ipu_lm.backends.session import Session
 from ipu_lm.backends.state import LazyTensors, State
 from ipu_lm.program.optimizer import Optimizer
-from ipu_lm.program.plan import describe_plan
-from ipu_lm.program.planner import plan_program
+from ipu_lm.program.planner import make_plan
 from ipu_lm.program.settings import ExecutionSettings
 from ipu_lm.program.target import Target
 
-LENGTH, MICRO_BATCH_SIZE, ROWS, STEPS = 384, 2, 4, 2
-MODELS = {
-    "MiniLM-L6": EncoderConfig(30522, 384, 6, 12, 1536),
-    "DistilBERT": EncoderConfig(30522, 768, 6, 12, 3072, token_types=0),
-    "BERT-base": EncoderConfig(30522, 768, 12, 12, 3072),
-}
-EXECUTIONS = {
+MICRO_BATCH_SIZE, ROWS, STEPS = 2, 4, 2
+EXECUTIONS: dict[str, dict[str, Any]] = {
     "one-phase": {},
     "layer-a-phase": {"layers_per_phase": 1},
-    "disk": {"offload": "disk"},
     "1f1b": {"schedule": "pipelined"},
     "afab-recompute": {"schedule": "pipelined", "pipeline_order": "afab", "recompute": True},
+    "disk": {"offload": "disk"},
 }
 
 
-def peak_resident_bytes() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+def random_state(graph: Graph) -> State:
+    """Each weight is drawn when it is asked for, as it would be read from a file."""
+    shapes = {name: tensor.shape for name, tensor in graph.named_parameters()}
+    return State(LazyTensors(shapes, lambda name: torch.empty(shapes[name]).normal_(std=0.02)))
 
 
-def full_rows(graph: Graph) -> dict:
+def full_rows(graph: Graph) -> dict[str, Any]:
     """One example as long as its row, which needs the most memory for attention."""
     streams = {name: np.ones((ROWS, *s.shape), np.int32) for name, s in graph.inputs.items()}
-    streams["input_ids"] = np.random.default_rng(0).integers(30522, size=(ROWS, LENGTH))
+    streams["input_ids"] = np.random.default_rng(0).integers(VOCABULARY, size=(ROWS, LENGTH))
     streams["position_ids"] *= np.arange(LENGTH, dtype=np.int32)
     return {**streams, "label_weights": np.full((ROWS, 1), 1 / ROWS), "learning_rate": 1e-5}
 
 
 def measure(model: str, execution: str) -> tuple[int, int, int]:
-    """The estimate, the measured peak above the imports, and the imports."""
-    with torch.device("meta"):
-        graph = span_graph(MODELS[model], LENGTH, slots=1)
-    imports = peak_resident_bytes()
+    """The estimate, the measured peak, and the part of it that the imports took."""
+    graph = weightless_graph(model, slots=1)
+    imports = peak_memory()
     settings = ExecutionSettings(micro_batch_size=MICRO_BATCH_SIZE, **EXECUTIONS[execution])
-    program = plan_program(graph, Target(), settings, rows=ROWS, optimizer=Optimizer())
-    estimate = describe_plan(graph, program, Target()).memory[0].total
-    shapes = {name: tensor.shape for name, tensor in graph.named_parameters()}
-    weights = LazyTensors(shapes, lambda name: torch.empty(shapes[name]).normal_(std=0.02))
-    session = Session(graph, program, Target(), State(weights))
-    with session:
+    plan = make_plan(graph, Target(), settings, rows=ROWS, optimizer=Optimizer())
+    with closing(Session(graph, plan.program, Target(), random_state(graph))) as session, session:
         session.run_steps([full_rows(graph)] * STEPS)
-    session.close()
-    return estimate, peak_resident_bytes() - imports, imports
+    return plan.memory[0].total, peak_memory(), imports
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--executions", nargs="+", choices=EXECUTIONS, default=list(EXECUTIONS))
-    arguments = parser.parse_args()
+    parser = Parser(__doc__)
+    models = ["MiniLM-L6", "DistilBERT", "BERT-base"]
+    parser.option("models", models, "which shapes", quick=["BERT-tiny"], choices=MODELS)
+    parser.option("executions", list(EXECUTIONS), "which", quick=["disk"], choices=EXECUTIONS)
+    arguments = parser.parse()
+    use_one_thread()
     print("| Model | Execution | Estimate, MB | Measured, MB | Error | Imports, MB |")
     print("|---|---|--:|--:|--:|--:|")
-    for model in arguments.models:
-        for execution in arguments.executions:
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-                estimate, measured, imports = fresh.submit(measure, model, execution).result()
-            figures = (
-                f"{estimate / 1e6:.0f} | {measured / 1e6:.0f} | {estimate / measured - 1:+.0%}"
-            )
-            print(f"| {model} | {execution} | {figures} | {imports / 1e6:.0f} |", flush=True)
+    for model, execution in itertools.product(arguments.models, arguments.executions):
+        estimate, peak, imports = in_fresh_process(measure, model, execution)
+        measured = peak - imports
+        figures = f"{estimate / 1e6:.0f} | {measured / 1e6:.0f} | {estimate / measured - 1:+.0%}"
+        print(f"| {model} | {execution} | {figures} | {imports / 1e6:.0f} |", flush=True)
 
 
 if __name__ == "__main__":

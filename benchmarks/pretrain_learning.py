@@ -1,28 +1,24 @@
-"""Whether a tiny model of each family learns from Wikipedia text, against simple baselines.
-
-python -m benchmarks.pretrain_learning [FAMILY ...] [--steps N]
-"""
+"""Whether a tiny model of each family learns from Wikipedia text, against simple baselines."""
 
 from __future__ import annotations
 
-import argparse
 import gzip
 import json
 import random
 import re
 import tempfile
-import time
 from pathlib import Path
 from typing import Any, Iterator, Mapping, Sequence
 
 import numpy as np
 from tokenizers import BertWordPieceTokenizer
 
-from benchmarks.common import data_file
-from ipu_lm.config.resolve import resolve_settings
-from ipu_lm.tasks.pretrain.settings import PretrainSettings
-from ipu_lm.tasks.pretrain.task import PretrainTask
-from ipu_lm.training.run import run_task
+import ipu_lm
+from benchmarks.support.arguments import Parser
+from benchmarks.support.data import LEXICON, wikipedia_files
+from benchmarks.support.ours import Job
+from benchmarks.support.processes import use_one_thread
+from benchmarks.support.runs import run_once
 
 PRESETS = {
     "bert": "tiny",
@@ -39,13 +35,9 @@ SMALL = {
     "dropout_prob": 0.0,
     "global_batch_size": 48,
     "micro_batch_size": 48,
-    "backend": "cpu",
     "function": "linear",
     "maximum": 2e-3,
     "warmup_proportion": 0.1,
-    "max_eval_steps": 60,
-    "wandb": False,
-    "log_level": "warning",
 }
 # ERNIE's tasks: the order of a sentence's thirds, and whether a sentence opens its article.
 TASKS = {
@@ -129,17 +121,23 @@ def commonest_shares(streams: Mapping[str, np.ndarray]) -> Iterator[tuple[float,
         yield counts.max() / counts.sum(), counts.sum()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("families", nargs="*", metavar="FAMILY", help=", ".join(PRESETS))
-    parser.add_argument("--steps", type=int, default=1400)
-    parser.add_argument("--initializer_range", type=float, default=0.02)
-    parser.add_argument("--files", type=int, default=8, help="the last of them is held out")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.families) - set(PRESETS):
-        parser.error(f"unknown family {unknown.pop()}")
+def print_heads(metrics: Mapping[str, float], streams: Mapping[str, np.ndarray]) -> None:
+    heads = [name for name in metrics if name.endswith("_accuracy")][1:]
+    for name, (share, count) in zip(heads, commonest_shares(streams)):
+        print(f"  {name} {metrics[name]:.3f} (commonest of {count} labels {share:.3f})", flush=True)
 
-    *files, held_out = sorted(Path(data_file("text/wikiextractor")).glob("*/*"))[: arguments.files]
+
+def main() -> None:
+    parser = Parser(__doc__)
+    parser.option("families", list(PRESETS), "which to train", quick=["ernie"], choices=PRESETS)
+    parser.option("steps", 1400, "updates", quick=2)
+    parser.option("max_eval_steps", 60, "held-out steps to score", quick=2)
+    parser.option("initializer_range", 0.02, "the first weights' standard deviation")
+    parser.option("files", 8, "of Wikipedia; the last of them is held out", quick=2)
+    arguments = parser.parse()
+    use_one_thread()
+
+    *files, held_out = wikipedia_files()[: arguments.files]
     articles, tokenizer = read_articles(files), BertWordPieceTokenizer()
     tokenizer.train_from_iterator(articles, VOCABULARY, limit_alphabet=100, show_progress=False)
     ids = [each.ids for each in tokenizer.encode_batch(articles, add_special_tokens=False)]
@@ -147,10 +145,10 @@ def main() -> None:
     unigram = counts / counts.sum()
     print(f"Unigram entropy: {-unigram @ np.log(unigram):.3f} nats, over {counts.sum()} tokens")
 
-    for family in arguments.families or PRESETS:
+    for family in arguments.families:
         with tempfile.TemporaryDirectory() as folder:
             (vocabulary,) = tokenizer.save_model(folder)
-            flags = {**SMALL, "tokenizer": vocabulary, "output_dir": f"{folder}/run"}
+            flags = {**SMALL, "tokenizer": vocabulary, "max_eval_steps": arguments.max_eval_steps}
             flags.update(steps=arguments.steps, eval_steps=arguments.steps)
             flags["initializer_range"] = arguments.initializer_range
             if family == "ernie":
@@ -159,19 +157,15 @@ def main() -> None:
             else:
                 flags.update(input_files=files, validation_file=held_out)
             if family == "skep":
-                flags["lexicon"] = data_file("lexicon/vader_lexicon.txt")
-            settings = resolve_settings("pretrain", PretrainSettings, PRESETS[family], flags)
-            task, began = PretrainTask(settings), time.process_time()
-            metrics = run_task(lambda task=task: task, settings, "pretrain", family).metrics
-        streams = task.evaluation().streams
+                flags["lexicon"] = LEXICON.path()
+            run = run_once(ipu_lm.pretrain, PRESETS[family], **flags)
+            streams = Job("pretrain", PRESETS[family], **flags).task().evaluation().streams
         baseline = loss_without_context(streams, unigram, tokenizer.token_to_id("[MASK]"))
         print(
-            f"{family}: {arguments.steps} updates, {time.process_time() - began:.0f} CPU s; "
-            f"masked-LM loss {metrics['masked_lm_loss']:.3f} (without context {baseline:.3f})"
+            f"{family}: {arguments.steps} updates, {run.cpu_minutes:.1f} CPU minutes; "
+            f"masked-LM loss {run.metrics['masked_lm_loss']:.3f} (without context {baseline:.3f})"
         )
-        heads = [name for name in metrics if name.endswith("_accuracy")][1:]
-        for name, (share, count) in zip(heads, commonest_shares(streams)):
-            print(f"  {name} {metrics[name]:.3f} (commonest of {count} labels {share:.3f})")
+        print_heads(run.metrics, streams)
 
 
 if __name__ == "__main__":

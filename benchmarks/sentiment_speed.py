@@ -2,44 +2,19 @@
 
 from __future__ import annotations
 
-import argparse
-import itertools
 from functools import partial
-from typing import Callable, Mapping, Sequence
+from typing import Any, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from benchmarks.common import data_file, take_turns
-from graphs.classifier import lstm_classifier
+from benchmarks.support.arguments import Parser
+from benchmarks.support.data import imdb_flags
+from benchmarks.support.ours import RATE, Job, Streams
+from benchmarks.support.turns import Round, print_comparison, take_turns
 from graphs.lstm import LstmConfig
-from ipu_lm.backends.discovery import open_target
-from ipu_lm.backends.session import Session
-from ipu_lm.config.resolve import resolve_settings
-from ipu_lm.program.planner import plan_program
-from ipu_lm.tasks.sentiment.settings import SentimentSettings
-from ipu_lm.tasks.sentiment.task import SentimentTask
 
-RATE = 1e-3
 STEPS_A_ROUND = 3
-
-Steps = Sequence[Mapping[str, np.ndarray]]
-
-
-def ours(settings: SentimentSettings, config: LstmConfig, rounds: Sequence[Steps]) -> Callable:
-    graph, rows = lstm_classifier(config, 2), settings.training.global_batch_size
-    with open_target(settings.execution) as target:
-        program = plan_program(
-            graph, target, settings.execution, rows=rows, optimizer=settings.optimizer
-        )
-    session = Session(graph, program, target)
-
-    def run_round(number: int) -> None:
-        with session:
-            session.run_steps([{**step, "learning_rate": RATE} for step in rounds[number]])
-
-    return run_round
 
 
 class PaddedLstm(nn.Module):
@@ -61,7 +36,7 @@ class PaddedLstm(nn.Module):
         return self.classifier(pooled)
 
 
-def padded(settings: SentimentSettings, config: LstmConfig, rounds: Sequence[Steps]) -> Callable:
+def padded(settings: Any, config: LstmConfig, steps: Sequence[Streams]) -> Round:
     model = PaddedLstm(config)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer: torch.optim.Optimizer = torch.optim.AdamW(trained, RATE)
@@ -69,7 +44,7 @@ def padded(settings: SentimentSettings, config: LstmConfig, rounds: Sequence[Ste
         optimizer = torch.optim.SGD(trained, RATE, settings.optimizer.momentum)
 
     def run_round(number: int) -> None:
-        for step in rounds[number]:
+        for step in steps[number * STEPS_A_ROUND :][:STEPS_A_ROUND]:
             logits = model(torch.from_numpy(step["word_ids"]))
             labels = torch.from_numpy(step["labels"][:, 0]).long()
             nn.functional.cross_entropy(logits, labels).backward()
@@ -80,31 +55,21 @@ def padded(settings: SentimentSettings, config: LstmConfig, rounds: Sequence[Ste
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--config", default="lstm")
-    parser.add_argument("--rounds", type=int, default=7)
-    arguments = parser.parse_args()
+    parser = Parser(__doc__)
+    parser.option("preset", "lstm", "an LSTM preset; `demo` has synthetic reviews", quick="demo")
+    parser.option("rounds", 7, "timed rounds, after one to warm up", quick=1)
+    arguments = parser.parse()
+    preset, rounds = arguments.preset, arguments.rounds
 
-    flags = {
-        "backend": "cpu",
-        "aclimdb_path": data_file("imdb/aclImdb-labelled.tar.gz"),
-        "glove_path": data_file("imdb/glove.6B.50d.10k.txt.gz"),
+    job = Job("sentiment", preset, **({} if preset == "demo" else imdb_flags()))
+    steps = job.steps((rounds + 1) * STEPS_A_ROUND)
+    contenders = {
+        "ipu-lm": partial(job.contender, rounds, STEPS_A_ROUND),
+        "nn.LSTM, padded": partial(padded, job.settings, job.task().model.config, steps),
     }
-    settings = resolve_settings("sentiment", SentimentSettings, arguments.config, flags)
-    task = SentimentTask(settings)
-    steps = (step.streams for step in task.feed().steps(None))
-    rounds = [list(itertools.islice(steps, STEPS_A_ROUND)) for _ in range(arguments.rounds + 1)]
-    work = settings, task.model.config, rounds
-    results = take_turns(
-        {"ipu-lm": partial(ours, *work), "nn.LSTM, padded": partial(padded, *work)},
-        arguments.rounds,
-    )
-    batch = settings.training.global_batch_size
-    print(f"\n{arguments.config}, batch {batch}, {torch.get_num_threads()} threads")
-    print(f"{'':18}{'reviews/s':>10}{'ipu-lm is':>11}")
-    for name, (seconds, _) in results.items():
-        ratio = seconds / results["ipu-lm"][0]
-        print(f"{name:18}{STEPS_A_ROUND * batch / seconds:10.1f}{ratio:10.2f}x")
+    batch = job.settings.training.global_batch_size
+    timings = take_turns(contenders, rounds)
+    print_comparison(f"{preset}, batch {batch}", timings, "reviews", STEPS_A_ROUND * batch)
 
 
 if __name__ == "__main__":

@@ -1,65 +1,46 @@
-"""Time and memory to prepare SQuAD's training data: once, ten times over, and from the cache.
-
-python -m benchmarks.squad_preparation
-"""
+"""Time and memory to prepare SQuAD's training data on one core: once, tenfold, and cached."""
 
 from __future__ import annotations
 
-import gzip
-import json
-import multiprocessing
 import os
 import tempfile
 import time
 from pathlib import Path
-from typing import Any, Callable
 
-from benchmarks.common import data_file, peak_memory
+from benchmarks.support.arguments import BASE, Parser
+from benchmarks.support.data import SQUAD, cache_variables, read_paragraphs, write_paragraphs
+from benchmarks.support.processes import in_fresh_process, peak_memory, use_one_thread
 from ipu_lm.data.squad.preparation import prepare
 from ipu_lm.data.squad.reader import read_questions
 from ipu_lm.pretrained.tokenizer import load_tokenizer
 
-MODEL = "google-bert/bert-base-uncased"
 
-
-def write_copies(path: Path, copies: int) -> None:
-    """Each copy's passages differ, since equal ones would be tokenised only once."""
-    with gzip.open(data_file("squad/train-v1.1-first44.json.gz")) as file:
-        paragraphs = [each for article in json.load(file)["data"] for each in article["paragraphs"]]
-    articles = [
-        {"paragraphs": [{**each, "context": f"{each['context']} {copy}"} for each in paragraphs]}
-        for copy in range(copies)
-    ]
-    path.write_text(json.dumps({"data": articles}))
-
-
-def measure(label: str, path: Path, tokenizer: Any) -> None:
+def measure(path: str) -> str:
+    tokenizer = load_tokenizer(BASE)
     before, began = peak_memory(), time.process_time()
-    questions = read_questions(path, for_training=True)
-    prepared = prepare(questions, tokenizer, sequence_length=384)
-    print(
-        f"{label}: {path.stat().st_size / 1e6:.0f} MB, {len(prepared.windows)} windows; "
+    prepared = prepare(read_questions(path, for_training=True), tokenizer, sequence_length=384)
+    return (
+        f"{os.path.getsize(path) / 1e6:.0f} MB, {len(prepared.windows)} windows; "
         f"{time.process_time() - began:.1f} CPU seconds, peak memory "
         f"{(peak_memory() - before) / 1e6:.0f} MB higher; from the cache: {prepared.is_from_cache}"
     )
 
 
-def run(function: Callable[..., None], *arguments: Any) -> None:
-    """In a process of its own, so that the peak memory is its own."""
-    process = multiprocessing.get_context("fork").Process(target=function, args=arguments)
-    process.start()
-    process.join()
-
-
 def main() -> None:
-    tokenizer = load_tokenizer(MODEL)
+    quick = Parser(__doc__).parse().quick
+    paragraphs = read_paragraphs(SQUAD)[: 10 if quick else None]
+    use_one_thread()
     with tempfile.TemporaryDirectory() as folder:
-        os.environ["XDG_CACHE_HOME"] = folder
-        for label, copies in ("once", 1), ("ten times", 10), ("ten times, cached", 10):
-            path = Path(folder, f"{copies}.json")
-            if not path.exists():
-                run(write_copies, path, copies)
-            run(measure, label, path, tokenizer)
+        os.environ.update(cache_variables(folder))
+        for copies in 1, 10, 10:
+            # Each copy's passages differ, since equal ones would be tokenised only once.
+            copied = [
+                {**paragraph, "context": f"{paragraph['context']} {copy}"}
+                for copy in range(copies)
+                for paragraph in paragraphs
+            ]
+            path = write_paragraphs(Path(folder, "train.json"), copied)
+            print(f"{copies:2} x: {in_fresh_process(measure, path)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ from typing import Any, Mapping, Sequence
 import torch
 
 from benchmarks.support.arguments import BASE, TINY, Parser
-from benchmarks.support.baseline import Baseline, unpack_examples
+from benchmarks.support.baseline import Baseline, load_model, unpack_examples
 from benchmarks.support.ours import squad_job
 from benchmarks.support.turns import Round, Timing, print_comparison, take_turns
 
@@ -94,7 +94,9 @@ def compare(arguments: argparse.Namespace) -> None:
     steps = [unpack_examples(streams) for streams in job.steps((rounds + 1) * count)]
 
     def transformers(pad_to: int | None) -> Any:
-        baseline = Baseline(model, arguments.baseline_micro_batch, pad_to, device, precision)
+        baseline = Baseline(
+            partial(load_model, model), arguments.baseline_micro_batch, pad_to, device, precision
+        )
         return partial(baseline.contender, steps, count)
 
     side, products = arguments.matmul_side, arguments.matmul_products

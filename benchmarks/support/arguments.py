@@ -7,6 +7,7 @@ from typing import Any
 
 BASE = "google-bert/bert-base-uncased"
 TINY = "google/bert_uncased_L-2_H-128_A-2"
+DISTILBERT_SQUAD = "distilbert/distilbert-base-cased-distilled-squad"
 SKIPPED = 77  # the exit status of a benchmark that this machine cannot run
 
 

@@ -1,10 +1,10 @@
-"""Transformers' side of a comparison: fine-tuning on SQuAD as a careful user would write it."""
+"""Transformers' side of a comparison: training as a careful user would write it."""
 
 from __future__ import annotations
 
 import inspect
 from dataclasses import dataclass
-from typing import Any, Dict, Iterable, List, Sequence
+from typing import Any, Callable, Dict, Iterable, List, Sequence
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from benchmarks.support.ours import RATE, Streams
 from benchmarks.support.turns import Round, fastest_size
 
 Examples = List[Dict[str, Any]]
+IGNORED = -100  # the label of a token that has none
 
 
 def unpack_examples(streams: Streams) -> Examples:
@@ -42,17 +43,19 @@ def collate(examples: Examples, length: int | None = None) -> dict[str, Tensor]:
     for name in examples[0]:
         values = [example[name] for example in examples]
         if np.ndim(values[0]):
-            values = [np.pad(tokens, (0, length - len(tokens))) for tokens in values]
-        batch[name] = np.array(values)
+            batch[name] = np.full((len(values), length), IGNORED if name == "labels" else 0)
+            batch[name][batch["attention_mask"]] = np.concatenate(values)
+        else:
+            batch[name] = np.array(values)
     return {name: torch.from_numpy(array).long() for name, array in batch.items()}
 
 
-def load_model(name: str) -> Any:
+def load_model(name: str, **config: Any) -> Any:
     from transformers import AutoModelForQuestionAnswering, logging
 
     logging.set_verbosity_error()
     logging.disable_progress_bar()
-    return AutoModelForQuestionAnswering.from_pretrained(name, attn_implementation="sdpa")
+    return AutoModelForQuestionAnswering.from_pretrained(name, attn_implementation="sdpa", **config)
 
 
 def call_model(model: Any, batch: dict[str, Tensor]) -> Any:
@@ -73,7 +76,7 @@ def clip_and_update(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
 
 @dataclass(frozen=True)
 class Baseline:
-    model: str
+    make_model: Callable[[], Any]
     micro_batches: Sequence[int]  # sizes to try, in examples; the fastest is kept
     pad_to: int | None = None  # None sorts each step by length
     device: str = "cpu"
@@ -81,7 +84,7 @@ class Baseline:
     checkpointing: bool = False
 
     def contender(self, steps: Sequence[Examples], steps_a_round: int = 1) -> Round:
-        model = load_model(self.model).to(self.device).train()
+        model = self.make_model().to(self.device).train()
         if self.checkpointing:
             newer = getattr(model, "activation_checkpointing_enable", None)
             (newer or model.gradient_checkpointing_enable)()

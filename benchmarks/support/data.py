@@ -34,7 +34,7 @@ XQUAD = DataFile(
 WIKIPEDIA = DataFile(
     "text/wikiextractor",
     "English Wikipedia as `wikiextractor --json` writes it, 1 MB a file: AA/wiki_00 to wiki_07, "
-    "each gzipped",
+    "each gzipped to NAME.gz. The manual's are those in github.com/matthewsilver/wikiextractor",
 )
 IMDB = DataFile(
     "imdb/aclImdb-labelled.tar.gz",
@@ -48,7 +48,19 @@ GLOVE = DataFile(
 LEXICON = DataFile(
     "lexicon/vader_lexicon.txt", "the file of that name in github.com/cjhutto/vaderSentiment"
 )
-FILES = (SQUAD, XQUAD, WIKIPEDIA, IMDB, GLOVE, LEXICON)
+TFRECORD = DataFile(
+    "tfrecord/sample_text.tfrecord",
+    "the file of that name in github.com/graphcore/examples, under nlp/bert/pytorch/data",
+)
+FILES = (SQUAD, XQUAD, WIKIPEDIA, TFRECORD, LEXICON, IMDB, GLOVE)
+
+
+def wikipedia_files() -> list[Path]:
+    return sorted(Path(WIKIPEDIA.path()).glob("*/*.gz"))
+
+
+def imdb_flags() -> dict[str, str]:
+    return {"aclimdb_path": IMDB.path(), "glove_path": GLOVE.path()}
 
 
 def read_paragraphs(file: DataFile) -> list[dict[str, Any]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any, Mapping
+from typing import Any, Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -13,7 +13,8 @@ from ipu_lm.api.catalogue import find_task
 from ipu_lm.backends.discovery import open_target
 from ipu_lm.backends.session import Session
 from ipu_lm.backends.state import State
-from ipu_lm.program.planner import plan_program
+from ipu_lm.program.program import Program
+from ipu_lm.training.programs import Programs
 
 RATE = 3e-5
 EMULATED = {"emulate": True, "executable_cache_dir": None}
@@ -34,24 +35,17 @@ class Job:
         """The very steps that `contender` trains on."""
         return [step.streams for step in itertools.islice(self.task().feed().steps(None), count)]
 
-    def session(self, task: Any, rows: int) -> Session:
-        execution = self.settings.execution
-        with open_target(execution) as target:
-            program = plan_program(
-                task.graph,
-                target,
-                execution,
-                rows=rows,
-                outputs=task.training_outputs,
-                optimizer=self.settings.optimizer,
-            )
-        return Session(task.graph, program, target, State(task.initial_weights(None)))
+    def training(self, task: Any, feed: Any, steps: int) -> Session:
+        return self._session(task, lambda programs: programs.training(feed, steps))
+
+    def inference(self, task: Any, outputs: Sequence[str]) -> Session:
+        return self._session(task, lambda programs: programs.inference(outputs))
 
     def contender(self, rounds: int, steps_a_round: int = 1) -> Round:
         """Each round packs its steps and trains on them."""
         task = self.task()
         feed = task.feed()
-        session = self.session(task, feed.most_rows((rounds + 1) * steps_a_round))
+        session = self.training(task, feed, (rounds + 1) * steps_a_round)
         session.__enter__()  # for the life of the process, so that attaching is not timed
         program, steps = session.program, feed.steps(None)
         print(f"  {program.schedule}, in {len(program.blocks)} part(s)", flush=True)
@@ -61,6 +55,11 @@ class Job:
                 session.run({**step.streams, "learning_rate": RATE})
 
         return run_round
+
+    def _session(self, task: Any, choose: Callable[[Programs], Program]) -> Session:
+        with open_target(self.settings.execution) as target:
+            program = choose(Programs(task, self.settings, target))
+        return Session(task.graph, program, target, State(task.initial_weights(None)))
 
 
 def squad_job(model: str, batch: int, preset: str = "base", **flags: Any) -> Job:

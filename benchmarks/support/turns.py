@@ -15,7 +15,7 @@ from benchmarks.support.processes import fresh_process, peak_memory
 Round = Callable[[int], Any]  # does the numbered round's work; round 0 warms up
 Contender = Callable[[], Round]  # called once, in a process of its own, and not timed
 
-_round: Round  # in a contender's process
+_prepared: dict[str, Round] = {}  # in a contender's process
 
 
 @dataclass
@@ -41,10 +41,11 @@ def take_turns(contenders: Mapping[str, Contender], rounds: int) -> dict[str, Ti
         processes = {name: stack.enter_context(fresh_process()) for name in contenders}
         for name, process in processes.items():
             print(f"preparing {name}", flush=True)
-            process.submit(_prepare, contenders[name]).result()
+            process.submit(_prepare, name, contenders[name]).result()
         for number in range(rounds + 1):
             for name, timing in timings.items():
-                seconds, timing.peak, timing.result = processes[name].submit(_play, number).result()
+                played = processes[name].submit(_play, name, number)
+                seconds, timing.peak, timing.result = played.result()
                 if number:
                     timing.seconds.append(seconds)
                 label = f"round {number}" if number else "warm-up"
@@ -94,12 +95,11 @@ def _wait_for_gpu() -> None:
         torch.cuda.synchronize()
 
 
-def _prepare(contender: Contender) -> None:
-    global _round
-    _round = contender()
+def _prepare(name: str, contender: Contender) -> None:
+    _prepared[name] = contender()
 
 
-def _play(number: int) -> tuple[float, int, Any]:
-    seconds, result = _timed(_round, number)
+def _play(name: str, number: int) -> tuple[float, int, Any]:
+    seconds, result = _timed(_prepared[name], number)
     peak = torch.cuda.max_memory_allocated() if torch.cuda.is_initialized() else peak_memory()
     return seconds, peak, result
