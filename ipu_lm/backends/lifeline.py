@@ -7,16 +7,19 @@ amount of work or waiting in a live process can be taken for death.
 
 from __future__ import annotations
 
+import functools
 import os
 import secrets
 import selectors
 import socket
 import sys
 import threading
+import time
 from contextlib import suppress
 from typing import Any, Callable
 
 GRACE_SECONDS = 15.0  # for the main thread to meet the failure itself, and unwind in good order
+_DEFERENCE_SECONDS = 10.0  # torch 2.0's torchrun looks at its processes every five
 _CONNECT_SECONDS = 60.0
 _KEEP_ALIVE = {"TCP_KEEPIDLE": 5, "TCP_KEEPALIVE": 5, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 5}
 
@@ -26,6 +29,16 @@ def lost_contact(index: int) -> str:
         f"process {index} is stopping because another process has died or cannot be reached: "
         "see that one's output for the cause, then run the same command to resume"
     )
+
+
+@functools.lru_cache(maxsize=None)
+def defer_to_first_process() -> None:
+    """Wait, once, before failing, so that a refusal that all processes meet is printed once.
+
+    If the machine's first process fails too, `torchrun` ends this one during the wait.
+    """
+    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("LOCAL_RANK", "0") != "0":
+        time.sleep(_DEFERENCE_SECONDS)
 
 
 class Lifeline:

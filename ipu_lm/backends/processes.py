@@ -5,6 +5,7 @@ What needs the others is collective: every process makes the same calls in the s
 
 from __future__ import annotations
 
+import atexit
 import importlib
 import os
 from contextlib import contextmanager
@@ -14,7 +15,7 @@ from typing import Any, Iterator, Sequence, TypeVar
 import torch
 from torch import distributed
 
-from ipu_lm.backends.lifeline import Lifeline, lost_contact
+from ipu_lm.backends.lifeline import Lifeline, defer_to_first_process, lost_contact
 from ipu_lm.errors import UserError
 
 Value = TypeVar("Value")
@@ -24,6 +25,7 @@ _TIME_TO_JOIN = timedelta(minutes=5)
 _PATIENCE = timedelta(days=20)
 _groups: dict[tuple[tuple[int, ...], str, str], Any] = {}
 _instances: Any = None  # the MPI communicator of poprun's instances, while they are joined
+_inside_join = False
 
 
 def process_count() -> int:
@@ -63,28 +65,48 @@ def join_processes(backend: str) -> Iterator[None]:
     Leaving without an error waits for the others. If one dies, the rest raise a UserError when
     they next need it, or are ended with the same message if they don't get that far.
     """
-    if process_count() == 1 or distributed.is_initialized():
+    global _inside_join
+    if process_count() == 1 or _inside_join:
         yield
         return
     if backend == "cuda":
         _take_local_gpu()
     lifeline = Lifeline(process_index(), process_count())
-    finished = False
+    _inside_join, finished = True, False
     try:
-        try:
-            distributed.init_process_group("gloo", timeout=_TIME_TO_JOIN)
-            lifeline.connect(_first_machine(), share)
-        except (RuntimeError, ValueError, OSError) as error:
-            raise UserError(f"cannot join the other processes: {_first_line(error)}") from error
+        _connect(lifeline)
         yield
         barrier()
         finished = True
+    except UserError:
+        # While still connected: the others would fail for want of this one, and hide its cause.
+        defer_to_first_process()
+        raise
     finally:
+        _inside_join = False
         lifeline.close()
-        # NCCL would wait for ever for transfers that a failure left unfinished.
-        if distributed.is_initialized() and (finished or backend != "cuda"):
-            distributed.destroy_process_group()
-        _groups.clear()
+        if not finished:
+            atexit.unregister(_disconnect)
+            # NCCL would wait for ever for transfers that a failure left unfinished.
+            if backend != "cuda":
+                _disconnect()
+
+
+def _connect(lifeline: Lifeline) -> None:
+    try:
+        # The group lasts until exit: a second one would find the first's addresses in the store.
+        if not distributed.is_initialized():
+            distributed.init_process_group("gloo", timeout=_TIME_TO_JOIN)
+            atexit.register(_disconnect)
+        lifeline.connect(_first_machine(), share)
+    except (RuntimeError, ValueError, OSError) as error:
+        raise UserError(f"cannot join the other processes: {_first_line(error)}") from error
+
+
+def _disconnect() -> None:
+    if distributed.is_initialized():
+        distributed.destroy_process_group()
+    _groups.clear()
 
 
 def barrier() -> None:

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import json
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -177,6 +178,10 @@ def main(backend, folder):
         for name, case in CASES[target.devices].items():
             case(target)
             print(name, file=file, flush=True)
+    # As a script's second call does. Whoever comes first must not find the others' old addresses.
+    time.sleep(0.3 * (processes.process_index() % 2))
+    with processes.join_processes(backend):
+        assert processes.gather(processes.process_index()) == list(range(target.devices))
 
 
 if __name__ == "__main__":
