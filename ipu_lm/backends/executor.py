@@ -33,7 +33,7 @@ class Executor(ABC):
     """Constructed as `(graph, program, target, state)`, which compiles and attaches to nothing.
 
     The graph only defines the model. Its parameters may be on the meta device, and it is never
-    changed.
+    changed. The state has exactly the tensors that the program needs, or no moments.
     """
 
     # Set while the session is tracing. A back end that can time its instructions adds them.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import importlib
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from graphs import Graph
 from ipu_lm.backends.executor import Executor, Outputs, Step
-from ipu_lm.backends.state import State
+from ipu_lm.backends.state import LazyTensors, State
 from ipu_lm.backends.timeline import recording
 from ipu_lm.program.program import Program
 from ipu_lm.program.target import Target
@@ -39,6 +40,11 @@ class Session:
         self.graph, self.program, self.target = graph, program, target
         if state is None:
             state = State({name: tensor.detach() for name, tensor in graph.named_parameters()})
+        state = dataclasses.replace(
+            state,
+            weights=self._checked_weights(state.weights),
+            moments=self._checked_moments(state.moments),
+        )
         module, name = _EXECUTORS[target.backend]
         make_executor = getattr(importlib.import_module(module), name)
         self.executor: Executor = make_executor(graph, program, target, state)
@@ -61,7 +67,7 @@ class Session:
         """Run several steps, `device_iterations` of them in each call to the device."""
         if not self._attached:
             raise RuntimeError("a session runs only inside `with session:`")
-        checked = [self._checked(inputs) for inputs in steps]
+        checked = [self._checked_step(inputs) for inputs in steps]
         size = self.program.batch.device_iterations
         calls = (checked[start : start + size] for start in range(0, len(checked), size))
         return [outputs for call in calls for outputs in self._call(call)]
@@ -87,7 +93,7 @@ class Session:
         return self.executor.read_state()
 
     def write_weights(self, weights: Mapping[str, Tensor]) -> None:
-        self.executor.write_weights(weights)
+        self.executor.write_weights(self._checked_weights(weights))
 
     def close(self) -> None:
         self.executor.close()
@@ -97,7 +103,19 @@ class Session:
         with timeline.span("Run", "host", steps=len(steps)) if timeline else nullcontext():
             return self.executor.run(steps)
 
-    def _checked(self, inputs: Mapping[str, Any]) -> Step:
+    def _checked_weights(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        return _checked_tensors(weights, dict(self.graph.named_parameters()))
+
+    def _checked_moments(self, moments: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        expected = {
+            f"{moment}/{name}": parameter
+            for name, parameter in self.graph.named_parameters()
+            for moment in self.program.moments
+            if parameter.requires_grad
+        }
+        return _checked_tensors(moments, expected) if moments else {}
+
+    def _checked_step(self, inputs: Mapping[str, Any]) -> Step:
         expected = [*self.graph.inputs, *(["learning_rate"] if self.program.training else [])]
         if set(inputs) != set(expected):
             raise ValueError(f"expected the inputs {expected}, got {list(inputs)}")
@@ -120,3 +138,20 @@ class Session:
                 f"got {array.dtype} {list(array.shape)}"
             )
         return np.ascontiguousarray(array, dtype)
+
+
+def _checked_tensors(
+    tensors: Mapping[str, Tensor], expected: Mapping[str, Tensor]
+) -> Mapping[str, Tensor]:
+    """Just those expected, in their given order. A lazy tensor shows its shape only when read."""
+    given = set(tensors)
+    if missing := [name for name in expected if name not in given]:
+        raise ValueError(f"the state lacks {len(missing)} tensor(s), such as {missing[0]}")
+
+    def read(name: str) -> Tensor:
+        tensor, shape = tensors[name], expected[name].shape
+        if tensor.shape != shape:
+            raise ValueError(f"{name}: expected the shape {list(shape)}, got {list(tensor.shape)}")
+        return tensor
+
+    return LazyTensors((name for name in tensors if name in expected), read)
