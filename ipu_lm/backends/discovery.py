@@ -16,7 +16,7 @@ from ipu_lm.backends.popxl.devices import count_ipus, instance_position
 from ipu_lm.backends.sdk import import_sdk
 from ipu_lm.emulator import launch, machine
 from ipu_lm.errors import UserError
-from ipu_lm.program.settings import ExecutionSettings
+from ipu_lm.program.settings import IPU_SCHEDULES, ExecutionSettings
 from ipu_lm.program.target import IPU_MEMORY, NAMED_SYSTEMS, IpuOptions, Target
 
 _EMULATED_SYSTEM = "pod16"
@@ -26,11 +26,10 @@ _EMULATED_SYSTEM = "pod16"
 def open_target(settings: ExecutionSettings, only_planning: bool = False) -> Iterator[Target]:
     """Resolve the target. Under torchrun, the processes are joined until the block ends."""
     backend = _choose_backend(settings)
-    if backend in ("popxl", "poptorch"):
+    if backend in IPU_SCHEDULES:
         target = _ipu_target(backend, settings, only_planning)
-        with processes.join_instances(
-            1 if only_planning else instance_position(target.emulated)[1]
-        ):
+        instances = 1 if only_planning else instance_position(target.emulated)[1]
+        with processes.join_instances(instances):
             yield target
         return
     if settings.emulate or settings.target != "auto":
@@ -55,7 +54,7 @@ def _choose_backend(settings: ExecutionSettings) -> str:
     if settings.backend != "auto":
         return settings.backend
     if settings.emulate or settings.target != "auto" or ipus_at_hand():
-        return "poptorch" if settings.wants_pipeline else "popxl"
+        return "poptorch" if settings.schedule_on("auto") == "pipelined" else "popxl"
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 

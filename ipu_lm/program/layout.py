@@ -10,7 +10,7 @@ from ipu_lm.program.costs import GraphCosts
 from ipu_lm.program.instructions import Instruction
 from ipu_lm.program.phased import phased_instructions
 from ipu_lm.program.pipelined import Clock, pipelined_instructions
-from ipu_lm.program.program import Batch, Program
+from ipu_lm.program.program import Batch
 
 BACKWARD_COST = 2  # in forward passes: one product for the input's gradient, one for the weight's
 
@@ -27,19 +27,6 @@ class Layout:
     order: str | None = None
     recompute: bool = False
     moments: int = 0  # tensors of optimiser state for each parameter
-
-    @classmethod
-    def of(cls, program: Program) -> Layout:
-        return cls(
-            tuple(block.stages for block in program.blocks),
-            tuple(block.device for block in program.blocks),
-            program.batch,
-            program.training,
-            program.offload,
-            program.order,
-            program.recompute,
-            len(program.moments),
-        )
 
     @property
     def schedule(self) -> Literal["phased", "pipelined"]:

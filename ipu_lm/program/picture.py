@@ -8,7 +8,7 @@ from typing import BinaryIO, Sequence
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from ipu_lm.program.timeline import Span
+from ipu_lm.program.simulation import Span
 
 _FILLS = {"forward": "#2b6cb0", "recompute": "#b7d3ee", "backward": "#dd7a26"}
 _IDLE, _TEXT, _FAINT_TEXT = "#eef0f3", "#1a202c", "#5a6577"

@@ -9,15 +9,15 @@ import itertools
 from pathlib import Path
 from typing import BinaryIO, Iterator, Sequence
 
-from graphs import Graph
 from ipu_lm.errors import UserError
 from ipu_lm.program.costs import GraphCosts
 from ipu_lm.program.layout import Layout
 from ipu_lm.program.memory import KINDS, MemoryModel, format_bytes
 from ipu_lm.program.program import Program, counted
 from ipu_lm.program.request import flag
+from ipu_lm.program.settings import SPLITS
+from ipu_lm.program.simulation import idle_share, simulate
 from ipu_lm.program.target import Target
-from ipu_lm.program.timeline import idle_share, simulate
 
 _ORDERS = {
     "1f1b": "one forward, one backward",
@@ -28,17 +28,23 @@ _STORES = {"none": "stay on the device", "ram": "wait in RAM", "disk": "wait on 
 
 
 class Plan:
-    """`memory` has an estimate for each device of a replica, and for wherever it offloads."""
+    """How a graph would run on a target. It prints as tables.
 
-    def __init__(self, costs: GraphCosts, program: Program, target: Target) -> None:
-        self.program, self.target = program, target
-        self._costs, self._layout = costs, Layout.of(program)
-        self.memory = MemoryModel(costs, target, self._layout).usages()
+    `problem` says why it is not expected to fit, and what would; it is None if it fits. `memory`
+    has an estimate for each device of a replica, and for wherever it offloads.
+    """
 
-    @property
-    def problem(self) -> str | None:
-        """Why the program is not expected to fit, and what would; None if it fits."""
-        return self.program.problem
+    def __init__(
+        self,
+        program: Program,
+        target: Target,
+        costs: GraphCosts,
+        layout: Layout,
+        problem: str | None,
+    ) -> None:
+        self.program, self.target, self.problem = program, target, problem
+        self._costs, self._layout = costs, layout
+        self.memory = MemoryModel(costs, target, layout).usages()
 
     @property
     def idle_share(self) -> float:
@@ -97,11 +103,10 @@ class Plan:
         """Each table's title, its rows, and how many of its columns hold words."""
         batch = self.program.batch
         calls = f"; {batch.device_iterations} steps a call" if batch.device_iterations > 1 else ""
-        setting = "layers_per_ipu" if self._layout.order else "layers_per_phase"
         summary = [
             ["Target", str(self.target)],
             ["Schedule", self._schedule()],
-            ["Split", flag(setting, self._layout.split)],
+            ["Split", flag(SPLITS[self._layout.schedule], self._layout.split)],
             ["Batch", f"{batch}{calls}"],
             ["Devices", self._devices()],
         ]
@@ -177,11 +182,6 @@ class Plan:
             sizes = [*(usage.kinds.get(kind) for kind in kinds), usage.total, usage.limit]
             cells = [format_bytes(size) if size else "-" for size in sizes]
             yield [usage.place, *cells, "too much" if usage.excess else ""]
-
-
-def describe_plan(graph: Graph, program: Program, target: Target) -> Plan:
-    """Describe what `plan_program` made of this graph for this target."""
-    return Plan(GraphCosts(graph), program, target)
 
 
 def _html_table(title: str, rows: Sequence[Sequence[str]], left: int, heading: bool = True) -> str:

@@ -76,7 +76,6 @@ class Program:
     dynamic_scaling: DynamicScaling | None = None
     order: str | None = None  # of a pipeline; see `Clock`
     recompute: bool = False  # whether a pipeline recomputes
-    problem: str | None = None  # why it is not expected to fit, and what would
 
     @property
     def training(self) -> bool:

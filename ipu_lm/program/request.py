@@ -1,4 +1,4 @@
-"""What is to be planned, and the settings that no layout could satisfy."""
+"""What is to be planned, with the arithmetic of its layers and replicas."""
 
 from __future__ import annotations
 
@@ -11,10 +11,7 @@ from ipu_lm.program.layout import Layout
 from ipu_lm.program.memory import MemoryModel
 from ipu_lm.program.program import Batch
 from ipu_lm.program.settings import ExecutionSettings
-from ipu_lm.program.target import IPU_TILES, Target
-
-_SPLITS = {"phased": "layers_per_phase", "pipelined": "layers_per_ipu"}
-_IPU_BACKENDS = {"phased": "popxl", "pipelined": "poptorch"}
+from ipu_lm.program.target import Target
 
 
 @dataclass(frozen=True)
@@ -91,68 +88,6 @@ class Request:
                 f"use --data_parallel {processes // devices} or auto"
             )
         return processes // devices
-
-
-def choose_schedule(target: Target, settings: ExecutionSettings) -> str:
-    """The schedule that the settings ask for, if the back end can honour them all."""
-    schedule = _asked_schedule(target, settings)
-    if target.is_ipu:
-        if target.backend != _IPU_BACKENDS[schedule]:
-            raise UserError(
-                f"{target.backend} doesn't run the {schedule} schedule; "
-                f"use --backend {_IPU_BACKENDS[schedule]}, cpu or cuda"
-            )
-        _refuse_torch_only_settings(target, settings)
-        _check_io_tiles(target)
-    elif schedule == "pipelined" and settings.offload != "auto":
-        raise UserError(
-            f"--offload {settings.offload} moves idle phases, and a pipeline has none; "
-            "use --schedule phased, or --offload auto"
-        )
-    return schedule
-
-
-def _asked_schedule(target: Target, settings: ExecutionSettings) -> str:
-    implied = [name for name, split in _SPLITS.items() if getattr(settings, split) != "auto"]
-    if settings.schedule != "auto":
-        if implied and settings.schedule not in implied:
-            raise UserError(
-                f"--{_SPLITS[implied[0]]} splits the {implied[0]} schedule, but --schedule is "
-                f"{settings.schedule}; use --{_SPLITS[settings.schedule]}, or --schedule auto"
-            )
-        return settings.schedule
-    if len(implied) == 1:
-        return implied[0]
-    if target.is_ipu:
-        return "pipelined" if target.backend == "poptorch" else "phased"
-    if implied:
-        raise UserError(
-            "--layers_per_phase and --layers_per_ipu are both set; "
-            "choose with --schedule phased or --schedule pipelined"
-        )
-    return "phased"
-
-
-def _refuse_torch_only_settings(target: Target, settings: ExecutionSettings) -> None:
-    afab = target.backend == "poptorch" and settings.pipeline_order == "afab"
-    for asked, feature, alternative in (
-        (target.precision == "bfloat16", "bfloat16", "--precision float16"),
-        (settings.dynamic_loss_scaling, "dynamic loss scaling", "--dynamic_loss_scaling False"),
-        (settings.offload == "disk", "offload to disk", "--offload auto"),
-        (afab, "afab order", "--pipeline_order 1f1b"),
-    ):
-        if asked:
-            raise UserError(
-                f"{target.backend} has no {feature}; use {alternative}, or --backend cpu or cuda"
-            )
-
-
-def _check_io_tiles(target: Target) -> None:
-    tiles = target.ipu.io_tiles
-    if target.backend == "popxl" and tiles and tiles not in range(32, IPU_TILES, 2):
-        raise UserError(
-            f"--io_tiles must be 0, or an even number from 32 to {IPU_TILES - 2}, not {tiles}"
-        )
 
 
 def in_groups(layers: int, size: int) -> tuple[int, ...]:

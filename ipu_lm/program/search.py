@@ -7,10 +7,12 @@ from typing import Any, Iterator, Mapping
 
 from ipu_lm.errors import UserError
 from ipu_lm.program.layout import Layout
+from ipu_lm.program.limits import check_execution
 from ipu_lm.program.memory import format_bytes
 from ipu_lm.program.phase_layouts import phase_layouts
 from ipu_lm.program.pipeline_layouts import pipeline_layouts
-from ipu_lm.program.request import Request, choose_schedule, flag
+from ipu_lm.program.request import Request, flag
+from ipu_lm.program.settings import SPLITS
 from ipu_lm.program.target import NAMED_SYSTEMS
 
 Changes = Mapping[str, Any]
@@ -18,7 +20,8 @@ Changes = Mapping[str, Any]
 
 def choose_layout(request: Request) -> tuple[Layout, bool]:
     """The fastest layout that fits, or else the one that comes nearest; and whether it fits."""
-    pipelined = choose_schedule(request.target, request.settings) == "pipelined"
+    check_execution(request.target, request.settings)
+    pipelined = request.settings.schedule_on(request.target.backend) == "pipelined"
     misfits = []
     for layout in pipeline_layouts(request) if pipelined else phase_layouts(request):
         excess = request.memory(layout).worst().excess
@@ -120,7 +123,7 @@ def _spelled_out(request: Request, changes: Changes) -> Changes:
     layout = _fitting(request, changes)
     assert layout is not None
     values = {
-        "layers_per_ipu" if layout.order else "layers_per_phase": layout.split,
+        SPLITS[layout.schedule]: layout.split,
         "recompute": layout.recompute,
         "data_parallel": layout.batch.replicas,
         **({} if layout.offload == "none" else {"offload": layout.offload}),

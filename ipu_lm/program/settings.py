@@ -9,6 +9,9 @@ from ipu_lm.options import option
 Auto = Literal["auto"]
 LayerSplit = Union[Auto, int, Tuple[int, ...]]
 
+SPLITS = {"phased": "layers_per_phase", "pipelined": "layers_per_ipu"}
+IPU_SCHEDULES = {"popxl": "phased", "poptorch": "pipelined"}
+
 
 @dataclass(frozen=True)
 class ExecutionSettings:
@@ -70,10 +73,9 @@ class ExecutionSettings:
         option("auto", "the IPU system to plan, compile or emulate for; auto is this machine")
     )
 
-    @property
-    def wants_pipeline(self) -> bool:
+    def schedule_on(self, backend: str) -> str:
+        """The schedule named, or else an IPU back end's only one, or else the split's."""
         if self.schedule != "auto":
-            return self.schedule == "pipelined"
-        if self.backend in ("popxl", "poptorch"):
-            return self.backend == "poptorch"
-        return self.layers_per_ipu != "auto"
+            return self.schedule
+        implied = "phased" if self.layers_per_ipu == "auto" else "pipelined"
+        return IPU_SCHEDULES.get(backend, implied)

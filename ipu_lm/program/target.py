@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from ipu_lm.program.settings import IPU_SCHEDULES
+
 IPU_TILES = 1472  # on GC200 and Bow alike
 IPU_MEMORY = IPU_TILES * 624 * 1024
 STREAMING_MEMORY = 64 * 10**9  # an IPU's quarter of the most that a Bow-2000 holds
@@ -47,7 +49,7 @@ class Target:
 
     @property
     def is_ipu(self) -> bool:
-        return self.backend in ("popxl", "poptorch")
+        return self.backend in IPU_SCHEDULES
 
     @property
     def plays_all_devices(self) -> bool:

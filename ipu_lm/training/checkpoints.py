@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
-import json
-import logging
 import re
-import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Mapping
@@ -18,18 +14,22 @@ from ipu_lm import storage
 from ipu_lm.backends.state import State
 from ipu_lm.errors import UserError
 from ipu_lm.program.loss_scale import LossScale
+from ipu_lm.training.console import logger
+from ipu_lm.training.manifest import (
+    MANIFEST,
+    METADATA,
+    OWN_FILES,
+    STATE_FILES,
+    DamageError,
+    read_json,
+    verified_manifest,
+    write_json,
+    write_manifest,
+)
 
-FORMAT_VERSION = 1
 SHARD_BYTES = 200_000_000
 
-_FORMAT = "ipu-lm checkpoint"
-_MANIFEST = "checkpoint.json"
-_METADATA = "metadata.json"
 _FOLDER = re.compile(r"step-([0-9]+)")
-_STATE_FILES = re.compile(r"checkpoint\.json|(weights|moments)-[0-9]{5,}\.safetensors")
-_OWN_FILES = re.compile(rf"{_STATE_FILES.pattern}|metadata\.json")
-
-_log = logging.getLogger("ipu_lm")
 
 
 @dataclass(frozen=True)
@@ -39,11 +39,6 @@ class Checkpoint:
     path: Path
     state: State
     metadata: dict[str, Any]
-
-
-class _DamageError(UserError):
-    def __init__(self, path: Path, cause: str) -> None:
-        super().__init__(f"The checkpoint {path} is damaged: {cause}")
 
 
 def save_checkpoint(
@@ -59,28 +54,15 @@ def save_checkpoint(
         for tensors in groups.values():
             storage.read_through(tensors)
         return target
-    with storage.staged_folder(target, _OWN_FILES) as staging:
+    with storage.staged_folder(target, OWN_FILES) as staging:
         # First, because a leftover may hold the space that this save needs.
         for other in _step_paths(target.parent):
             if other != target:
-                storage.clear_leftovers(other, _OWN_FILES)
-        _write_json(staging / _METADATA, dict(metadata))
+                storage.clear_leftovers(other, OWN_FILES)
+        write_json(staging / METADATA, dict(metadata))
         for stem, tensors in groups.items():
             storage.write_shards(staging, stem, tensors.items(), SHARD_BYTES)
-        manifest = {
-            "format": _FORMAT,
-            "format_version": FORMAT_VERSION,
-            "seed": int(state.seed),
-            "step": int(state.step),
-            "updates": int(state.updates),
-            "loss_scale": dataclasses.asdict(state.loss_scale) if state.loss_scale else None,
-            "files": {
-                path.name: {"size": path.stat().st_size, "crc32": _file_checksum(path)}
-                for path in sorted(staging.iterdir())
-                if _OWN_FILES.fullmatch(path.name)
-            },
-        }
-        _write_json(staging / _MANIFEST, {**manifest, "crc32": _manifest_checksum(manifest)})
+        write_manifest(staging, state)
     return target
 
 
@@ -88,9 +70,9 @@ def open_checkpoint(path: str | Path) -> Checkpoint:
     """Verify every byte of the checkpoint in the folder `path`, and open it."""
     path = Path(path)
     if not is_checkpoint(path):
-        cause = f"it has no {_MANIFEST}" if path.exists() else "there is no such folder"
+        cause = f"it has no {MANIFEST}" if path.exists() else "there is no such folder"
         raise UserError(f"{path} is not a checkpoint: {cause}")
-    manifest = _verified_manifest(path, checksums=True)
+    manifest = verified_manifest(path, checksums=True)
 
     def tensors(stem: str) -> storage.StoredTensors:
         names = (name for name in manifest["files"] if name.startswith(f"{stem}-"))
@@ -105,7 +87,7 @@ def open_checkpoint(path: str | Path) -> Checkpoint:
         updates=manifest["updates"],
         loss_scale=LossScale(**scale) if scale else None,
     )
-    return Checkpoint(path, state, _read_json(path, _METADATA))
+    return Checkpoint(path, state, read_json(path, METADATA))
 
 
 def latest_checkpoint(directory: str | Path) -> Checkpoint | None:
@@ -114,11 +96,11 @@ def latest_checkpoint(directory: str | Path) -> Checkpoint | None:
     for path in _checkpoints(Path(directory)):
         try:
             checkpoint = open_checkpoint(path)
-        except _DamageError as error:
+        except DamageError as error:
             damage.append(error)
             continue
         for passed_over in damage:
-            _log.warning("%s. Using %s instead.", passed_over, path.name)
+            logger.warning("%s. Using %s instead.", passed_over, path.name)
         return checkpoint
     if damage:
         raise UserError(
@@ -141,9 +123,9 @@ def prune_checkpoints(directory: str | Path, keep: int) -> None:
             continue
         try:
             # Reading one checkpoint through proves that the run can resume. Sizes do for the rest.
-            _verified_manifest(path, checksums=kept == 0)
+            verified_manifest(path, checksums=kept == 0)
             whole = True
-        except _DamageError:
+        except DamageError:
             whole = False
         except UserError:  # Unreadable or of a newer format, so not ours to judge.
             continue
@@ -162,7 +144,7 @@ def discard_after(directory: str | Path, step: int) -> None:
 
 def is_checkpoint(path: str | Path) -> bool:
     """Whether `path` is a checkpoint's folder, whole or damaged."""
-    return any(_STATE_FILES.fullmatch(entry.name) for entry in _entries(Path(path)))
+    return any(STATE_FILES.fullmatch(entry.name) for entry in _entries(Path(path)))
 
 
 def check_shapes(state: State, graph: Graph) -> None:
@@ -192,88 +174,6 @@ def _check_group(tensors: Mapping[str, Tensor], expected: Mapping[str, Tensor]) 
             )
 
 
-def _verified_manifest(path: Path, *, checksums: bool) -> dict[str, Any]:
-    try:
-        manifest = _read_manifest(path)
-        for name, recorded in manifest["files"].items():
-            size = (path / name).stat().st_size
-            if size != recorded["size"]:
-                raise _DamageError(path, f"{name} has {size} bytes instead of {recorded['size']}")
-            if checksums and _file_checksum(path / name) != recorded["crc32"]:
-                raise _DamageError(path, f"{name} does not match its checksum")
-    except FileNotFoundError as error:
-        raise _DamageError(path, f"{Path(error.filename).name} is missing") from None
-    except OSError as error:  # Perhaps only for now, so no reason to fall back on older work.
-        raise UserError(f"Cannot read the checkpoint {path}: {storage.describe(error)}") from error
-    return manifest
-
-
-def _read_json(path: Path, name: str) -> dict[str, Any]:
-    try:
-        value = json.loads((path / name).read_bytes())
-    except (ValueError, RecursionError):
-        raise _DamageError(path, f"{name} is not valid JSON") from None
-    if not isinstance(value, dict):
-        raise _DamageError(path, f"{name} is not a JSON object")
-    return value
-
-
-def _read_manifest(path: Path) -> dict[str, Any]:
-    manifest = _read_json(path, _MANIFEST)
-    if manifest.get("format") != _FORMAT:
-        raise _DamageError(path, f"{_MANIFEST} is not an ipu-lm manifest")
-    # Before anything else, which a later format may define differently.
-    version = manifest.get("format_version")
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise UserError(
-            f"The checkpoint {path} has format version {version}, and this release reads up to "
-            f"version {FORMAT_VERSION}: upgrade ipu-lm"
-        )
-    if manifest.pop("crc32", None) != _manifest_checksum(manifest):
-        raise _DamageError(path, f"{_MANIFEST} does not match its checksum")
-    if not _is_well_formed(manifest):
-        raise _DamageError(path, f"{_MANIFEST} has a missing or misshapen entry")
-    if not all(_OWN_FILES.fullmatch(name) for name in manifest["files"]):
-        raise _DamageError(path, f"{_MANIFEST} lists a file that no checkpoint has")
-    return manifest
-
-
-def _is_well_formed(manifest: Mapping[str, Any]) -> bool:
-    """The format is documented, so a manifest with a right checksum may be another program's."""
-
-    def has(record: Any, **kinds: Any) -> bool:
-        return isinstance(record, dict) and all(
-            isinstance(record.get(key), kind) for key, kind in kinds.items()
-        )
-
-    scale: Any = manifest.get("loss_scale", {})
-    is_scale = has(scale, value=(int, float), finite_steps=int, overflows=int) and len(scale) == 3
-    return (
-        has(manifest, format_version=int, seed=int, step=int, updates=int, files=dict)
-        and (scale is None or is_scale)
-        and _METADATA in manifest["files"]
-        and all(has(entry, size=int, crc32=str) for entry in manifest["files"].values())
-    )
-
-
-def _manifest_checksum(manifest: Mapping[str, Any]) -> str:
-    canonical = json.dumps(manifest, sort_keys=True, separators=(",", ":"))
-    return f"{zlib.crc32(canonical.encode()):08x}"
-
-
-def _file_checksum(path: Path) -> str:
-    checksum = 0
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            checksum = zlib.crc32(block, checksum)
-    return f"{checksum:08x}"
-
-
-def _write_json(path: Path, value: Any) -> None:
-    # As bytes, so that Windows writes the same line ends.
-    path.write_bytes(json.dumps(value, indent=2).encode() + b"\n")
-
-
 def _entries(folder: Path) -> list[Path]:
     try:
         return list(folder.iterdir())
@@ -296,12 +196,12 @@ def _checkpoints(directory: Path) -> list[Path]:
 
 
 def _delete(path: Path) -> None:
-    own = [entry for entry in _entries(path) if _OWN_FILES.fullmatch(entry.name)]
+    own = [entry for entry in _entries(path) if OWN_FILES.fullmatch(entry.name)]
     try:
         # The manifest goes last, so that the next pruning finishes an interrupted one.
-        for entry in sorted(own, key=lambda entry: entry.name == _MANIFEST):
+        for entry in sorted(own, key=lambda entry: entry.name == MANIFEST):
             entry.unlink()
         if not _entries(path):
             path.rmdir()
     except OSError as error:
-        _log.warning("Cannot delete the old checkpoint %s: %s", path, storage.describe(error))
+        logger.warning("Cannot delete the old checkpoint %s: %s", path, storage.describe(error))

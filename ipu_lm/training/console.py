@@ -11,6 +11,8 @@ from typing import Any, Mapping
 from tqdm.auto import tqdm
 
 logger = logging.getLogger("ipu_lm")
+# What ran and how it scored, which no --log_level hides.
+headlines = logger.getChild("headlines")
 
 _SECONDS_BETWEEN_LOGGED_BARS = 60
 
@@ -29,8 +31,14 @@ class _AboveTheBars(logging.Handler):
 class _BarsAsLines:
     """In a log file, a bar that redraws itself would run into the other lines."""
 
+    def __init__(self) -> None:
+        self._progress = ""
+
     def write(self, text: str) -> None:
-        if text.strip():
+        # Closing draws the bar once more, with nothing new but the times after the comma.
+        progress = text.strip().partition(",")[0]
+        if progress and progress != self._progress:
+            self._progress = progress
             logger.info(text.strip())
 
     def flush(self) -> None:
@@ -46,6 +54,7 @@ def set_up_console(level: str | None, is_leader: bool) -> None:
     others = [other for other in logger.handlers if not isinstance(other, _AboveTheBars)]
     logger.handlers = [*others, handler]
     logger.setLevel(getattr(logging, name, logging.INFO) if is_leader else logging.ERROR)
+    headlines.setLevel(logging.INFO if is_leader else logging.ERROR)
     logger.propagate = False
 
 

@@ -43,7 +43,7 @@ def _execution_rules(
     for_half = ("loss_scaling", "dynamic_loss_scaling", *_SCALING_RULE, "stochastic_rounding")
     yield target.precision != "float16", for_half, f"in {target.precision}"
     yield not execution.dynamic_loss_scaling, _SCALING_RULE, "without --dynamic_loss_scaling"
-    pipelined = target.backend == "poptorch" if target.is_ipu else execution.wants_pipeline
+    pipelined = execution.schedule_on(target.backend) == "pipelined"
     yield pipelined, ("layers_per_phase",), "in a pipeline"
     yield not pipelined, ("layers_per_ipu", "pipeline_order", "recompute"), "in the phased schedule"
 

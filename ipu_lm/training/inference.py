@@ -2,61 +2,38 @@
 
 from __future__ import annotations
 
-from contextlib import closing, contextmanager
-from typing import Any, Callable, Iterator, Mapping, Sequence, TypeVar
+from typing import Any, Callable, Iterator, Mapping, Sequence, Tuple, TypeVar
 
 import numpy as np
-from torch import Tensor
 
 from graphs import Graph
-from ipu_lm.backends.discovery import open_target
 from ipu_lm.backends.executor import Outputs
 from ipu_lm.backends.session import Session
-from ipu_lm.backends.state import State
-from ipu_lm.config.keywords import execution_settings
 from ipu_lm.program.planner import plan_program
 from ipu_lm.program.program import Program
 from ipu_lm.program.settings import ExecutionSettings
 from ipu_lm.program.target import Target
-from ipu_lm.training.console import logger, progress_bar
+from ipu_lm.training.console import progress_bar
 
 Row = TypeVar("Row")
+# `infer` on a given session, which is all that a task sees of one.
+Infer = Callable[
+    [Sequence[Any], Callable[[Sequence[Any]], Mapping[str, np.ndarray]]],
+    Iterator[Tuple[Sequence[Any], Outputs]],
+]
 
 # Fixed, so that one compiled program serves any data.
 _ROWS_PER_STEP = 32
 
 
+def inference_rows(settings: ExecutionSettings) -> int:
+    return _ROWS_PER_STEP if settings.rows_per_step == "auto" else settings.rows_per_step
+
+
 def plan_inference(
-    graph: Graph,
-    target: Target,
-    settings: ExecutionSettings,
-    outputs: Sequence[str],
-    must_fit: bool = True,
+    graph: Graph, target: Target, settings: ExecutionSettings, outputs: Sequence[str]
 ) -> Program:
-    rows = _ROWS_PER_STEP if settings.rows_per_step == "auto" else settings.rows_per_step
-    return plan_program(graph, target, settings, rows=rows, outputs=outputs, must_fit=must_fit)
-
-
-@contextmanager
-def open_inference(
-    graph: Graph,
-    weights: Mapping[str, Tensor] | None = None,
-    *,
-    outputs: Sequence[str] | None = None,
-    **execution: Any,
-) -> Iterator[Session]:
-    """A session that runs the graph forward, and holds its devices until the block ends.
-
-    By default it has the graph's own weights and gives every output. `execution` takes the
-    command line's execution settings, such as `backend="popxl", emulate=True`.
-    """
-    settings = execution_settings(execution)
-    with open_target(settings) as target:
-        logger.info(f"Back end: {target}")
-        program = plan_inference(graph, target, settings, outputs or tuple(graph.outputs))
-        state = None if weights is None else State(weights)
-        with closing(Session(graph, program, target, state)) as session, session:
-            yield session
+    return plan_program(graph, target, settings, rows=inference_rows(settings), outputs=outputs)
 
 
 def infer(

@@ -11,6 +11,7 @@ from typing import Callable, Generator, Iterator, Sequence
 from ipu_lm.backends.executor import Outputs
 from ipu_lm.backends.session import Session
 from ipu_lm.data.feed import FedStep
+from ipu_lm.training.console import logger
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ def train(
 ) -> Generator[Sequence[Update], None, None]:
     """Yield the updates of each call to the device; between calls the state may be saved.
 
-    `steps` counts from 0, as does the argument of `rate`.
+    `steps` counts from 0, as does the argument of `rate`. It ends early if the feed does.
     """
     per_call = session.program.batch.device_iterations
     calls = (range(first, min(first + per_call, steps.stop)) for first in steps[::per_call])
@@ -50,15 +51,21 @@ def train(
         for numbers in calls:
             began = time.perf_counter()
             fed: list[FedStep] = upcoming.result()
-            waiting = (time.perf_counter() - began) / len(numbers)
+            if not fed:
+                return
+            waiting = (time.perf_counter() - began) / len(fed)
             remaining = steps.stop - numbers.stop
             upcoming = reader.submit(list, itertools.islice(feed, min(per_call, remaining)))
             rates = [rate(number) for number in numbers[: len(fed)]]
             results = session.run_steps(
                 [{**step.streams, "learning_rate": value} for step, value in zip(fed, rates)]
             )
-            seconds = (time.perf_counter() - began) / len(numbers)
-            yield [
+            seconds = (time.perf_counter() - began) / len(fed)
+            updates = [
                 Update(number + 1, step, value, outputs, seconds, waiting)
                 for number, step, value, outputs in zip(numbers, fed, rates, results)
             ]
+            for update in updates:
+                if update.skipped:
+                    logger.warning(f"Update {update.step} was skipped: its gradient was not finite")
+            yield updates

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 from typing import Sequence
 
-from ipu_lm.backends.poptorch.limits import check_optimizer
 from ipu_lm.data.feed import Feed
 from ipu_lm.errors import UserError
-from ipu_lm.program.plan import Plan, describe_plan
-from ipu_lm.program.planner import plan_program
+from ipu_lm.program.limits import check_rates
+from ipu_lm.program.plan import Plan
+from ipu_lm.program.planner import fitting_program, make_plan
 from ipu_lm.program.program import Program
 from ipu_lm.program.target import Target
 from ipu_lm.training.console import logger
-from ipu_lm.training.inference import plan_inference
+from ipu_lm.training.inference import inference_rows, plan_inference
+from ipu_lm.training.rates import learning_rate
 from ipu_lm.training.settings import RunSettings
 from ipu_lm.training.task import Task
+
+_PRESUMED_CALLS = 1000  # to the device, in a run whose length only its data can tell
 
 
 @dataclass(frozen=True)
@@ -25,20 +28,18 @@ class Programs:
     settings: RunSettings
     target: Target
 
-    def check_placement(self) -> None:
-        """Refuse an impossible one now, before any data is read."""
+    def check_settings(self) -> None:
+        """Refuse impossible ones now, before any data is read."""
         if self.settings.actions.do_train:
-            self._training(rows=1, must_fit=False)
-            if self.target.backend == "poptorch":
-                check_optimizer(self.settings.optimizer)
+            self._training_plan(rows=1)
         else:
             self.inference(())
 
     def training(self, feed: Feed, total_steps: int) -> Program:
         rows, needed = self.settings.execution.rows_per_step, feed.most_rows(total_steps)
         if rows != "auto" and rows < needed:
-            raise UserError(f"--rows_per_step is {rows}, but the fullest step needs {needed}")
-        program = self._training(needed if rows == "auto" else rows)
+            raise UserError(f"--rows_per_step is {rows}, but a step may need {needed}")
+        program = fitting_program(self._training_plan(needed if rows == "auto" else rows))
         batch = self.task.describe_batch(self.settings.training.global_batch_size)
         logger.info(
             f"Batch: {batch} in up to {needed} rows, "
@@ -50,34 +51,33 @@ class Programs:
         logger.info(f"Schedule: {program.schedule} ({blocks}); offload: {program.offload}")
         return program
 
-    def inference(self, outputs: Sequence[str], must_fit: bool = True) -> Program:
-        graph, execution = self.task.graph, self.settings.execution
-        return plan_inference(graph, self.target, execution, outputs, must_fit)
+    def inference(self, outputs: Sequence[str]) -> Program:
+        return plan_inference(self.task.graph, self.target, self.settings.execution, outputs)
 
     def plan(self) -> Plan:
-        if not self.settings.actions.do_train:
-            return describe_plan(self.task.graph, self.inference((), must_fit=False), self.target)
-        rows = self.settings.execution.rows_per_step
-        if rows == "auto":
-            rows = self.task.most_rows(self.settings.training.global_batch_size)
+        """What `--plan` shows, which is found without reading any data."""
+        settings, execution = self.settings, self.settings.execution
+        if not settings.actions.do_train:
+            rows = inference_rows(execution)
+            return make_plan(self.task.graph, self.target, execution, rows=rows, outputs=())
+        if execution.rows_per_step == "auto":
+            rows = self.task.most_rows(settings.training.global_batch_size)
             logger.info(f"Planning for {rows} rows, one example in each; see --rows_per_step")
-        return describe_plan(self.task.graph, self._training(rows, must_fit=False), self.target)
+        else:
+            rows = execution.rows_per_step
+        plan = self._training_plan(rows)
+        if not settings.training.resume_from:  # which may start anywhere in the rate's schedule
+            total = settings.training.steps or _PRESUMED_CALLS * execution.device_iterations
+            rate = partial(learning_rate, settings.learning_rate, total_steps=total)
+            check_rates(self.target, plan.program, range(total), rate)
+        return plan
 
-    def show_plan(self, picture: Path) -> None:
-        plan = self.plan()
-        print(plan)
-        plan.draw(picture)
-        print(f"Timeline: {picture}")
-        if plan.problem:
-            raise UserError("this plan is not expected to fit")
-
-    def _training(self, rows: int, must_fit: bool = True) -> Program:
-        return plan_program(
+    def _training_plan(self, rows: int) -> Plan:
+        return make_plan(
             self.task.graph,
             self.target,
             self.settings.execution,
             rows=rows,
             outputs=self.task.training_outputs,
             optimizer=self.settings.optimizer,
-            must_fit=must_fit,
         )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Mapping
 
+from ipu_lm.config.files import preset_names
 from ipu_lm.training.console import format_figures, logger, progress_bar
 from ipu_lm.training.loop import Update
 from ipu_lm.training.run_folder import RunFolder
@@ -13,17 +14,32 @@ LOG = "log.jsonl"
 _UPDATES_BEFORE_FORECAST = 2
 _LONG_RUN_HOURS = 1.5
 _OPTIONAL_SCALARS = ("grad_norm", "loss_scale")
+_SMALLER_PRESETS = ("base", "tiny", "demo")
+
+
+def quicker_run(task_name: str, preset: str) -> str:
+    """What to try instead of a long run: the first of the task's smaller presets."""
+    first = {"large": 0, "tiny": 2, "demo": 3}.get(preset, 1)
+    smaller = [name for name in _SMALLER_PRESETS[first:] if name in preset_names(task_name)]
+    return f"--config {smaller[0]}, or fewer --steps" if smaller else "fewer --steps"
 
 
 class Reporter:
+    """It reports inside `with`."""
+
     def __init__(
         self, folder: RunFolder, tracker: Tracker, steps: range, log_steps: int, quicker: str
     ) -> None:
         """`quicker` is the advice to give if the run turns out to be long."""
         self._folder, self._tracker, self._steps = folder, tracker, steps
         self._log_steps, self._quicker = log_steps, quicker
-        folder.rewind_log(LOG, steps.start)
-        self._bar = progress_bar("Training", steps.stop, "step", steps.start)
+
+    def __enter__(self) -> None:
+        self._folder.rewind_log(LOG, self._steps.start)
+        self._bar = progress_bar("Training", self._steps.stop, "step", self._steps.start)
+
+    def __exit__(self, *exception: object) -> None:
+        self._bar.close()
 
     def report(self, update: Update, figures: Mapping[str, float]) -> None:
         """`figures` are the task's own."""
@@ -54,14 +70,9 @@ class Reporter:
                 f"Step: {update.step} Loss: {update.loss:5.3f} Duration: {update.seconds:6.4f} s "
                 f"throughput: {speed:6.1f} samples/sec {format_figures(figures)}"
             )
-        if update.skipped:
-            logger.warning(f"Update {update.step} was skipped: its gradient was not finite")
         if update.step == self._steps.start + _UPDATES_BEFORE_FORECAST:
             self._forecast(update)
         self._bar.update()
-
-    def close(self) -> None:
-        self._bar.close()
 
     def _forecast(self, update: Update) -> None:
         hours = (self._steps.stop - update.step) * update.seconds / 3600

@@ -9,10 +9,10 @@ from typing import Any, Mapping, Protocol
 from torch import Tensor
 
 from graphs import Graph
-from ipu_lm.backends.session import Session
 from ipu_lm.data.feed import Feed
 from ipu_lm.training.checkpoints import Checkpoint, check_shapes
 from ipu_lm.training.console import logger
+from ipu_lm.training.inference import Infer
 from ipu_lm.training.loop import Update
 
 
@@ -26,8 +26,8 @@ class Scores:
 class Evaluation(Protocol):
     outputs: tuple[str, ...]  # the output streams that it reads
 
-    def score(self, session: Session, step: int) -> Scores:
-        """Run all validation data through an attached session, whose weights are from `step`."""
+    def score(self, infer: Infer, step: int) -> Scores:
+        """Run all validation data through `infer`, whose weights are from `step`."""
 
 
 @dataclass(frozen=True)

@@ -2,179 +2,110 @@
 
 from __future__ import annotations
 
-import math
-import time
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Iterator, Sequence
+from typing import Iterator, Sequence
 
 from ipu_lm.backends import processes
 from ipu_lm.backends.session import Session
-from ipu_lm.data.feed import Feed
+from ipu_lm.backends.state import State
 from ipu_lm.errors import UserError
+from ipu_lm.training import checkpoints, loop
+from ipu_lm.training.checkpointer import Checkpointer
 from ipu_lm.training.console import logger
-from ipu_lm.training.identity import identity_of
-from ipu_lm.training.loop import Update, train
-from ipu_lm.training.rates import learning_rate
-from ipu_lm.training.reporting import LOG, Reporter
+from ipu_lm.training.course import Course
+from ipu_lm.training.divergence import Health
+from ipu_lm.training.loop import Update
+from ipu_lm.training.reporting import Reporter
 from ipu_lm.training.run_folder import RunFolder
-from ipu_lm.training.settings import RunSettings
-from ipu_lm.training.start import Start
 from ipu_lm.training.stopping import Deadline, Stopped, StopSignals
-from ipu_lm.training.task import Task
-from ipu_lm.training.tracking import Tracker
 from ipu_lm.training.validation import Validator
 
-_SECONDS_BETWEEN_CHECKPOINTS = 30 * 60
-_MOST_SKIPPED_IN_A_ROW = 5
 
-
-@dataclass
 class Trainer:
-    task: Task
-    settings: RunSettings
-    folder: RunFolder
-    tracker: Tracker
-    feed: Feed
-    total_steps: int
-    validator: Validator | None
-    deadline: Deadline
-    quicker: str  # the advice to give if the run turns out to be long
-
-    def __post_init__(self) -> None:
-        self._saved: Path | None = None
-        self._resumed_from: Path | None = None
-        self._saved_at = time.monotonic()
-        self._save_seconds = 0.0
-        self._skipped_in_a_row = 0
-
-    def is_validation_owed(self, step: int) -> bool:
-        """Whether one fell due in the call to the device that ended at `step`, and wasn't done."""
-        call_start = step - self.settings.execution.device_iterations
-        done = max(call_start, self.validator.last_step) if self.validator else step
-        return any(map(self.is_validated_at, range(done + 1, step + 1)))
-
-    def run(self, session: Session, start: Start) -> Path:
-        """Train to the end, and return the last checkpoint."""
-        settings, steps = self.settings, range(start.state.step, self.total_steps)
-        self._resumed_from = start.checkpoint
-        calls = train(
-            session,
-            self.feed.steps(start.metadata.get("position")),
-            lambda step: learning_rate(settings.learning_rate, step, self.total_steps),
-            steps,
-        )
-        reporter = Reporter(
-            self.folder, self.tracker, steps, settings.output.log_steps, self.quicker
-        )
-        with ExitStack() as stack:
-            signals = stack.enter_context(StopSignals())
-            stack.enter_context(closing(reporter))
-            stack.enter_context(closing(calls))
-            if settings.actions.profile:
-                stack.enter_context(session.trace_to(self.folder.path / "trace.json"))
-            step = steps.start
-            while step < steps.stop:
-                with session:
-                    last = self._train_until_validation(session, calls, reporter, signals)
-                step = last.step
-                if self.validator:
-                    self.validator.validate(session.state(), self._metadata(last))
-                # One that came during the save or the validation.
-                self._stop_if(max(processes.gather(signals.received or 0)), step)
-        assert self._saved is not None
-        return self._saved
-
-    def _train_until_validation(
+    def __init__(
         self,
-        session: Session,
-        calls: Iterator[Sequence[Update]],
+        course: Course,
+        folder: RunFolder,
         reporter: Reporter,
-        signals: StopSignals,
-    ) -> Update:
-        while True:
-            updates = next(calls)
+        checkpointer: Checkpointer,
+        validator: Validator | None,
+        deadline: Deadline,
+    ) -> None:
+        self._course, self._folder, self._reporter = course, folder, reporter
+        self._checkpointer, self._validator, self._deadline = checkpointer, validator, deadline
+        self._health, self._signals = Health(), StopSignals()
+
+    def run(self) -> State:
+        """Train to the end, and return the final state."""
+        course, start = self._course, self._course.start
+        if self._validator and self._validator.is_due(start.state.step):
+            self._validator.validate(start.state, start.metadata)  # It was cut short last time.
+        if not course.steps:
+            logger.info(f"Training is already complete, at step {start.state.step}")
+            return start.state
+        self._folder.remove_scores()
+        with closing(course.compile()) as session:
+            self._train(session)
+        # From disk, so that the session's memory is free for evaluation.
+        assert self._checkpointer.latest is not None
+        return checkpoints.open_checkpoint(self._checkpointer.latest).state
+
+    def _train(self, session: Session) -> None:
+        course = self._course
+        feed = course.feed.steps(course.start.metadata.get("position"))
+        calls = loop.train(session, feed, course.rate, course.steps)
+        with self._signals, self._reporter, closing(calls), ExitStack() as tracing:
+            if course.settings.actions.profile:
+                tracing.enter_context(session.trace_to(self._folder.path / "trace.json"))
+            step = course.steps.start
+            while step < course.steps.stop:
+                # Validation takes its turn on the same devices.
+                with session:
+                    last = self._train_until_pause(session, calls)
+                step = last.step
+                if self._validator:
+                    self._validator.validate(session.state(), self._checkpointer.metadata(last))
+                if signal := max(processes.gather(self._signals.received or 0)):
+                    raise _stopped(signal, step)
+
+    def _train_until_pause(self, session: Session, calls: Iterator[Sequence[Update]]) -> Update:
+        """Until a validation or the end, with a checkpoint saved there."""
+        for updates in calls:
             for update in updates:
-                reporter.report(update, self.task.describe(update))
-                self._count_skipped(update)
+                self._reporter.report(update, self._course.task.describe(update))
+                self._health.note(update)
             last = updates[-1]
-            pause = last.step == self.total_steps or any(
-                self.is_validated_at(update.step) for update in updates
-            )
-            signal, out_of_time, overdue = self._agreed_causes(updates, signals)
-            stop = (signal or out_of_time) and last.step < self.total_steps
-            interval = self.settings.output.save_steps or self.total_steps
-            due = overdue or any(self._at(interval, update.step) for update in updates)
-            # One bad batch is soon over, but a loss that stays infinite means ruined weights,
-            # whose checkpoints would push out the good ones.
-            suspect = not math.isfinite(last.loss)
-            ruined = suspect and self._skipped_in_a_row > 1
-            limit = 2 if ruined and (pause or stop) else _MOST_SKIPPED_IN_A_ROW
-            diverged = self._skipped_in_a_row >= limit
-            if not ruined and (pause or stop or diverged or (due and not suspect)):
-                self._save(session, last)
-            if diverged:
-                raise self._divergence(last.step)
-            self._stop_if(signal, last.step, bool(stop))
-            if pause:
+            ends = last.step == self._course.steps.stop
+            pauses = ends or bool(self._validator and self._validator.is_due(last.step))
+            signal, out_of_time = self._causes_to_stop(updates)
+            stops = bool(signal) or (out_of_time and not ends)
+            self._save_if_due(session, updates, leaving=pauses or stops)
+            if stops:
+                raise _stopped(signal, last.step)
+            if pauses:
                 return last
+        raise UserError(f"The task's feed ended before step {self._course.steps.stop}")
 
-    def _divergence(self, step: int) -> UserError:
-        saved = self._saved or self._resumed_from
-        again = f"--resume_from {saved} (or an earlier checkpoint), " if saved else ""
-        return UserError(
-            f"{self._skipped_in_a_row} updates in a row, up to step {step}, had no finite gradient "
-            f"and were skipped. Repeat the command with {again}a new --output_dir if you gave one, "
-            "and a lower --maximum or --loss_scaling"
-        )
+    def _causes_to_stop(self, updates: Sequence[Update]) -> tuple[int, bool]:
+        """Any process's signal, and whether any might overrun with another call and a save."""
+        needed = sum(update.seconds for update in updates) + self._checkpointer.seconds
+        own = self._signals.received or 0, self._deadline.is_within(2 * needed)
+        signals, out_of_time = zip(*processes.gather(own))
+        return max(signals), any(out_of_time)
 
-    def _stop_if(self, signal: int, step: int, out_of_time: bool = False) -> None:
-        if signal or out_of_time:
-            logger.warning(f"Stopped after step {step}. The same command resumes the run.")
-            raise Stopped(signal)
+    def _save_if_due(self, session: Session, updates: Sequence[Update], leaving: bool) -> None:
+        """A diverged run ends here. Ruined weights would push out the good checkpoints."""
+        health, checkpointer, last = self._health, self._checkpointer, updates[-1]
+        due = checkpointer.is_due(updates)
+        if leaving or health.is_stuck:
+            if not health.is_ruined:
+                checkpointer.save(session.state(), last)
+            if health.is_ruined or health.is_stuck:
+                raise health.error(last.step, checkpointer.latest)
+        elif due and not health.is_suspect:
+            checkpointer.save(session.state(), last)
 
-    def is_validated_at(self, step: int) -> bool:
-        return self.validator is not None and self._at(self.validator.monitor.interval, step)
 
-    def _at(self, interval: int, step: int) -> bool:
-        return step % interval == 0 or step == self.total_steps
-
-    def _agreed_causes(
-        self, updates: Sequence[Update], signals: StopSignals
-    ) -> tuple[int, bool, bool]:
-        """Any signal, whether time is running out, and whether a checkpoint is overdue.
-
-        Processes have their own clocks and signals, but must all save together.
-        """
-        next_call = sum(update.seconds for update in updates)
-        out_of_time = self.deadline.is_within(2 * (next_call + self._save_seconds))
-        overdue = time.monotonic() + next_call - self._saved_at >= _SECONDS_BETWEEN_CHECKPOINTS
-        numbers, late, stale = zip(*processes.gather((signals.received or 0, out_of_time, overdue)))
-        return max(numbers), any(late), any(stale)
-
-    def _count_skipped(self, update: Update) -> None:
-        # While a dynamic scale can still fall, overflows are how it finds its level.
-        can_adapt = float(update.outputs.get("loss_scale", 1.0)) > 1.0
-        self._skipped_in_a_row = (
-            self._skipped_in_a_row + 1 if update.skipped and not can_adapt else 0
-        )
-
-    def _save(self, session: Session, update: Update) -> None:
-        began = time.monotonic()
-        self.folder.sync_log(LOG)
-        self._saved = self.folder.save_checkpoint(session.state(), self._metadata(update))
-        logger.info(f"Checkpoint saved in {self._saved}")
-        self.folder.run_on_save(self._saved)
-        self._saved_at = time.monotonic()
-        self._save_seconds = self._saved_at - began
-
-    def _metadata(self, update: Update) -> dict[str, Any]:
-        return {
-            "settings": identity_of(self.settings),
-            "architecture": dict(self.task.architecture()),
-            "data": self.feed.fingerprint,
-            "position": update.fed.position,
-            "loss_scaling": self.settings.execution.loss_scaling,
-            "wandb_id": self.tracker.run_id,
-        }
+def _stopped(signal: int, step: int) -> Stopped:
+    logger.warning(f"Stopped after step {step}. The same command resumes the run.")
+    return Stopped(signal)

@@ -9,6 +9,7 @@ from ipu_lm.backends import processes
 from ipu_lm.backends.state import State
 from ipu_lm.training import checkpoints
 from ipu_lm.training.console import format_figures, logger
+from ipu_lm.training.course import Course
 from ipu_lm.training.evaluator import Evaluator
 from ipu_lm.training.run_folder import RunFolder
 from ipu_lm.training.task import Monitor, Scores
@@ -19,29 +20,41 @@ _LOG = "validation.jsonl"
 
 class Validator:
     def __init__(
-        self, monitor: Monitor, evaluator: Evaluator, folder: RunFolder, tracker: Tracker, step: int
+        self,
+        course: Course,
+        monitor: Monitor,
+        evaluator: Evaluator,
+        folder: RunFolder,
+        tracker: Tracker,
     ) -> None:
-        """`step` is where training starts or resumes."""
-        self.monitor, self._evaluator = monitor, evaluator
+        self._course, self.monitor, self._evaluator = course, monitor, evaluator
         self._folder, self._tracker = folder, tracker
-        self.last_step = folder.rewind_log(_LOG, step)
+        self._last_step = folder.rewind_log(_LOG, course.steps.start)
         self.last_scores: Scores | None = None
-        # Best weights from beyond `step` belong to training that is about to be done again.
+        # Best weights from beyond the start belong to training that is about to be done again.
         if folder.is_writer:
-            checkpoints.discard_after(folder.best, step)
+            checkpoints.discard_after(folder.best, course.steps.start)
         processes.barrier()
-        self.best = checkpoints.latest_checkpoint(folder.best)
+        self._best = checkpoints.latest_checkpoint(folder.best)
+
+    def is_due(self, step: int) -> bool:
+        """Whether one fell due in the call to the device that ended at `step`, and isn't done."""
+        call_start = step - self._course.program.batch.device_iterations
+        return any(
+            number % self.monitor.interval == 0 or number == self._course.steps.stop
+            for number in range(max(call_start, self._last_step) + 1, step + 1)
+        )
 
     def validate(self, state: State, metadata: Mapping[str, Any]) -> None:
         scores = self._evaluator.score(self.monitor.evaluation, state)
         logger.info(f"Validation at step {state.step}: {format_figures(scores.metrics)}")
         score = scores.metrics[self.monitor.metric]
         # On a tie the later weights win.
-        if score >= (self.best.metadata["score"] if self.best else -math.inf):
+        if score >= (self._best.metadata["score"] if self._best else -math.inf):
             path = self._folder.save_best(state, {**metadata, "score": score})
-            self.best = checkpoints.open_checkpoint(path)
+            self._best = checkpoints.open_checkpoint(path)
             self._folder.run_on_save(path)
         # Last, because this line tells a resumed run that the validation is done.
         self._folder.append_log(_LOG, {"step": state.step, **scores.metrics})
         self._tracker.log({f"validation/{k}": v for k, v in scores.metrics.items()}, state.step)
-        self.last_step, self.last_scores = state.step, scores
+        self._last_step, self.last_scores = state.step, scores

@@ -6,9 +6,7 @@ import torch
 
 from graphs.encoder import EncoderConfig
 from graphs.span import span_graph
-from ipu_lm.program.layout import Layout
-from ipu_lm.program.plan import describe_plan
-from ipu_lm.program.planner import plan_program
+from ipu_lm.program.planner import fitting_program, make_plan
 from ipu_lm.program.settings import ExecutionSettings
 from ipu_lm.program.target import IPU_MEMORY, Target
 from tests.support import ADAMW, CPU
@@ -27,14 +25,16 @@ def ipus(backend, count, precision="float16", **changes):
     return Target(backend, count, IPU_MEMORY, precision, name=f"IPU-POD{count}", **changes)
 
 
-def planned(graph, target=CPU, *, rows=16, optimizer=ADAMW, must_fit=True, **execution):
-    settings = ExecutionSettings(**execution)
-    return plan_program(graph, target, settings, rows=rows, optimizer=optimizer, must_fit=must_fit)
+def described(graph, target=CPU, *, rows=16, optimizer=ADAMW, **execution):
+    return make_plan(graph, target, ExecutionSettings(**execution), rows=rows, optimizer=optimizer)
 
 
-def described(graph, target=CPU, **arguments):
-    return describe_plan(graph, planned(graph, target, must_fit=False, **arguments), target)
+def planned(graph, target=CPU, **arguments):
+    return fitting_program(described(graph, target, **arguments))
 
 
 def layer_counts(program):
-    return Layout.of(program).layer_counts()
+    """The encoder layers on each device of a pipeline, or in each phase that has any."""
+    layers = range(1, program.blocks[-1].stages.stop - 1)
+    counts = [len(set(block.stages) & set(layers)) for block in program.blocks]
+    return tuple(counts[: len(program.devices)] if program.order else filter(None, counts))

@@ -144,7 +144,7 @@ def test_the_remedy_fits(case, expected):
     target, settings = case
     with pytest.raises(UserError, match="needs an estimated") as refusal:
         planned(SIX, target, **settings)
-    assert planned(SIX, target, must_fit=False, **settings).problem == str(refusal.value)
+    assert described(SIX, target, **settings).problem == str(refusal.value)
     changes = suggested(str(refusal.value))
     assert set(changes) == expected
     target = dataclasses.replace(
@@ -153,7 +153,7 @@ def test_the_remedy_fits(case, expected):
         precision=changes.get("precision", target.precision),
         devices=NAMED_SYSTEMS.get(changes.get("target"), target.devices),
     )
-    assert planned(SIX, target, **{**settings, **changes}).problem is None
+    assert described(SIX, target, **{**settings, **changes}).problem is None
 
 
 def test_popxl_is_not_suggested_for_an_lstm():

@@ -8,6 +8,7 @@ from torch import nn
 
 from graphs import Graph, Stream
 from ipu_lm.errors import UserError
+from ipu_lm.program.limits import check_rates
 from ipu_lm.program.target import IpuOptions, Target
 from tests.program.planning import ipus, layer_counts, planned
 from tests.support import CPU, small_graph, tied_graph
@@ -124,6 +125,13 @@ def test_refusals(target, settings, message):
     with pytest.raises(UserError, match=message) as refusal:
         planned(FIVE, target, **settings)
     assert "\n" not in str(refusal.value)
+
+
+def test_a_resumed_run_counts_poptorchs_calls_from_the_checkpoint():
+    program = planned(FIVE, POPTORCH, device_iterations=4)
+    check_rates(POPTORCH, program, range(3, 11), lambda step: 0.1)
+    with pytest.raises(UserError, match="--steps 15"):
+        check_rates(POPTORCH, program, range(3, 12), lambda step: 0.1)
 
 
 def test_shared_layers_cannot_span_ipus_on_poptorch():

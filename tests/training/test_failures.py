@@ -12,6 +12,7 @@ import pytest
 
 from ipu_lm.cli import main
 from ipu_lm.data import json_files
+from ipu_lm.data.feed import PackedFeed
 from ipu_lm.training import save_hook
 from ipu_lm.training.checkpoints import latest_checkpoint
 from ipu_lm.training.reporting import Reporter
@@ -155,6 +156,14 @@ def test_on_save_gets_the_best_weights_too_and_knows_the_home_folder(monkeypatch
         ["cp", "-rt", os.path.expanduser("~/drive"), str(Path("run", name, "step-1").resolve())]
         for name in ("checkpoints", "best")
     ]
+
+
+def test_a_feed_that_ends_too_soon_gets_one_line(monkeypatch, capsys):
+    steps = PackedFeed.steps
+    monkeypatch.setattr(PackedFeed, "steps", lambda *given: itertools.islice(steps(*given), 3))
+    assert squad(device_iterations=2) == 1
+    assert "feed ended before step 5" in only_error(capsys)
+    assert len(log_of()) == 3
 
 
 def test_running_out_of_memory_gets_one_line(monkeypatch, capsys):

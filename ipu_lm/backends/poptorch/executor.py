@@ -6,12 +6,10 @@ import dataclasses
 from typing import Mapping, Sequence
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from graphs import Graph
 from ipu_lm.backends.executor import Executor, Outputs, Step
-from ipu_lm.backends.poptorch.limits import check_updates, refuse_poprun
 from ipu_lm.backends.poptorch.model import CompiledModel
 from ipu_lm.backends.poptorch.optimizers import MomentNames
 from ipu_lm.backends.poptorch.pipeline import Pipeline
@@ -19,6 +17,7 @@ from ipu_lm.backends.poptorch.rows import join_inputs, split_outputs
 from ipu_lm.backends.sdk import import_sdk
 from ipu_lm.backends.state import LazyTensors, State
 from ipu_lm.errors import UserError
+from ipu_lm.program.limits import check_rates
 from ipu_lm.program.program import Program
 from ipu_lm.program.target import Target
 
@@ -26,8 +25,12 @@ from ipu_lm.program.target import Target
 class PoptorchExecutor(Executor):
     def __init__(self, graph: Graph, program: Program, target: Target, state: State) -> None:
         poptorch = import_sdk("poptorch", target.emulated)
-        refuse_poprun(target)
-        self._graph, self._program, self._precision = graph, program, target.precision
+        if import_sdk("popdist", target.emulated).isPopdistEnvSet():
+            raise UserError(
+                "poptorch runs as one process, on up to 64 IPUs; start it without poprun, "
+                "or use --backend popxl"
+            )
+        self._graph, self._program, self._target = graph, program, target
         self._counters = dataclasses.replace(state, weights={}, moments={}, loss_scale=None)
         self._fault: str | None = None
         self._pipeline = Pipeline(poptorch, graph, program, target.precision)
@@ -83,7 +86,7 @@ class PoptorchExecutor(Executor):
         counters, model = self._counters, self._model
         rates = {number: step.learning_rate for number, step in enumerate(steps, counters.step)}
         numbers = range(counters.step, counters.step + len(steps))
-        check_updates(numbers, rates.__getitem__, self._program.batch.device_iterations)
+        check_rates(self._target, self._program, numbers, rates.__getitem__)
         model.set_rate(steps[0].learning_rate)
         # Seeding every call makes a resumed run draw what the original drew.
         entropy = np.random.SeedSequence([counters.seed, counters.step])
@@ -101,7 +104,7 @@ class PoptorchExecutor(Executor):
         return results
 
     def _diverged(self, what: str) -> UserError:
-        scale = " or --loss_scaling" if self._precision == "float16" else ""
+        scale = " or --loss_scaling" if self._target.precision == "float16" else ""
         self._fault = (
             f"{what} is not finite, and poptorch cannot skip an update "
             f"(try a lower --learning_rate{scale})"
@@ -116,15 +119,12 @@ class PoptorchExecutor(Executor):
         return {name: tensor.data for name, tensor in self._pipeline.graph.named_parameters()}
 
     def _copy_weights(self, weights: Mapping[str, Tensor]) -> None:
-        parameters = self._parameters()
-        _check_complete(weights, parameters)
-        for name, parameter in parameters.items():
-            parameter.copy_(_shaped(weights, name, parameter.shape))
+        for name, parameter in self._parameters().items():
+            parameter.copy_(weights[name].detach())
 
     def _own_moments(self, moments: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        shapes = self._moment_names.shapes if moments else {}
-        _check_complete(moments, shapes)
-        return {key: _shaped(moments, key, shape).clone() for key, shape in shapes.items()}
+        keys = self._moment_names.shapes if moments else {}
+        return {key: moments[key].detach().clone() for key in keys}
 
     def _send_moments(self, moments: Mapping[str, Tensor]) -> None:
         updates, optimizer = self._counters.updates, self._model.optimizer
@@ -144,16 +144,3 @@ class PoptorchExecutor(Executor):
 
 def _stopped(fault: str) -> UserError:
     return UserError(f"{fault}. The last checkpoint stands: resume from it")
-
-
-def _check_complete(tensors: Mapping[str, Tensor], expected: Mapping[str, object]) -> None:
-    missing = [name for name in expected if name not in tensors]
-    if missing:
-        raise ValueError(f"the state lacks {len(missing)} tensor(s), such as {missing[0]}")
-
-
-def _shaped(tensors: Mapping[str, Tensor], name: str, shape: torch.Size) -> Tensor:
-    tensor = tensors[name]
-    if tensor.shape != shape:
-        raise ValueError(f"{name}: expected the shape {list(shape)}, got {list(tensor.shape)}")
-    return tensor.detach()

@@ -7,7 +7,6 @@ from typing import Any, Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
-from ipu_lm.backends.poptorch.limits import check_optimizer
 from ipu_lm.backends.state import LazyTensors
 from ipu_lm.program.optimizer import MOMENTS, Optimizer
 from ipu_lm.program.program import Program
@@ -23,7 +22,6 @@ def make_optimizer(poptorch: Any, model: nn.Module, program: Program, precision:
     """What is passed here stays variable, so only the clipping norm is compiled in."""
     rule = program.optimizer
     assert rule is not None
-    check_optimizer(rule)
     scale = program.backward_scale(precision, program.loss_scaling)
     groups = _parameter_groups(model, rule)
     common = {

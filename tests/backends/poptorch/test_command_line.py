@@ -27,14 +27,7 @@ def test_compile_only_fills_the_cache_for_training_and_evaluation():
     assert not Path("run/log.jsonl").exists()
 
 
-@pytest.mark.parametrize(
-    "changes, cause",
-    [
-        ({"steps": 4}, "rate varies"),
-        ({"function": "constant", "warmup_proportion": 0}, "--steps 6"),
-    ],
-)
-def test_device_iterations_are_refused_before_compiling(changes, cause, capsys):
-    assert squad(**POPTORCH, device_iterations=2, **changes) == 1
-    assert cause in only_error(capsys)
+def test_device_iterations_are_refused_before_compiling(capsys):
+    assert squad(**POPTORCH, device_iterations=2, steps=4) == 1
+    assert "rate varies" in only_error(capsys)
     assert not Path("executables").exists()

@@ -9,7 +9,6 @@ from torch import nn
 
 from graphs import Graph, Stream
 from ipu_lm.backends.poptorch.constants import Constants
-from ipu_lm.backends.poptorch.limits import check_updates
 from ipu_lm.backends.poptorch.tracing import StageTracer
 from ipu_lm.emulator import machine, poptorch
 from ipu_lm.errors import UserError
@@ -32,12 +31,6 @@ def test_a_short_call_is_refused_and_loses_nothing():
         with pytest.raises(UserError, match=r"exactly 2 updates a call.*--steps 4"):
             session.run_steps(random_steps(graph, rates=[0.01] * 3))
         assert session.state().step == 2
-
-
-def test_a_resumed_run_counts_its_calls_from_the_checkpoint():
-    check_updates(range(3, 11), lambda step: 0.1, 4)
-    with pytest.raises(UserError, match="--steps 15"):
-        check_updates(range(3, 12), lambda step: 0.1, 4)
 
 
 def test_a_loss_that_is_not_finite_stops_the_run():
