@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import errno
 import os
 import tempfile
@@ -16,6 +15,7 @@ from typing import Iterable, Iterator
 import torch
 from torch import Tensor
 
+from ipu_lm.backends.torch import heap
 from ipu_lm.backends.torch.processors import Processor
 from ipu_lm.backends.torch.store import Store
 from ipu_lm.errors import UserError
@@ -84,8 +84,7 @@ class DiskStore(Store):
 
     def settle(self) -> None:
         """glibc would keep the freed memory, and the next phase's shapes seldom fit its holes."""
-        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-            trim(0)
+        heap.trim()
 
     def close(self) -> None:
         self._reader.shutdown()

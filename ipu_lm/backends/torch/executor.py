@@ -12,6 +12,7 @@ from torch import Tensor
 from graphs import Graph
 from ipu_lm.backends.executor import Executor, Outputs, Step
 from ipu_lm.backends.state import LazyTensors, State
+from ipu_lm.backends.torch import heap
 from ipu_lm.backends.torch.disk_store import DiskStore
 from ipu_lm.backends.torch.distributed_peers import DistributedPeers
 from ipu_lm.backends.torch.interpreter import StepInterpreter
@@ -41,6 +42,7 @@ class TorchExecutor(Executor):
         dynamic = program.dynamic_scaling is not None and target.precision == "float16"
         scale = (state.loss_scale or LossScale(program.loss_scaling)) if dynamic else None
         self._counters = dataclasses.replace(state, weights={}, moments={}, loss_scale=scale)
+        self._reuses_heap = target.backend == "cpu" and program.offload != "disk"
         self._whole = True
         try:
             self.write_weights(state.weights)
@@ -50,10 +52,13 @@ class TorchExecutor(Executor):
             raise
 
     def attach(self) -> None:
-        """Processes share a CPU or a GPU, so there is nothing to claim."""
+        """Processes share a CPU or a GPU, so there is nothing to claim but memory."""
+        if self._reuses_heap:
+            heap.keep_freed_memory()
 
     def detach(self) -> None:
-        """As for `attach`."""
+        if self._reuses_heap:
+            heap.stop_keeping()
 
     def run(self, steps: Sequence[Step]) -> list[Outputs]:
         processor = self._store.processor
@@ -76,7 +81,6 @@ class TorchExecutor(Executor):
 
     def write_weights(self, weights: Mapping[str, Tensor]) -> None:
         self._check_whole()
-        _check_complete(weights, self._shapes)
         self._whole = False
         # Another session's tensors arrive only if every process reads them all, in order.
         for name, tensor in weights.items():
@@ -90,7 +94,6 @@ class TorchExecutor(Executor):
     def _write_moments(self, moments: Mapping[str, Tensor]) -> None:
         held = {key: name for key, name in self._moment_parameters.items() if name in self._held}
         if moments and self._program.training:
-            _check_complete(moments, self._moment_parameters)
             for key, tensor in moments.items():
                 if key in held:
                     self._store.put(key, _own_copy(tensor))
@@ -153,12 +156,6 @@ def _make_store(program: Program, target: Target) -> Store:
     if program.offload == "ram" and processor.has_own_memory:
         return HostStore(processor)
     return DeviceStore(processor)
-
-
-def _check_complete(tensors: Mapping[str, Tensor], expected: Mapping[str, object]) -> None:
-    missing = [name for name in expected if name not in tensors]
-    if missing:
-        raise ValueError(f"the state lacks {len(missing)} tensor(s), such as {missing[0]}")
 
 
 def _own_copy(tensor: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any, Callable, ContextManager
 import torch
 from torch import Tensor
 
-from ipu_lm.backends.torch.kernels import CPU_KERNELS, CUDA_KERNELS
+from ipu_lm.backends.torch.kernels import CUDA_KERNELS, Kernels, best_cpu_kernels
 
 Arrival = Callable[[], Tensor]  # gives a tensor that was on its way, ready to compute with
 
@@ -15,13 +15,16 @@ Arrival = Callable[[], Tensor]  # gives a tensor that was on its way, ready to c
 class Processor:
     """A CPU. It computes in the host's memory, so it has nothing to transfer or wait for."""
 
-    kernels = CPU_KERNELS
     transport = "gloo"
     has_own_memory = False
 
     def __init__(self) -> None:
         self.device = torch.device("cpu")
         self.generator = torch.default_generator
+
+    @property
+    def kernels(self) -> Kernels:
+        return best_cpu_kernels()
 
     def borrow_generator(self) -> ContextManager[Any]:
         """Stages seed torch's generator, which the caller may be using too."""
@@ -50,7 +53,6 @@ class CudaProcessor(Processor):
     One stream serves both directions, which orders an upload after the download that it repeats.
     """
 
-    kernels = CUDA_KERNELS
     transport = "nccl"
     has_own_memory = True
 
@@ -60,6 +62,10 @@ class CudaProcessor(Processor):
         self.generator = torch.cuda.default_generators[index]
         self._transfers = torch.cuda.Stream(self.device)
         self._last_load = self._computing.record_event()
+
+    @property
+    def kernels(self) -> Kernels:
+        return CUDA_KERNELS
 
     @property
     def _computing(self) -> torch.cuda.Stream:

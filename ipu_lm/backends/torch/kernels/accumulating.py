@@ -55,11 +55,13 @@ class _Embedding(torch.autograd.Function):
         return None, None
 
 
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return (_Linear.apply if _has_accumulator(weight) else functional.linear)(inputs, weight, bias)
+
+
 class AccumulatingLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        if _has_accumulator(self.weight):
-            return _Linear.apply(input, self.weight, self.bias)
-        return super().forward(input)
+        return linear(input, self.weight, self.bias)
 
 
 class AccumulatingEmbedding(nn.Embedding):

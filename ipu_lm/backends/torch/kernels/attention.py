@@ -19,11 +19,13 @@ class PerExampleAttention(PackedAttention):
         if spans is None:
             return super().forward(qkv, segment_ids)
         tokens = qkv.reshape(-1, 3, self.heads, self.head_size)
+        return self.attend(tokens, spans).view(*qkv.shape[:2], -1)
+
+    def attend(self, tokens: Tensor, spans: list[slice]) -> Tensor:
+        """From `[tokens, 3, heads, head_size]` to `[tokens, heads, head_size]`."""
         if self.training:
-            context = _Attention.apply(tokens, spans, self.dropout.p)
-        else:
-            context = torch.cat([_infer(tokens[span]) for span in spans])
-        return context.view(*qkv.shape[:2], -1)
+            return _Attention.apply(tokens, spans, self.dropout.p)
+        return torch.cat([_infer(tokens[span]) for span in spans])
 
 
 def _example_spans(segment_ids: Tensor) -> list[slice] | None:

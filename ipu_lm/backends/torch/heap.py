@@ -1,0 +1,31 @@
+"""When glibc gives freed memory back to the system. With another allocator, these do nothing."""
+
+from __future__ import annotations
+
+import ctypes
+import platform
+
+_libc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # from malloc.h
+
+
+def keep_freed_memory() -> None:
+    """Each micro-batch then reuses the last one's pages, where each new one costs a fault."""
+    _configure({_TRIM_THRESHOLD: -1, _MMAP_MAX: 0})
+
+
+def stop_keeping() -> None:
+    """Go back to what glibc settles on in any process that frees large blocks."""
+    _configure({_TRIM_THRESHOLD: 2**26, _MMAP_THRESHOLD: 2**25, _MMAP_MAX: 2**16})
+    trim()
+
+
+def trim() -> None:
+    if _libc:
+        _libc.malloc_trim(0)
+
+
+def _configure(options: dict[int, int]) -> None:
+    if _libc:
+        for option, value in options.items():
+            _libc.mallopt(option, value)
