@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import torch
 
+from ipu_lm.emulator.rounding import StochasticRounding
+
 _ON_DEVICE = {
     torch.int64: torch.int32,
     torch.float64: torch.float32,
@@ -31,16 +33,15 @@ class Rounding:
     """Stores float32 results in variables, with stochastic rounding if it is enabled."""
 
     def __init__(self, stochastic: bool) -> None:
-        self._stochastic = stochastic
+        self._stochastic = StochasticRounding(_randrange) if stochastic else None
 
     def __call__(self, value: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        nearest = value.to(dtype)
-        if dtype != torch.float16 or not self._stochastic:
-            return nearest
-        # float16 has 11 significant bits, and below 2**-14 its spacing stops shrinking.
-        exponent = torch.frexp(value).exponent.clamp(min=-13)
-        spacing = torch.exp2(exponent.float() - 11)
-        steps = value / spacing
-        below = steps.floor()
-        rounded = (below + (torch.rand_like(value) < steps - below)) * spacing
-        return torch.where(value.isfinite(), rounded, value).to(dtype)
+        if dtype == torch.float16 and self._stochastic:
+            value = value.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+            self._stochastic.round_(value)
+        return value.to(dtype)
+
+
+def _randrange(count: int) -> int:
+    """From torch's generator, which is the one that the executable seeds."""
+    return int(torch.randint(count, ()))

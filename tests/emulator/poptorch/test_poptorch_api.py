@@ -4,8 +4,6 @@ import enum
 import inspect
 import json
 import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -94,20 +92,6 @@ def test_the_operator_list_is_the_sdks(sdk):
 def test_what_is_missing_says_so_at_the_callers_line(use):
     with pytest.raises(NotImplementedError, match=r"test_poptorch_api.py:\d+: .* is not emulated"):
         use()
-
-
-def test_a_script_imports_it_as_poptorch(tmp_path):
-    script = tmp_path / "script.py"
-    script.write_text(
-        "import torch, poptorch\n"
-        "from poptorch.optim import AdamW\n"
-        "print(poptorch.inferenceModel(torch.nn.ReLU())(torch.tensor([-1.0, 2.0])).tolist())\n"
-    )
-    launch = f"from ipu_lm.emulator import run_script; run_script({str(script)!r})"
-    root = Path(poptorch.__file__).parents[3]
-    assert (
-        subprocess.check_output([sys.executable, "-c", launch], cwd=root).strip() == b"[0.0, 2.0]"
-    )
 
 
 def test_options_freeze_when_used_and_a_clone_thaws():

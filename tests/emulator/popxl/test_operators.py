@@ -148,6 +148,13 @@ CASES = {
 }
 
 
+def value_and_gradients(function, upstream, tensors):
+    graph = popxl.gir().create_graph(lambda *xs: function(*xs), *tensors)
+    site = ops.call_with_info(graph, *tensors)
+    info = popxl.transforms.autodiff(graph)
+    return site.outputs[0], *ops.call(info.graph, upstream, inputs_dict=info.inputs_dict(site))
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_value_and_gradients_match_torch(evaluate, name):
     function, reference, shapes = CASES[name]
@@ -157,16 +164,45 @@ def test_value_and_gradients_match_torch(evaluate, name):
     upstream = torch.randn(expected.shape)
     expected_gradients = torch.autograd.grad(expected, inputs, upstream)
 
-    def build(seed, *tensors):
-        graph = popxl.gir().create_graph(lambda *xs: function(*xs), *tensors)
-        site = ops.call_with_info(graph, *tensors)
-        info = popxl.transforms.autodiff(graph)
-        return site.outputs[0], *ops.call(info.graph, seed, inputs_dict=info.inputs_dict(site))
-
-    results = evaluate(build, upstream, *(x.detach() for x in inputs))
+    results = evaluate(
+        lambda seed, *tensors: value_and_gradients(function, seed, tensors),
+        upstream,
+        *(x.detach() for x in inputs),
+    )
     assert len(results) == 1 + len(inputs)
     for result, wanted in zip(results, (expected.detach(), *expected_gradients)):
         torch.testing.assert_close(torch.from_numpy(result), wanted, rtol=2e-5, atol=2e-5)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_float16_values_and_gradients_are_rounded(evaluate, name):
+    function, reference, shapes = CASES[name]
+    torch.manual_seed(0)
+    inputs = [torch.rand(shape) + 0.5 for shape in shapes]
+    upstream = torch.randn(reference(*inputs).shape)
+
+    def build(seed, *tensors):
+        # Widening on the device shows bits that a float16 stream would round away.
+        return [ops.cast(t, popxl.float32) for t in value_and_gradients(function, seed, tensors)]
+
+    halves = (x.half() for x in (upstream, *inputs))
+    for result in evaluate(build, *halves, enableStochasticRounding=True):
+        np.testing.assert_array_equal(result, result.astype(np.float16))
+
+
+@pytest.mark.parametrize("stable", [False, True])
+def test_only_the_stable_norm_survives_a_large_mean(evaluate, stable):
+    x, ones = 1e4 + torch.linspace(-1, 1, 12).reshape(2, 6), torch.ones(6)
+    result = evaluate(ops.layer_norm, x, ones, ones, enableStableNorm=stable)
+    assert np.allclose(result, F.layer_norm(x.double(), (6,)) + 1, atol=0.01) == stable
+
+
+def test_a_gradient_that_passes_through_a_cast_is_rounded(evaluate):
+    def build(seed, x):
+        _, gradient = value_and_gradients(lambda t: ops.cast(t, popxl.float32), seed, [x])
+        return ops.cast(gradient, popxl.float32)
+
+    assert evaluate(build, np.float32([2049, 1e5]), np.float16([0, 0])).tolist() == [2048, np.inf]
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
@@ -232,23 +268,17 @@ def test_half_partials_overflow_where_float_partials_do_not(evaluate):
     assert not np.isfinite(evaluate(ops.matmul, *operands, partialsTypeMatMuls="half"))
 
 
-@pytest.mark.parametrize("value", [1 + 2**-12, -3 - 2**-11, 2**-26])
-def test_stochastic_rounding_is_unbiased_and_repeats(evaluate, value):
-    def rounded():
-        data = np.full(50_000, value, np.float32)
-        return evaluate(lambda x: ops.cast(x, popxl.float16), data, enableStochasticRounding=True)
-
-    result = rounded()
-    low, high = np.unique(result)
-    assert np.nextafter(low, np.float16(np.inf)) == high
-    assert result.mean(dtype=np.float64) == pytest.approx(value, abs=0.01 * float(high - low))
-    np.testing.assert_array_equal(result, rounded())
-
-
-def test_stochastic_rounding_leaves_exact_values_alone(evaluate):
-    every_half = np.arange(2**16, dtype=np.uint16).view(np.float16)
-    result = evaluate(lambda x: x * 1, every_half, enableStochasticRounding=True)
-    np.testing.assert_array_equal(result, every_half)
+def test_stochastic_rounding_differs_between_operations_and_spares_their_operand(evaluate):
+    data = np.full(50_000, 1 + 2**-11, np.float32)
+    *rounded, operand = evaluate(
+        lambda x: (ops.cast(x, popxl.float16), ops.cast(x, popxl.float16), x),
+        data,
+        enableStochasticRounding=True,
+    )
+    first, second = (result > 1 for result in rounded)
+    for share in (first.mean(), second.mean(), (first == second).mean()):
+        assert share == pytest.approx(0.5, abs=0.01)
+    np.testing.assert_array_equal(operand, data)
 
 
 def test_dropout_masks_follow_the_seed_and_the_graph(evaluate):
@@ -272,6 +302,14 @@ def test_dropout_masks_follow_the_seed_and_the_graph(evaluate):
     assert mask.tolist() == again.tolist() == gradient.tolist()
     for other in others:
         assert (mask == other).mean() == pytest.approx(0.2**2 + 0.8**2, abs=0.02)
+
+
+def test_a_large_dropout_mask_does_not_repeat_itself(evaluate):
+    ones = np.ones(2**21 + 5, np.float32)
+    kept = evaluate(lambda x, seed: ops.dropout(x, seed, 0.5), ones, popxl.create_seeds(1)) > 0
+    assert kept.mean() == pytest.approx(0.5, abs=0.005)
+    for lag in (1, 2, 128, 2**16, 2**20):
+        assert (kept[lag:] == kept[:-lag]).mean() == pytest.approx(0.5, abs=0.01)
 
 
 def test_random_values_have_their_distributions(evaluate):

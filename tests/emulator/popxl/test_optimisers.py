@@ -67,3 +67,13 @@ def test_accumulators_change_their_first_operand(evaluate, update, expected):
 
 def test_zeroing_clears_nan(evaluate):
     assert evaluate(var_updates.accumulator_zero_, np.float32([np.nan])) == 0
+
+
+def test_accumulating_leaves_the_terms_alone_whatever_the_start(evaluate):
+    def build(x):
+        starts = [ops.init((2,), popxl.float32, init_type=kind) for kind in ("zero", "undef")]
+        twice = [var_updates.accumulate_(var_updates.accumulate_(t, x), x) for t in starts]
+        return x, *twice, var_updates.accumulate_(ops.init((2,), popxl.float32), x, 3.0)
+
+    expected = [[1, 2], [2, 4], [np.nan, np.nan], [3, 6]]
+    np.testing.assert_array_equal(evaluate(build, np.float32([1, 2])), expected)

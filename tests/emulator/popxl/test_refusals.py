@@ -182,6 +182,8 @@ BROKEN_RULES = [
     (lambda x: var_updates.adam_updater(x, x, time_step=x[0, 0]), "needs beta1"),
     (lambda x: var_updates.adam_var_update(x, x, x[0, 0], x[0, 0], 0.1, 0.0), "other than 0"),
     (lambda x: ops.scaled_add(x, x[0]), "does not broadcast"),
+    (lambda x: ops.scaled_add(x, x, a=x[0, 0]), "two numbers, two tensors"),
+    (lambda x: ops.scaled_add_(x, x, a=0.5, b=x[0, 0]), "or a tensor b alone"),
     (lambda x: setattr(x.ir._pb_ir.getSessionOptions(), "numIoTiles", 32), "not emulated"),
     (lambda x: setattr(x.ir._pb_ir.getSessionOptions(), "numIOTiles", "32"), "takes int"),
 ]

@@ -146,16 +146,17 @@ def test_a_stale_cached_program_is_refused(change, monkeypatch, tmp_path):
         compile_counter(**change)
 
 
-def test_the_seed_decides_stochastic_rounding():
+def test_the_seed_decides_stochastic_rounding_and_each_run_draws_afresh():
     def rounded(seed):
         ir = popxl.Ir()
         ir._pb_ir.getSessionOptions().enableStochasticRounding = True
         with ir.main_graph:
-            weights = popxl.variable(np.ones(64, np.float16))
-            weights += 2**-11
+            halfway = popxl.constant(np.full(4096, 1 + 2**-11, np.float32))
+            stream = popxl.d2h_stream((4096,), popxl.float16)
+            ops.host_store(stream, ops.cast(halfway, popxl.float16))
         with popxl.Session(ir, "ipu_hw") as session:
             session._pb_session.setRandomSeed(seed)
-            session.run()
-        return session.get_tensor_data(weights).tolist()
+            return [session.run()[stream].tolist() for _ in range(2)]
 
+    assert np.equal(*rounded(1)).mean() == pytest.approx(0.5, abs=0.04)
     assert rounded(1) == rounded(1) != rounded(2)

@@ -40,7 +40,8 @@ class Device:
         """Run the main graph once. `rows` holds [transfers, replicas, *shape] for each stream."""
         self._rows, self._transfers = rows, Counter()
         graph = self._program.ir.main_graph
-        self._execute(graph, {tensor._slot: cell for tensor, cell in self.on_chip.items()})
+        with torch.inference_mode():  # Spares every kernel autograd's bookkeeping.
+            self._execute(graph, {tensor._slot: cell for tensor, cell in self.on_chip.items()})
         self._rows = {}
 
     def run_graph(self, graph: Graph, arguments: Sequence[Cell]) -> list[Replicated]:

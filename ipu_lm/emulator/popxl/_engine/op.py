@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Callable, NamedTuple, Sequence
 
 from ...location import caller_line
 from ..context import current, gcg
+from ..dtypes import float32
 from ..errors import refusal
 from ..tensor import Constant, Tensor, TensorSpec, Variable, check_in_graph
 from .values import Cell, Fault, Replicated, ViewCell, per_replica
@@ -34,6 +35,9 @@ class Gradient(NamedTuple):
 
     kernel: Kernel
     saved: tuple[Tensor | int, ...] = ()
+    exact: bool = False  # The kernel only moves the gradients' elements, or puts zeros among them.
+    # A first step that does the sums, so that `kernel` is exact. It keeps the gradient's shape.
+    prepare: Kernel | None = None
 
 
 class Op:
@@ -43,6 +47,7 @@ class Op:
     accesses: tuple[Access, ...] = ()
     modified: tuple[int, ...] = ()  # The inputs that are written in place.
     kernel: Kernel | None = None
+    exact = False  # The kernel only moves elements, so its result needs no rounding.
     tuning: Any = None  # Arguments that only affect speed or layout on an IPU.
     # One for each input, with None where no gradient flows by design.
     # None as a whole means that PopXL defines no gradient for the operation.
@@ -109,15 +114,17 @@ class Compute(Op):
     """Each replica applies a kernel to its own operands."""
 
     kernel: Kernel
-    exact = False  # The kernel only moves elements, so its result needs no rounding.
 
     def execute(self, device: Device, cells: list[Cell]) -> Sequence[Cell]:
+        kernel, dtypes = self.kernel, [output._spec.dtype for output in self.outputs]
+        as_computed = self.exact or all(dtype is float32 for dtype in dtypes)
+
         def apply(*operands: Any) -> Sequence[Any]:
-            result = self.kernel(*operands)
+            result = kernel(*operands)
             results = result if isinstance(result, (tuple, list)) else (result,)
-            if self.exact:
+            if as_computed:
                 return results
-            return [device.round(value, t._spec.dtype) for value, t in zip(results, self.outputs)]
+            return [device.round(x, dtype, operands) for x, dtype in zip(results, dtypes)]
 
         if cells:
             by_replica = per_replica(apply, [cell.read() for cell in cells])
@@ -148,7 +155,8 @@ class Collective(Op):
     reverse: Callable[[Tensor], Tensor] | None = None
 
     def execute(self, device: Device, cells: list[Cell]) -> Sequence[Cell]:
-        values = dict(zip(device.replicas, cells[0].read()))
+        operands = cells[0].read()
+        values = dict(zip(device.replicas, operands))
         results: dict[int, Any] = {}
         for members in self.groups:
             present = [values[replica] for replica in members if replica in values]
@@ -156,13 +164,14 @@ class Collective(Op):
                 raise Fault("Only some replicas of a group reach it, so the others would hang.")
             if present:
                 results.update(zip(members, self.kernel(present)))
-        dtype = self.outputs[0].dtype
         ordered: Replicated = [results[replica] for replica in device.replicas]
-        rounded = per_replica(lambda value: device.round(value, dtype), [ordered])
+        if not self.exact:
+            dtype = self.outputs[0].dtype
+            ordered = per_replica(lambda value: device.round(value, dtype, operands), [ordered])
         if self.modified:
-            cells[0].write(rounded)
+            cells[0].write(ordered)
             return cells
-        return [Cell(rounded)]
+        return [Cell(ordered)]
 
 
 class Transfer(Op):

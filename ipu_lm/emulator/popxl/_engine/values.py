@@ -13,14 +13,11 @@ from typing import Any, Callable, List, Sequence
 import numpy as np
 import torch
 
+from ...rounding import StochasticRounding
 from .. import dtypes
 from ..utils import without_repeats
 
 Replicated = List[torch.Tensor]
-
-_EXPONENT_BITS = 0x7F800000
-_NOISE_LEVELS = 2**13  # float32 has 13 more mantissa bits than float16.
-_BLOCK = 2**16  # Elements rounded at a time, so that the passes stay in the CPU's cache.
 
 
 class Fault(Exception):
@@ -62,38 +59,31 @@ class Rounding:
     """Brings a computed result into its dtype's range and precision."""
 
     def __init__(self, stochastic: bool) -> None:
-        self._stochastic = stochastic
-        self.reseed(0)
+        self._random = random.Random(0)
+        self._stochastic = StochasticRounding(self._random.randrange) if stochastic else None
 
     def reseed(self, seed: int) -> None:
-        self._random = random.Random(int(seed))
-        if self._stochastic:
-            # Every level is equally common, so the table itself adds no bias.
-            order = np.random.default_rng(seed).permutation(4 * _BLOCK)
-            self._noise = torch.from_numpy(order % _NOISE_LEVELS).float() / _NOISE_LEVELS
+        self._random.seed(int(seed))
 
-    def __call__(self, value: torch.Tensor, dtype: dtypes.dtype) -> torch.Tensor:
-        if dtype is dtypes.float32:
-            return value
+    def __call__(
+        self, value: torch.Tensor, dtype: dtypes.dtype, operands: Sequence[torch.Tensor]
+    ) -> torch.Tensor:
+        """`value` was computed from `operands`. If its memory is its own, that may be reused."""
+        if dtype is dtypes.float16 and self._stochastic:
+            if not value.is_contiguous() or _memory(value) in map(_memory, operands):
+                value = value.clone(memory_format=torch.contiguous_format)
+            return self._stochastic.round_(value)
         if dtype is dtypes.float16:
-            return self._round_randomly(value) if self._stochastic else value.half().float()
+            return value.half().float()
         if not dtype.is_int:
             return value
         span = 256 ** dtype.as_numpy().itemsize
         lowest = -span // 2 if dtype.is_signed else 0
         return ((value - lowest) & (span - 1)) + lowest
 
-    def _round_randomly(self, value: torch.Tensor) -> torch.Tensor:
-        """Pick one of the two neighbouring float16 values, so that the mean is `value`."""
-        result = torch.empty(value.shape)
-        for block, rounded in zip(value.reshape(-1).split(_BLOCK), result.view(-1).split(_BLOCK)):
-            spacing = (block.view(torch.int32) & _EXPONENT_BITS).view(torch.float32)
-            spacing.clamp_(2.0**-14, 2.0**15).mul_(2.0**-10)
-            # A random window of one table costs far less than fresh numbers for every result.
-            start = self._random.randrange(len(self._noise) - _BLOCK)
-            torch.addcdiv(self._noise[start : start + len(block)], block, spacing, out=rounded)
-            rounded.copy_(rounded.floor_().mul_(spacing).half())
-        return result
+
+def _memory(value: torch.Tensor) -> int:
+    return value.untyped_storage().data_ptr()
 
 
 class Cell:

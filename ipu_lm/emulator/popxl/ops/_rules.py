@@ -15,7 +15,7 @@ from ..tensor import Tensor, TensorSpec, check_in_graph
 OUTPUT = 0  # In Gradient.saved: the operation's own output.
 Factor = Union[float, Tensor]
 
-PASS_THROUGH = Gradient(lambda grad: grad)
+PASS_THROUGH = Gradient(lambda grad: grad, exact=True)
 
 
 def check_operands(*tensors: Any) -> None:

@@ -67,9 +67,8 @@ def softmax(t: Tensor, axis: int) -> Tensor:
     first = axis_of(t, axis)
 
     def gradient(grad: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-        weighted = grad * y
-        total = weighted.sum(list(range(first, y.dim())), keepdim=True)
-        return weighted.addcmul_(y, total, value=-1)
+        rows = torch._softmax_backward_data(grad.flatten(first), y.flatten(first), -1, y.dtype)
+        return rows.view(y.shape)
 
     return float_map(
         "softmax",

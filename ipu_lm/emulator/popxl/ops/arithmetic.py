@@ -6,6 +6,7 @@ import functools
 import math
 from typing import Sequence
 
+import numpy as np
 import torch
 
 from .. import dtypes
@@ -135,8 +136,14 @@ def log2(t: Tensor) -> Tensor:
     return log(t) / math.log(2)
 
 
+def _square_root(x: torch.Tensor) -> torch.Tensor:
+    """torch's is many times slower on zeros, which fill the moments of an embedding."""
+    with np.errstate(invalid="ignore"):
+        return torch.as_tensor(np.sqrt(x.numpy()))
+
+
 def sqrt(t: Tensor) -> Tensor:
-    return float_map("sqrt", torch.sqrt, t, Gradient(lambda grad, y: grad / (2 * y), (OUTPUT,)))
+    return float_map("sqrt", _square_root, t, Gradient(lambda grad, y: grad / (2 * y), (OUTPUT,)))
 
 
 def sin(t: Tensor) -> Tensor:

@@ -19,14 +19,21 @@ from ..replica_grouping import ReplicaGrouping
 from ..tensor import Tensor, TensorSpec
 from ._rules import axis_of, check_floats, check_operands
 
+
+def _sum(values: Replicated) -> torch.Tensor:
+    if len(values) == 1:
+        return values[0]
+    return functools.reduce(torch.Tensor.add_, values[2:], values[0] + values[1])
+
+
 _REDUCERS: dict[str, Callable[[Replicated], torch.Tensor]] = {
-    "add": lambda values: functools.reduce(torch.add, values),
-    "mean": lambda values: functools.reduce(torch.add, values) / len(values),
+    "add": _sum,
+    "mean": lambda values: _sum(values) / len(values),
     "min": lambda values: functools.reduce(torch.minimum, values),
     "max": lambda values: functools.reduce(torch.maximum, values),
     "and": lambda values: functools.reduce(torch.logical_and, values),
     "or": lambda values: functools.reduce(torch.logical_or, values),
-    "square_add": lambda values: functools.reduce(torch.add, [x * x for x in values]),
+    "square_add": lambda values: _sum([x * x for x in values]),
 }
 
 
@@ -97,6 +104,7 @@ def _own_shard(t: Tensor, group: ReplicaGrouping | None, spec: TensorSpec) -> Te
         return [shard.reshape(spec.shape) for shard in shards]
 
     op = _collective("replicated_slice", keep_own, t, group)
+    op.exact = True
     op.reverse = lambda grad: _joined(grad, group, t.spec)
     return op.add_output(spec)
 
@@ -106,6 +114,7 @@ def _joined(t: Tensor, group: ReplicaGrouping | None, spec: TensorSpec) -> Tenso
     op = _collective(
         "replicated_all_gather", lambda xs: [join_shards(xs, shape)] * len(xs), t, group
     )
+    op.exact = True
     # As in the SDK, each replica keeps its part of its own gradient: nothing is summed.
     op.reverse = lambda grad: _own_shard(grad, group, t.spec)
     return op.add_output(spec)

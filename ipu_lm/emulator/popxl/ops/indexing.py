@@ -47,9 +47,16 @@ def gather(
             table = torch.cat([table, table.new_zeros(*before, 1, *after)], dim)
         return table.index_select(dim, rows(index)).view(shape)
 
-    def gradient(grad: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
-        table = grad.new_zeros(*before, size + zero_OOR, *after)
-        table.index_add_(dim, rows(index), grad.reshape(*before, -1, *after))
+    def sum_repeats(grad: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+        """One sum for each row that was taken, then zeros. Only these need rounding."""
+        _, slots = rows(index).unique(return_inverse=True)
+        flat = grad.reshape(*before, -1, *after)
+        return flat.new_zeros(flat.shape).index_add_(dim, slots, flat).view(shape)
+
+    def spread(sums: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+        taken = rows(index).unique()
+        table = sums.new_zeros(*before, size + zero_OOR, *after)
+        table.index_copy_(dim, taken, sums.view(*before, -1, *after).narrow(dim, 0, len(taken)))
         return table.narrow(dim, 0, size)
 
     return compute(
@@ -57,7 +64,7 @@ def gather(
         take,
         [t, indices],
         TensorSpec(shape, t.dtype),
-        [Gradient(gradient, (indices,)), None],
+        [Gradient(spread, (indices,), exact=True, prepare=sum_repeats), None],
         exact=True,
         tuning=available_memory_proportion,
     )

@@ -28,7 +28,7 @@ def _rearrange(
 ) -> Tensor:
     """Add a copy, or a view if `kind` ends in an underscore. `undo` maps gradients back."""
     spec = TensorSpec(tuple(shape), inputs[0].dtype)
-    gradients = [Gradient(back) for back in undo]
+    gradients = [Gradient(back, exact=True) for back in undo]
     if kind.endswith("_"):
         return view(kind, kernel, inputs, spec, gradients if kind == "concat_" else None)
     return compute(kind, kernel, inputs, spec, gradients, exact=True)
@@ -48,7 +48,7 @@ def init(
 
     def fill() -> torch.Tensor:
         if init_type == "zero":
-            return torch.zeros(sizes, dtype=carrier(dtype))
+            return torch.zeros((), dtype=carrier(dtype)).expand(sizes)
         return from_host(undefined_array((), dtype)).expand(sizes)
 
     spec = TensorSpec(sizes, dtype, tuple(meta_shape or ()))
@@ -198,7 +198,8 @@ def split(t: Tensor, splits: int | Sequence[int], axis: int = 0) -> list[Tensor]
         raise refusal(f"Cannot split axis {axis} of {t} into {splits}.", ValueError)
     op = Compute("split", [t])
     op.kernel, op.exact = lambda x: x.split(sizes, dim), True
-    op.gradients, op.graded_outputs = [Gradient(lambda *grads: torch.cat(grads, dim))], len(sizes)
+    op.gradients = [Gradient(lambda *grads: torch.cat(grads, dim), exact=True)]
+    op.graded_outputs = len(sizes)
     shapes = [(*t.shape[:dim], size, *t.shape[dim + 1 :]) for size in sizes]
     return [op.add_output(TensorSpec(shape, t.dtype)) for shape in shapes]
 

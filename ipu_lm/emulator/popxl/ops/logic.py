@@ -62,8 +62,15 @@ def where(condition: Tensor, lhs: Tensor, rhs: Tensor) -> Tensor:
     inputs = [mask, lhs, rhs]
     gradients = [
         None,
-        Gradient(lambda grad, chosen: torch.where(chosen, grad, 0), (mask,)),
-        Gradient(lambda grad, chosen: torch.where(chosen, 0, grad), (mask,)),
+        Gradient(lambda grad, chosen: torch.where(chosen, grad, 0), (mask,), exact=True),
+        Gradient(lambda grad, chosen: torch.where(chosen, 0, grad), (mask,), exact=True),
     ]
     spec = broadcast("where", inputs, lhs.dtype)
-    return compute("where", torch.where, inputs, spec, gradients, exact=True)
+    shape = spec.shape
+
+    def choose(chosen: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        if chosen.numel() == 1:
+            return (a if chosen else b).expand(shape)
+        return torch.where(chosen, a, b)
+
+    return compute("where", choose, inputs, spec, gradients, exact=True)

@@ -32,14 +32,15 @@ def group_norm(
 
     def forward(x: torch.Tensor, w: torch.Tensor, b: torch.Tensor) -> tuple[torch.Tensor, ...]:
         rows = x.reshape(grouped)
-        mean = rows.mean(1)
         if options.enableStableNorm:
-            variance = (rows - mean[:, None]).square().mean(1)
+            white, mean, scale = torch.native_layer_norm(rows, rows.shape[1:], None, None, eps)
+            mean, scale = mean.view(-1), scale.view(-1)
         else:
-            variance = (rows.square().mean(1) - mean.square()).clamp(min=0)
-        scale = (variance + eps).rsqrt()
-        white = whiten(x, mean, scale).reshape(x.shape)
-        return torch.addcmul(b.reshape(by_channel), white, w.reshape(by_channel)), mean, scale
+            mean = rows.mean(1)
+            scale = ((rows.square().mean(1) - mean.square()).clamp(min=0) + eps).rsqrt()
+            white = whiten(x, mean, scale)
+        output = torch.addcmul(b.reshape(by_channel), white.reshape(x.shape), w.reshape(by_channel))
+        return output, mean, scale
 
     def input_gradient(
         grad: torch.Tensor,
@@ -48,11 +49,12 @@ def group_norm(
         mean: torch.Tensor,
         scale: torch.Tensor,
     ) -> torch.Tensor:
-        white = whiten(x, mean, scale)
-        pull = (grad * w.reshape(by_channel)).reshape(grouped)
-        along = (pull * white).mean(1, keepdim=True)
-        pull = (pull - pull.mean(1, keepdim=True)).addcmul_(white, along, value=-1)
-        return pull.mul_(scale[:, None]).reshape(x.shape)
+        pull, rows = (grad * w.reshape(by_channel)).reshape(grouped), x.reshape(grouped)
+        statistics = (each.contiguous()[:, None] for each in (mean, scale))
+        result, _, _ = torch.ops.aten.native_layer_norm_backward(
+            pull, rows, rows.shape[1:], *statistics, None, None, [True, False, False]
+        )
+        return result.view(x.shape)
 
     def weight_gradient(grad: torch.Tensor, *saved: torch.Tensor) -> torch.Tensor:
         return (grad * whiten(*saved).reshape(grad.shape)).sum(other_axes)

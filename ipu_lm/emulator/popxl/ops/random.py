@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import hashlib
 import math
-import zlib
 from typing import Callable, Iterable
 
 import numpy as np
@@ -16,15 +17,20 @@ from ..errors import refusal
 from ..tensor import Tensor, TensorSpec, static_shape
 from ._rules import broadcast_shapes, check_floats, check_operands
 
-_LEVELS = 2**16
+_PERIOD = 2**20  # Of the table that dropout masks are cut from.
 
 
-def _source(seed: Tensor) -> Callable[[torch.Tensor], np.random.Generator]:
-    """Return what turns the seed's value into a generator, for an op in the current graph."""
+def _source(seed: Tensor) -> Callable[[torch.Tensor], int]:
+    """Return what turns the seed's value into random bits, for an op in the current graph."""
     _check_seed(seed)
     # On an IPU the numbers also depend on the tile layout, which another graph need not share.
-    layout = zlib.crc32(gcg().name.encode())
-    return lambda value: np.random.default_rng([*value.tolist(), layout])
+    layout = gcg().name
+    return lambda value: _mix(value.tolist(), layout)
+
+
+def _mix(*parts: object) -> int:
+    """64 bits that look unrelated for any two sets of parts."""
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8], "little")
 
 
 def _check_seed(seed: Tensor) -> None:
@@ -36,13 +42,28 @@ def _check_seed(seed: Tensor) -> None:
 def split_random_seed(seed: Tensor, n: int = 2) -> tuple[Tensor, ...]:
     def derive(branch: int) -> Tensor:
         def kernel(value: torch.Tensor) -> torch.Tensor:
-            words = np.random.SeedSequence([*value.tolist(), branch]).generate_state(2)
-            return torch.tensor(words.tolist())
+            return torch.tensor(divmod(_mix(value.tolist(), branch), 2**32))
 
         return compute("split_random_seed", kernel, [seed], seed.spec, [None], exact=True)
 
     _check_seed(seed)
     return tuple(derive(branch) for branch in range(n))
+
+
+@functools.lru_cache(maxsize=4)
+def _mask_table(p: float) -> torch.Tensor:
+    """One shuffle laid out twice, so that every place in a window is dropped equally often."""
+    kept = np.random.default_rng(0).permutation(_PERIOD) >= min(round(p * _PERIOD), _PERIOD - 1)
+    return torch.from_numpy(np.tile(kept * np.float32(1 / (1 - p)), 2))
+
+
+def _mask(bits: int, count: int, p: float) -> torch.Tensor:
+    """Random windows of a table, which cost far less than fresh numbers."""
+    windows = [
+        _mask_table(p).narrow(0, _mix(bits, start) % _PERIOD, min(_PERIOD, count - start))
+        for start in range(0, count or 1, _PERIOD)
+    ]
+    return windows[0] if len(windows) == 1 else torch.cat(windows)
 
 
 def _dropout(kind: str, t: Tensor, seed: Tensor, shape: tuple[int, ...], p: float) -> Tensor:
@@ -54,9 +75,7 @@ def _dropout(kind: str, t: Tensor, seed: Tensor, shape: tuple[int, ...], p: floa
     source, count = _source(seed), math.prod(shape)
 
     def drop(x: torch.Tensor, seed_value: torch.Tensor) -> torch.Tensor:
-        draws = source(seed_value).bit_generator.random_raw(count // 4 + 1).view(np.uint16)
-        mask = (draws[:count] >= min(round(p * _LEVELS), _LEVELS - 1)) * np.float32(1 / (1 - p))
-        return x * torch.from_numpy(mask).view(shape)
+        return x * _mask(source(seed_value), count, p).view(shape)
 
     return compute(kind, drop, [t, seed], t.spec, [Gradient(drop, (seed,)), None])
 
@@ -76,7 +95,8 @@ def _sample(method: str, seed: Tensor, spec: TensorSpec, *parameters: float) -> 
     source = _source(seed)
 
     def draw(seed_value: torch.Tensor) -> torch.Tensor:
-        values = getattr(source(seed_value), method)(*parameters, spec.shape)
+        generator = np.random.default_rng(source(seed_value))
+        values = getattr(generator, method)(*parameters, spec.shape)
         return torch.as_tensor(values, dtype=torch.float32)
 
     return compute(f"random_{method}", draw, [seed], spec, [None])

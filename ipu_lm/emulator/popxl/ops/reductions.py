@@ -50,7 +50,7 @@ def _reduce(
         return permuted.permute([order.index(dim) for dim in range(t.rank)])
 
     spec = TensorSpec(shape, t.dtype)
-    gradients = [Gradient(gradient, saved)]
+    gradients = [Gradient(gradient, saved, exact=slope is None)]
     return compute(kind, lambda x: combine(rows(x)).reshape(shape), [t], spec, gradients)
 
 

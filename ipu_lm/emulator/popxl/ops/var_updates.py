@@ -32,8 +32,13 @@ def _accumulate(kind: str, formula: Kernel, t: Tensor, X: Tensor, f: Factor) -> 
 
 def accumulate_(t: Tensor, X: Tensor, f: Factor | None = None) -> Tensor:
     """t += f * X"""
-    factor = 1.0 if f is None else f
-    return _accumulate("accumulate_", lambda a, x, k: a.add(x, alpha=k), t, X, factor)
+
+    def formula(total: torch.Tensor, x: torch.Tensor, k: float) -> torch.Tensor:
+        # What ops.init makes is one zero, repeated. The first term then needs no copy.
+        fresh = total.numel() > 1 and not any(total.stride()) and not total.view(-1)[0]
+        return x if fresh and k == 1 and x.dtype == total.dtype else total.add(x, alpha=k)
+
+    return _accumulate("accumulate_", formula, t, X, 1.0 if f is None else f)
 
 
 def accumulate_square_(t: Tensor, X: Tensor, f: Factor = 1.0) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from ...unsupported import not_emulated
 from .. import ops
 from .._engine.control import Branch, Call
-from .._engine.op import Collective, Gradient, Op, compute
+from .._engine.op import Collective, Gradient, Kernel, Op, compute
 from ..context import _setting
 from ..errors import refusal
 from ..graph import Graph
@@ -118,9 +118,16 @@ class _Backward:
             gradient = formula(*values)
             return gradient if gradient.shape == shape else gradient.sum_to_size(shape)
 
-        result = compute(f"{op.kind}_grad", kernel, [*incoming, *saved], tensor.spec)
-        result._graph._ops[-1].line = op.line
-        return result
+        def add(kernel: Kernel, inputs: list[Tensor], like: Tensor, exact: bool) -> Tensor:
+            result = compute(f"{op.kind}_grad", kernel, [*inputs, *saved], like.spec, exact=exact)
+            result._graph._ops[-1].line = op.line
+            return result
+
+        if rule.prepare:
+            incoming = [add(rule.prepare, incoming, incoming[0], exact=False)]
+        # Even moved elements need rounding if they are summed over a broadcast, or narrowed.
+        fits = sum(t.nelms for t in incoming) <= tensor.nelms and incoming[0].dtype is tensor.dtype
+        return add(kernel, incoming, tensor, exact=rule.exact and fits)
 
     def _visit_call(self, op: Call) -> None:
         info, site = self._known[op.callees[0]], CallSiteInfo(op)

@@ -42,6 +42,16 @@ def test_a_script_runs_unchanged(tmp_path, capsys):
     assert capsys.readouterr().out == "[42 42]\n"
 
 
+def test_a_script_finds_poptorch(tmp_path, capsys):
+    (tmp_path / "script.py").write_text(
+        "import torch, poptorch\n"
+        "from poptorch.optim import AdamW\n"
+        "print(poptorch.inferenceModel(torch.nn.ReLU())(torch.tensor([-1.0, 2.0])).tolist())\n"
+    )
+    assert emulator.run_script(tmp_path / "script.py") == 0
+    assert capsys.readouterr().out == "[0.0, 2.0]\n"
+
+
 def test_a_module_runs_from_the_working_folder(tmp_path, monkeypatch, capsys):
     (tmp_path / "neighbour.py").write_text("import popxl; print(popxl.Ir.__module__)")
     monkeypatch.chdir(tmp_path)
