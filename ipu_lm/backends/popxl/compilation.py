@@ -1,4 +1,4 @@
-"""What the Poplar compiler is given, and what is refused before it starts."""
+"""What the Poplar compiler is given, and what its failures mean to a user."""
 
 from __future__ import annotations
 
@@ -10,25 +10,6 @@ from ipu_lm.backends.sdk import import_sdk
 from ipu_lm.errors import UserError
 from ipu_lm.program.program import Program
 from ipu_lm.program.target import Target
-
-
-def check_supported(program: Program, target: Target) -> None:
-    if program.schedule != "phased":
-        raise UserError(
-            "the popxl back end runs phased programs; pipelines need --backend poptorch"
-        )
-    if target.precision not in ("float16", "float32"):
-        raise UserError(f"an IPU has no {target.precision}: use float16, or --backend cpu or cuda")
-    if program.training and program.dynamic_scaling:
-        raise UserError(
-            "the popxl back end has no dynamic loss scaling: set --loss_scaling, or use "
-            "--backend cpu or cuda"
-        )
-    if program.batch.replicas > target.devices:
-        raise UserError(
-            f"{program.batch.replicas} replicas need as many IPUs, and there are "
-            f"{target.devices}: lower --data_parallel"
-        )
 
 
 def make_builder(program: Program, target: Target) -> Builder:

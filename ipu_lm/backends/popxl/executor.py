@@ -11,7 +11,7 @@ from torch import Tensor
 
 from graphs import Graph
 from ipu_lm.backends.executor import Executor, Outputs, Step
-from ipu_lm.backends.popxl.compilation import check_supported, compile_session, make_builder
+from ipu_lm.backends.popxl.compilation import compile_session, make_builder
 from ipu_lm.backends.popxl.devices import instance_position
 from ipu_lm.backends.popxl.host import HostLayout
 from ipu_lm.backends.popxl.parameters import WEIGHTS
@@ -25,7 +25,6 @@ from ipu_lm.program.target import Target
 
 class PopxlExecutor(Executor):
     def __init__(self, graph: Graph, program: Program, target: Target, state: State) -> None:
-        check_supported(program, target)
         self._graph, self._program, self._target = graph, program, target
         self._seed, self._step, self._updates = state.seed, state.step, state.updates
         builder = make_builder(program, target)

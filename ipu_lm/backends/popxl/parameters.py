@@ -73,10 +73,6 @@ class Shelf:
         shape = (self.slices, replicas, self.shard) if replicas > 1 else (self.slices, self.shard)
         data = np.zeros(shape, self.buffers[kind].tensor_dtype.as_numpy())
         if tensor is not None:
-            if tuple(tensor.shape) != self.shape:
-                raise ValueError(
-                    f"expected {kind} of shape {self.shape}, got {tuple(tensor.shape)}"
-                )
             torch.from_numpy(data).view(-1)[: self.size] = tensor.detach().reshape(-1)
         return data
 

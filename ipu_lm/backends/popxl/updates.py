@@ -78,8 +78,9 @@ class Updater:
         builder, entry = self._builder, tensors["entry"]
         old = self._load(shelf, entry)
         weight, step, moments = self._step(shelf, old, tensors)
+        weight = builder.ops.scaled_add(weight, step, b=-tensors["learning_rate"])
         # In float16 this cast is where stochastic rounding keeps small steps from being lost.
-        weight = builder.cast(weight - step * tensors["learning_rate"], builder.precision)
+        weight = builder.cast(weight, builder.precision)
         # Chosen, not multiplied by zero: a skipped update is full of NaN.
         new = {
             kind: builder.ops.where(tensors["applies"], value, old[kind])
@@ -100,19 +101,20 @@ class Updater:
     ) -> tuple[DeviceTensor, DeviceTensor, list[DeviceTensor]]:
         """The float32 weight, what a rate of 1 would take from it, and the new moments."""
         builder, optimizer, number = self._builder, self._optimizer, self._builder.float32
+        scaled_add = builder.ops.scaled_add
         weight = builder.cast(old[WEIGHTS], builder.popxl.float32)
         gradient = old[GRADIENTS] * tensors["gradient_factor"]
         decay = optimizer.decay_for(shelf.shape)
         if decay and optimizer.decays_gradient:
-            gradient = gradient + weight * number(decay)
+            gradient = scaled_add(gradient, weight, b=number(decay))
         moments = [old[moment] for moment in optimizer.moments]
         if optimizer.name == "sgd":
-            moments = [velocity * number(optimizer.momentum) + gradient for velocity in moments]
+            moments = [scaled_add(gradient, each, b=number(optimizer.momentum)) for each in moments]
             return weight, moments[0] if moments else gradient, moments
 
         betas, samples = (optimizer.beta1, optimizer.beta2), (gradient, gradient * gradient)
         first, second = moments = [
-            moment * number(beta) + sample * number(1 - beta)
+            scaled_add(moment, sample, a=number(beta), b=number(1 - beta))
             for moment, beta, sample in zip(moments, betas, samples)
         ]
         if optimizer.bias_correction:
@@ -122,7 +124,7 @@ class Updater:
             )
         step = first / (builder.ops.sqrt(second) + number(optimizer.epsilon))
         if decay and not optimizer.decays_gradient:
-            step = step + weight * number(decay)
+            step = scaled_add(step, weight, b=number(decay))
         return weight, step, moments
 
 

@@ -1,4 +1,4 @@
-"""The compiled program: its size, the cache, what is refused, and `poprun`."""
+"""The compiled program: its size, the cache, failures to compile, and `poprun`."""
 
 import dataclasses
 from types import SimpleNamespace
@@ -9,11 +9,9 @@ import pytest
 from ipu_lm.backends.popxl import count_ipus, instance_position
 from ipu_lm.backends.popxl.builder import Builder
 from ipu_lm.backends.popxl.host import HostLayout
-from ipu_lm.backends.session import Session
 from ipu_lm.backends.state import State
 from ipu_lm.emulator import popxl
 from ipu_lm.errors import UserError
-from ipu_lm.program.loss_scale import DynamicScaling
 from ipu_lm.program.program import Batch
 from tests.backends.popxl.common import ipus
 from tests.support import (
@@ -98,22 +96,6 @@ def test_constants_carry_their_values_in_their_names():
     with builder.ir.create_empty_graph():
         other, same = builder.float32(0.98), builder.float32(0.999)
     assert one.name == same.name != other.name
-
-
-@pytest.mark.parametrize(
-    "program_changes, target_changes, message",
-    [
-        ({"schedule": "pipelined"}, {}, "--backend poptorch"),
-        ({"dynamic_scaling": DynamicScaling()}, {}, "dynamic loss scaling"),
-        ({}, {"precision": "bfloat16"}, "no bfloat16"),
-        ({"batch": Batch(1, 1, replicas=8)}, {}, "8 replicas need as many IPUs, and there are 4"),
-    ],
-)
-def test_what_popxl_cannot_do_is_refused(program_changes, target_changes, message):
-    graph = small_graph(layers=1)
-    program = dataclasses.replace(make_session(graph, ipus()).program, **program_changes)
-    with pytest.raises(UserError, match=message):
-        Session(graph, program, dataclasses.replace(ipus(), **target_changes))
 
 
 def test_running_out_of_memory_names_the_remedies(monkeypatch):

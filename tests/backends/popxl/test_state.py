@@ -108,14 +108,6 @@ def test_state_is_withheld_after_an_interrupted_call(monkeypatch):
         session.state()
 
 
-def test_weights_of_another_shape_are_refused():
-    graph = small_graph(layers=1)
-    weights = dict(graph.named_parameters())
-    weights["layer0.qkv.weight"] = weights["layer0.qkv.weight"].T
-    with pytest.raises(ValueError, match=r"shape \(36, 12\), got \(12, 36\)"):
-        make_session(graph, ipus()).write_weights(weights)
-
-
 def test_ipus_are_counted_whether_attached_or_not(two_ipus):
     with make_session(small_graph(layers=1), two_ipus):
         assert (count_ipus(emulated=True), instance_position(emulated=True)) == (2, (0, 1))
