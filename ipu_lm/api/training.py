@@ -122,7 +122,7 @@ def train(
 
 def _check_same_everywhere(weights: Mapping[str, torch.Tensor]) -> None:
     """Replicas exchange only gradients, so those that start apart would stay apart."""
-    checksums = tuple(zlib.crc32(tensor.contiguous().numpy()) for tensor in weights.values())
+    checksums = tuple(zlib.crc32(tensor.contiguous().numpy().data) for tensor in weights.values())
     if len(set(processes.gather(checksums))) > 1:
         raise UserError(
             "the processes start from different weights; call torch.manual_seed with the same "
