@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from typing import Any
 
 import torch
@@ -23,11 +24,14 @@ class Channel:
     NCCL has no tags, and runs a group's transfers one after another. Were both directions in one
     group, two neighbours that each send before they receive would wait for ever. Shapes travel
     ahead between the hosts, since reading them from a GPU would stall it.
+
+    A tensor is held until its transfer is waited for, so at most `capacity` are on their way.
     """
 
-    def __init__(self, source: int, destination: int, processor: Processor) -> None:
+    def __init__(self, source: int, destination: int, processor: Processor, capacity: int) -> None:
         self._source, self._destination, self._device = source, destination, processor.device
-        self._pending: list[tuple[Any, Tensor]] = []
+        self._capacity = capacity
+        self._pending: deque[list[tuple[Any, Tensor]]] = deque()
         ends, purpose = (source, destination), f"from {source}"
         self._headers = processes.group_of(ends, "gloo", purpose)
         self._data = processes.group_of(ends, processor.transport, purpose)
@@ -39,11 +43,14 @@ class Channel:
             self.receive()
 
     def send(self, tensor: Tensor) -> None:
-        """Never waits."""
+        while len(self._pending) >= self._capacity:
+            self._finish_oldest()
         fields = [_DTYPES.index(tensor.dtype), tensor.ndim, *tensor.shape]
         header = torch.tensor(fields + [0] * (_HEADER_LENGTH - len(fields)))
-        for message, group in (header, self._headers), (tensor.contiguous(), self._data):
-            self._pending.append((distributed.isend(message, self._destination, group), message))
+        parts = (header, self._headers), (tensor.contiguous(), self._data)
+        self._pending.append(
+            [(distributed.isend(part, self._destination, group), part) for part, group in parts]
+        )
 
     def receive(self) -> Tensor:
         header = torch.empty(_HEADER_LENGTH, dtype=torch.int64)
@@ -55,6 +62,9 @@ class Channel:
 
     def finish(self) -> None:
         """Wait until all that was sent has gone."""
-        for work, _ in self._pending:
+        while self._pending:
+            self._finish_oldest()
+
+    def _finish_oldest(self) -> None:
+        for work, _ in self._pending.popleft():
             work.wait()
-        self._pending.clear()

@@ -31,8 +31,9 @@ class DistributedPeers(Peers):
         self._replica, self._device = divmod(self._index, length)
         self.devices = [self._device]
         self.operations = list(program.operations(self._device))
+        # One-forward-one-backward has up to `length` micro-batches under way.
         self._channels = {
-            ends: Channel(*ends, store.processor)
+            ends: Channel(*ends, store.processor, capacity=length)
             for process in range(count)
             if process % length
             for ends in [(process - 1, process), (process, process - 1)]

@@ -1,14 +1,12 @@
-"""What test_processes.py runs under torchrun. A launch costs seconds, so it checks many cases.
-
-python -m tests.backends.torch.process_cases BACKEND FOLDER
-"""
+"""What each of test_processes.py's processes checks. A launch is slow, so it does many cases."""
 
 import dataclasses
 import functools
 import json
-import sys
+import os
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -17,6 +15,7 @@ import torch
 from ipu_lm.backends import processes
 from ipu_lm.backends.session import Session
 from ipu_lm.backends.state import LazyTensors, State
+from ipu_lm.backends.torch.channel import Channel
 from ipu_lm.errors import UserError
 from ipu_lm.program.target import Target
 from tests import support
@@ -112,6 +111,20 @@ def bfloat16_crosses_between_processes(target):
     assert_same_tensors(actual, support.unsplit_gradients(graph, rows), atol=0.01, rtol=0.1)
 
 
+def channels_let_go(target):
+    held, send = [], Channel.send
+
+    def watched(channel, tensor):
+        send(channel, tensor)
+        held.append(len(channel._pending))
+
+    with mock.patch.object(Channel, "send", watched):
+        for order in "1f1b", "afab":
+            execution = {**TWO_STAGES, "micro_batch_size": 1, "pipeline_order": order}
+            matches_unsplit(small_graph, **execution)(target)
+    assert max(held) == 2
+
+
 def frozen_first_stage():
     graph = small_graph()
     graph.embeddings.requires_grad_(False)
@@ -147,6 +160,7 @@ CASES = {
         "1f1b": matches_unsplit(small_graph, **TWO_STAGES),
         "1f1b, tied, recomputed": matches_unsplit(tied_graph, **TWO_STAGES, recompute=True),
         "afab, tied": matches_unsplit(tied_graph, layers_per_ipu=(1, 2), pipeline_order="afab"),
+        "more micro-batches than a channel holds": channels_let_go,
         "stages, shared layers": matches_unsplit(shared_graph, **TWO_STAGES),
         "stages, one frozen": matches_unsplit(frozen_first_stage, layers_per_ipu=(0, 3)),
         "replicas": matches_unsplit(small_graph, **TWO_REPLICAS),
@@ -162,6 +176,7 @@ CASES = {
     },
     4: {
         "2 x 2, tied": matches_unsplit(tied_graph, **TWO_BY_TWO),
+        "4 stages, 7 micro-batches": matches_unsplit(tied_graph, **FOUR_STAGES, micro_batch_size=1),
         "2 x 2, afab": matches_unsplit(small_graph, **TWO_BY_TWO, pipeline_order="afab"),
         "4 stages, shared layers": matches_unsplit(shared_graph, **FOUR_STAGES),
         "resume": resumes_with_the_same_dropout(TWO_BY_TWO, FOUR_STAGES),
@@ -171,7 +186,9 @@ CASES = {
 }
 
 
-def main(backend, folder):
+def main(backend, folder, environment):
+    os.environ.update(environment)
+    torch.set_num_threads(1)
     target = Target(backend, processes.process_count(), offload_dir=folder)
     passed = Path(folder) / f"passed-{processes.process_index()}.txt"
     with processes.join_processes(backend), passed.open("w") as file:
@@ -182,7 +199,3 @@ def main(backend, folder):
     time.sleep(0.3 * (processes.process_index() % 2))
     with processes.join_processes(backend):
         assert processes.gather(processes.process_index()) == list(range(target.devices))
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

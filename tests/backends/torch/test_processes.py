@@ -9,15 +9,16 @@ import pytest
 import torch
 
 from ipu_lm.backends import processes
-from tests.backends.torch.process_cases import CASES
-from tests.runs import free_port
+from tests import kills
+from tests.backends.torch import process_cases
+from tests.runs import LOOPBACK, free_port
 
-ENVIRONMENT = {
-    **os.environ,
-    "OMP_NUM_THREADS": "1",
-    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-    "NCCL_SOCKET_IFNAME": "lo",
-}
+
+def environments(count):
+    """What torchrun would give each process."""
+    shared = {**LOOPBACK, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    shared.update(WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count), OMP_NUM_THREADS="1")
+    return [{**shared, "RANK": str(index), "LOCAL_RANK": str(index)} for index in range(count)]
 
 
 def on_gpus(count):
@@ -26,34 +27,29 @@ def on_gpus(count):
 
 
 @pytest.mark.parametrize(("backend", "count"), [("cpu", 2), ("cpu", 4), on_gpus(2), on_gpus(4)])
-def test_every_case_passes_in_every_process(backend, count, tmp_path, pytestconfig):
-    command = [
-        *(sys.executable, "-m", "torch.distributed.run", f"--nproc_per_node={count}"),
-        *("--master_addr=127.0.0.1", f"--master_port={free_port()}"),
-        *("-m", "tests.backends.torch.process_cases", backend, str(tmp_path)),
+def test_every_case_passes_in_every_process(backend, count, tmp_path):
+    workers = [
+        kills.fork(process_cases.main, backend, str(tmp_path), environment)
+        for environment in environments(count)
     ]
-    with subprocess.Popen(command, cwd=pytestconfig.rootpath, env=ENVIRONMENT) as torchrun:
-        try:
-            assert torchrun.wait(timeout=600) == 0
-        finally:
-            torchrun.terminate()  # Unlike a kill, this lets it end its workers.
+    assert [kills.wait(worker) for worker in workers] == [0] * count
     for index in range(count):
-        assert (tmp_path / f"passed-{index}.txt").read_text().splitlines() == list(CASES[count])
+        passed = (tmp_path / f"passed-{index}.txt").read_text().splitlines()
+        assert passed == list(process_cases.CASES[count])
 
 
 def test_a_dead_process_ends_the_others_and_a_frozen_one_does_not(pytestconfig):
     """With no torchrun to end them, as when they are on other machines."""
-    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": "3"}
     workers = [
         subprocess.Popen(
             [sys.executable, "-m", "tests.backends.torch.dying_process"],
             cwd=pytestconfig.rootpath,
-            env={**ENVIRONMENT, **meeting, "RANK": str(index)},
+            env={**os.environ, **environment},
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
         )
-        for index in range(3)
+        for environment in environments(3)
     ]
     try:
         outputs, errors = zip(*(worker.communicate(timeout=300) for worker in workers))
