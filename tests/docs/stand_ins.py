@@ -18,11 +18,8 @@ from ipu_lm.data.sentiment import synthetic as reviews
 from ipu_lm.data.sentiment.reviews import Labels
 from ipu_lm.data.squad import synthetic as questions
 from ipu_lm.pretrained.tokenizer import tokenizer_from_vocabulary
-from ipu_lm.program.optimizer import Optimizer
-from ipu_lm.program.settings import ExecutionSettings
 from tests.data.pretrain.corpora import senta_line
 from tests.runs import flags, squad, write_questions
-from tests.support import random_steps, small_graph
 
 # As deep as the real ones, so that a documented split fits.
 LAYERS = {
@@ -50,18 +47,6 @@ def make_stand_ins():
         make()
     _write(SDK_SCRIPT, "train.py", "tests/test_script.py")
     np.savez("old.npz", ckpt={"weight": np.ones(2)})
-
-
-def given_names():
-    """What the manual's Python takes the reader to have."""
-    graph = small_graph(layers=12)
-    return {
-        "graph": graph,
-        "step": random_steps(graph)[0],
-        "rows": 8,
-        "settings": ExecutionSettings(),
-        "optimizer": Optimizer(),
-    }
 
 
 def _models():

@@ -1,6 +1,5 @@
 """The manual's commands and code run, each page's in order, in a folder of stand-ins."""
 
-import json
 import shlex
 import shutil
 from pathlib import Path
@@ -8,13 +7,14 @@ from pathlib import Path
 import datasets
 import numpy as np
 import pytest
+import torch
 from torch import nn
 
 from graphs import Graph
 from ipu_lm.testing import assert_same_gradients
 from tests.docs.commands import is_listed, output_of, run_small
 from tests.docs.pages import PAGES, SHELLS, blocks_of
-from tests.docs.stand_ins import given_names, make_stand_ins
+from tests.docs.stand_ins import make_stand_ins
 
 pytestmark = pytest.mark.slow
 
@@ -34,7 +34,6 @@ def lowers(names, module, backend):
 # After Python that has the text, the function of its variables is true.
 PROMISES = {
     '"new.npz"': lambda names: np.load("new.npz")["weight"].tolist() == [1, 1],
-    '"trace.json"': lambda names: json.loads(Path("trace.json").read_text())["traceEvents"],
     "ipu_lm.train(graph, data": lambda names: halves(names["result"].losses),
     "substitute(nn.Softsign": lambda names: lowers(names, nn.Softsign(), "poptorch"),
     "popxl_rule(Snake)": lambda names: lowers(names, names["Snake"](), "popxl"),
@@ -61,7 +60,8 @@ def stand_ins(tmp_path_factory):
 )
 def test_a_page_runs(page, stand_ins, in_tmp_path, capsys):
     shutil.copytree(stand_ins, in_tmp_path, dirs_exist_ok=True)
-    names = {"__name__": "__main__", **given_names()}
+    torch.manual_seed(0)
+    names = {"__name__": "__main__"}
     for block in blocks_of(page):
         if block.language == "python":
             capsys.readouterr()
