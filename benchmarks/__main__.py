@@ -43,6 +43,8 @@ def describe_machine() -> str:
     import psutil
     import torch
 
+    from ipu_lm.backends.torch.kernels.native import library
+
     processor = platform.processor() or platform.machine()
     with suppress(OSError, IndexError):
         processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
@@ -51,7 +53,8 @@ def describe_machine() -> str:
     return (
         f"{processor}; {os.cpu_count()} logical cores, of which torch uses "
         f"{torch.get_num_threads()}; {psutil.virtual_memory().total / 2**30:.0f} GiB; {gpu}\n"
-        f"{platform.platform()}; Python {platform.python_version()}, {', '.join(packages)}"
+        f"{platform.platform()}; Python {platform.python_version()}, {', '.join(packages)}\n"
+        f"ipu-lm's C kernels: {'loaded' if library.load() else 'not built, so torch stands in'}"
     )
 
 

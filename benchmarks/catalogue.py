@@ -13,7 +13,7 @@ class Benchmark(NamedTuple):
 
 
 BENCHMARKS = {
-    "squad_speed": Benchmark("performance.md", 10),
+    "squad_speed": Benchmark("performance.md", 12),
     "evaluation_speed": Benchmark("performance.md", 5),
     "feed_speed": Benchmark("performance.md", 1),
     "pipeline_speed": Benchmark("performance.md", 4),

@@ -15,6 +15,7 @@ from benchmarks.support.arguments import SKIPPED
 def main() -> int:
     parser = squad_speed.make_parser(__doc__)
     parser.set_defaults(
+        contenders=[key for key in squad_speed.CONTENDERS if key != "no-compiler"],
         device="cuda",
         precision="bfloat16",
         steps=20,  # One is over too soon to time.

@@ -12,14 +12,14 @@ import os
 import sys
 import tempfile
 from functools import partial
-from typing import Any, Sequence
+from typing import Callable
 
 import torch
 
 import ipu_lm
 from benchmarks.support import answering
 from benchmarks.support.arguments import BASE, TINY, Parser
-from benchmarks.support.baseline import call_model, collate, load_model
+from benchmarks.support.baseline import Examples, call_model, collate, load_model
 from benchmarks.support.data import XQUAD, cache_variables, write_slice
 from benchmarks.support.runs import QUIET
 from benchmarks.support.turns import Round, fastest_size, print_comparison, take_turns
@@ -43,18 +43,19 @@ def ours(model: str, path: str, folder: str) -> Round:
     return run_round
 
 
-def transformers(model: str, path: str, batches: Sequence[int]) -> Round:
-    network, windows = load_model(model), answering.make_windows(model, answering.read(path))
-    middle, reach = len(windows) // 2, max(batches)
-    typical = [window.inputs for window in windows[max(0, middle - reach) : middle + reach]]
+def transformers(model: str, path: str, batch_size: int) -> Round:
+    return lambda number: answering.evaluate(model, path, batch_size)
+
+
+def make_trial(model: str, windows: Examples) -> Callable[[int], None]:
+    network = load_model(model)
 
     @torch.inference_mode()
     def trial(size: int) -> None:
-        for start in range(0, len(typical), size):
-            call_model(network, collate(typical[start : start + size]))
+        for start in range(0, len(windows), size):
+            call_model(network, collate(windows[start : start + size]))
 
-    size = fastest_size(batches, trial)
-    return lambda number: answering.evaluate(model, path, size)
+    return trial
 
 
 def save_with_head(model: str, folder: str) -> str:
@@ -77,14 +78,18 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         path = write_slice(XQUAD, arguments.paragraphs, folder)
         model = save_with_head(arguments.model, f"{folder}/model")
-        windows = len(answering.make_windows(model, answering.read(path)))
-        contenders: dict[str, Any] = {
+        windows = [each.inputs for each in answering.make_windows(model, answering.read(path))]
+        sizes, count = arguments.baseline_batch, len(windows)
+        typical = windows[max(0, count // 2 - max(sizes)) :][: 2 * max(sizes)]
+        print("tuning Transformers", flush=True)
+        size = fastest_size(sizes, partial(make_trial, model, typical))
+        contenders = {
             "ipu-lm": partial(ours, model, path, folder),
-            "Transformers, sorted": partial(transformers, model, path, arguments.baseline_batch),
+            "Transformers, sorted": partial(transformers, model, path, size),
         }
         timings = take_turns(contenders, arguments.rounds)
 
-    print_comparison(f"{arguments.model}, {windows} windows", timings, "windows", windows)
+    print_comparison(f"{arguments.model}, {count} windows", timings, "windows", count)
     for name, timing in timings.items():
         scores = timing.result[0]
         print(f"{name}: exact match {scores['exact_match']:.2f}, F1 {scores['f1']:.2f}")

@@ -101,7 +101,7 @@ def main() -> int:
     if "checkpointing" in arguments.contenders:
         job = squad_job(arguments.model, arguments.batch, "large")
         steps = [unpack_examples(streams) for streams in job.steps(STEPS)]
-        baseline = Baseline(partial(load_model, arguments.model), [1], checkpointing=True)
+        baseline = Baseline(partial(load_model, arguments.model), checkpointing=True)
         name = "Transformers, with gradient checkpointing"
         peak = take_turns({name: partial(baseline.contender, steps)}, STEPS - 1)[name].peak
         figures.append(f"{name}: peak {peak / GIB:.2f} GiB")

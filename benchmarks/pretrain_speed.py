@@ -58,15 +58,13 @@ def main() -> None:
     files = wikipedia_files()[: 1 if arguments.quick else None]
     job = Job("pretrain", arguments.preset, global_batch_size=arguments.batch, input_files=files)
     steps = [unpack_examples(streams) for streams in job.steps(arguments.rounds + 1)]
-    baseline = partial(
-        Baseline, partial(new_bert, job.task().architecture()), arguments.baseline_micro_batch
-    )
-    length = job.settings.model.sequence_length
-    contenders = {
-        "ipu-lm": partial(job.contender, arguments.rounds),
-        "Transformers, sorted": partial(baseline().contender, steps),
-        "Transformers, padded": partial(baseline(pad_to=length).contender, steps),
-    }
+    make_model = partial(new_bert, job.task().architecture())
+    contenders = {"ipu-lm": partial(job.contender, arguments.rounds)}
+    for name, pad_to in ("sorted", None), ("padded", job.settings.model.sequence_length):
+        baseline = Baseline(make_model, pad_to=pad_to).tuned(
+            arguments.baseline_micro_batch, steps[0]
+        )
+        contenders[f"Transformers, {name}"] = partial(baseline.contender, steps)
     timings = take_turns(contenders, arguments.rounds)
     tokens = [sum(len(example["input_ids"]) for example in step) for step in steps[1:]]
     title = f"{arguments.preset}, batch {arguments.batch} of {np.mean(tokens):.0f} tokens"

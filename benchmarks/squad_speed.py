@@ -1,10 +1,11 @@
 """SQuAD training: speed, memory and useful FLOP/s, beside Transformers on the same examples.
 
-  ours     ipu-lm as the `base` preset runs it, in one phase
-  phased   the same with a layer a phase, which recomputes
-  sorted   Transformers, each step sorted by length
-  padded   Transformers, every example padded to 384 tokens
-  matmul   torch's product of two large square matrices, as the machine's limit
+  ours         ipu-lm as the `base` preset runs it, in one phase
+  matmul       torch's product of two large square matrices, as the machine's limit
+  phased       ipu-lm with a layer a phase, which recomputes
+  no-compiler  ipu-lm with CC=false, so that torch's kernels stand in for its own
+  sorted       Transformers, each step sorted by length
+  padded       Transformers, every example padded to 384 tokens
 
 Transformers has SDPA and fused AdamW, and takes whichever of its micro-batch sizes proves fastest.
 """
@@ -12,6 +13,7 @@ Transformers has SDPA and fused AdamW, and takes whichever of its micro-batch si
 from __future__ import annotations
 
 import argparse
+import os
 from functools import partial
 from statistics import median
 from typing import Any, Mapping, Sequence
@@ -21,12 +23,13 @@ import torch
 from benchmarks.support.arguments import BASE, TINY, Parser
 from benchmarks.support.baseline import Baseline, load_model, unpack_examples
 from benchmarks.support.ours import squad_job
-from benchmarks.support.turns import Round, Timing, print_comparison, take_turns
+from benchmarks.support.turns import Contender, Round, Timing, print_comparison, take_turns
 
 CONTENDERS = {
     "ours": "ipu-lm",
     "matmul": "matmul",
     "phased": "ipu-lm, a layer a phase",
+    "no-compiler": "ipu-lm, no C compiler",
     "sorted": "Transformers, sorted",
     "padded": "Transformers, padded",
 }
@@ -54,6 +57,11 @@ def matmul(side: int, products: int, device: str, precision: str) -> Round:
     return run_round
 
 
+def without_compiler(contender: Contender) -> Round:
+    os.environ["CC"] = "false"
+    return contender()
+
+
 def print_useful_rates(
     timings: Mapping[str, Timing], flops: Sequence[int], limit: Timing, limit_flops: int
 ) -> None:
@@ -73,7 +81,7 @@ def make_parser(description: str | None) -> Parser:
     parser.option("rounds", 3, "timed rounds, after one to warm up", quick=1)
     parser.option("steps", 1, "steps a round", quick=1)
     parser.option("micro_batch", 4, "ipu-lm's, in packed rows")
-    parser.option("baseline_micro_batch", [2, 4, 8], "sizes to try, in examples", quick=[2, 4])
+    parser.option("baseline_micro_batch", [1, 2, 4, 8], "sizes to try, in examples", quick=[2, 4])
     parser.option("matmul_side", 4096, "of its square matrices", quick=256)
     parser.option("matmul_products", 10, "in a round", quick=2)
     parser.option("device", "cpu", "for all contenders", choices=("cpu", "cuda"))
@@ -82,33 +90,32 @@ def make_parser(description: str | None) -> Parser:
 
 
 def compare(arguments: argparse.Namespace) -> None:
-    model, batch, rounds, count = (
-        arguments.model,
-        arguments.batch,
-        arguments.rounds,
-        arguments.steps,
-    )
+    model, batch = arguments.model, arguments.batch
+    rounds, count = arguments.rounds, arguments.steps
     device, precision = arguments.device, arguments.precision
     flags = {"backend": device, "precision": precision, "micro_batch_size": arguments.micro_batch}
     job = squad_job(model, batch, **flags)
     steps = [unpack_examples(streams) for streams in job.steps((rounds + 1) * count)]
 
-    def transformers(pad_to: int | None) -> Any:
+    side, products = arguments.matmul_side, arguments.matmul_products
+
+    def contender(key: str) -> Contender:
+        if key == "matmul":
+            return partial(matmul, side, products, device, precision)
+        if key in ("ours", "phased"):
+            ours = job if key == "ours" else squad_job(model, batch, layers_per_phase=1, **flags)
+            return partial(ours.contender, rounds, count)
+        if key == "no-compiler":
+            return partial(without_compiler, contender("ours"))
+        pad_to = job.settings.model.sequence_length if key == "padded" else None
         baseline = Baseline(
-            partial(load_model, model), arguments.baseline_micro_batch, pad_to, device, precision
-        )
+            partial(load_model, model), pad_to=pad_to, device=device, precision=precision
+        ).tuned(arguments.baseline_micro_batch, steps[0])
         return partial(baseline.contender, steps, count)
 
-    side, products = arguments.matmul_side, arguments.matmul_products
-    phased = squad_job(model, batch, layers_per_phase=1, **flags)
-    every = {
-        "ours": partial(job.contender, rounds, count),
-        "matmul": partial(matmul, side, products, device, precision),
-        "phased": partial(phased.contender, rounds, count),
-        "sorted": transformers(None),
-        "padded": transformers(job.settings.model.sequence_length),
+    chosen = {
+        name: contender(key) for key, name in CONTENDERS.items() if key in arguments.contenders
     }
-    chosen = {CONTENDERS[key]: each for key, each in every.items() if key in arguments.contenders}
     timings = take_turns(chosen, rounds)
 
     lengths = [

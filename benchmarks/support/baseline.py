@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Callable, Dict, Iterable, List, Sequence
 
 import numpy as np
@@ -68,36 +69,32 @@ def fused_adamw(parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
     return torch.optim.AdamW(parameters, RATE, eps=1e-6, fused=can_fuse or None)
 
 
-def clip_and_update(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-    optimizer.step()
-    optimizer.zero_grad()
-
-
 @dataclass(frozen=True)
 class Baseline:
     make_model: Callable[[], Any]
-    micro_batches: Sequence[int]  # sizes to try, in examples; the fastest is kept
+    micro_batch: int = 1  # in examples
     pad_to: int | None = None  # None sorts each step by length
     device: str = "cpu"
     precision: str = "float32"
     checkpointing: bool = False
 
+    def tuned(self, sizes: Sequence[int], step: Examples) -> Baseline:
+        """With the micro-batch size that is fastest on this step."""
+        print(f"tuning Transformers, {'padded' if self.pad_to else 'sorted'}", flush=True)
+        # Padded examples all cost the same, so a few of them will do.
+        trial = partial(self._trial, step[: max(sizes) if self.pad_to else None])
+        return replace(self, micro_batch=fastest_size(sizes, trial))
+
     def contender(self, steps: Sequence[Examples], steps_a_round: int = 1) -> Round:
-        model = self.make_model().to(self.device).train()
-        if self.checkpointing:
-            newer = getattr(model, "activation_checkpointing_enable", None)
-            (newer or model.gradient_checkpointing_enable)()
+        model = self._model()
         optimizer = fused_adamw(model.parameters())
-        # Padded examples all cost the same, so a few of them tell which size is best.
-        trial = steps[0][: max(self.micro_batches) if self.pad_to else None]
-        size = fastest_size(self.micro_batches, lambda size: self.backward(model, trial, size))
-        optimizer.zero_grad()
 
         def run_round(number: int) -> None:
             for examples in steps[number * steps_a_round :][:steps_a_round]:
-                self.backward(model, examples, size)
-                clip_and_update(model, optimizer)
+                self.backward(model, examples, self.micro_batch)
+                nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+                optimizer.step()
+                optimizer.zero_grad()
 
         return run_round
 
@@ -110,3 +107,13 @@ class Baseline:
             with torch.autocast(self.device, torch.bfloat16, self.precision == "bfloat16"):
                 loss = call_model(model, collate(part, self.pad_to)).loss
             (loss * len(part) / len(examples)).backward()
+
+    def _model(self) -> Any:
+        model = self.make_model().to(self.device).train()
+        if self.checkpointing:
+            newer = getattr(model, "activation_checkpointing_enable", None)
+            (newer or model.gradient_checkpointing_enable)()
+        return model
+
+    def _trial(self, examples: Examples) -> Callable[[int], None]:
+        return partial(self.backward, self._model(), examples)

@@ -10,7 +10,7 @@ from typing import Any, Callable, Mapping, Sequence
 
 import torch
 
-from benchmarks.support.processes import fresh_process, peak_memory
+from benchmarks.support.processes import fresh_process, in_fresh_process, peak_memory
 
 Round = Callable[[int], Any]  # does the numbered round's work; round 0 warms up
 Contender = Callable[[], Round]  # called once, in a process of its own, and not timed
@@ -69,16 +69,22 @@ def print_comparison(
         )
 
 
-def fastest_size(sizes: Sequence[int], trial: Callable[[int], object]) -> int:
-    """The batch size with which `trial` ends soonest. Each is tried twice, and its best counts."""
-    if len(sizes) == 1:
-        return sizes[0]
+def fastest_size(sizes: Sequence[int], make_trial: Callable[[], Callable[[int], None]]) -> int:
+    """The batch size with which a trial ends soonest. Each is tried twice, and its best counts.
+
+    Trials have their own process, or the largest size would set the contender's peak memory.
+    """
+    return sizes[0] if len(sizes) == 1 else in_fresh_process(_try_sizes, sizes, make_trial)
+
+
+def _try_sizes(sizes: Sequence[int], make_trial: Callable[[], Callable[[int], None]]) -> int:
+    trial = make_trial()
     seconds = dict.fromkeys(sizes, float("inf"))
     for size in [*sizes, *reversed(sizes)]:
         seconds[size] = min(seconds[size], _timed(trial, size)[0])
     best = min(sizes, key=seconds.__getitem__)
     trials = ", ".join(f"{size} in {each:.2f} s" for size, each in seconds.items())
-    print(f"  takes {best} at a time ({trials})", flush=True)
+    print(f"  the fastest batch size is {best} ({trials})", flush=True)
     return best
 
 

@@ -8,6 +8,7 @@ import torch
 from transformers import BertConfig, BertForQuestionAnswering
 
 from benchmarks import squad_speed
+from benchmarks.pipeline_speed import HalfOfBert
 from benchmarks.support import answering
 from benchmarks.support.baseline import Baseline, collate
 from benchmarks.support.turns import Timing, print_comparison
@@ -62,7 +63,7 @@ def test_the_baseline_computes_in_its_precision_and_updates_float32_weights(prec
     model, types = small_bert(), set()
     before = model.qa_outputs.weight.clone()
     model.qa_outputs.register_forward_hook(lambda module, inputs, output: types.add(output.dtype))
-    Baseline(lambda: model, [2], precision=precision).contender([examples()])(0)
+    Baseline(lambda: model, 2, precision=precision).contender([examples()])(0)
     assert types == {getattr(torch, precision)}
     assert model.qa_outputs.weight.dtype == torch.float32
     assert not torch.equal(model.qa_outputs.weight, before)
@@ -71,9 +72,19 @@ def test_the_baseline_computes_in_its_precision_and_updates_float32_weights(prec
 def test_the_baselines_micro_batches_add_up_to_the_whole_step():
     whole, parts = small_bert(), small_bert()
     whole(**collate(examples(), 16)).loss.backward()
-    Baseline(small_bert, [2], pad_to=16).backward(parts, examples(), 2)
+    Baseline(small_bert, pad_to=16).backward(parts, examples(), 2)
     for expected, found in zip(whole.parameters(), parts.parameters()):
         torch.testing.assert_close(found.grad, expected.grad)
+
+
+def test_the_pipelines_baseline_is_the_whole_model_in_halves():
+    model, batch = small_bert(), collate(examples(), 16)
+    ids, real = batch["input_ids"], batch["attention_mask"]
+    logits = ids
+    for first in True, False:
+        logits = HalfOfBert(model, first)(logits, torch.zeros_like(ids), real)
+    expected = model(ids, attention_mask=real).start_logits
+    torch.testing.assert_close(logits[..., 0][real.bool()], expected[real.bool()])
 
 
 def test_the_baselines_spans_are_the_best_inside_the_passage():
