@@ -10,7 +10,8 @@ import datasets
 import pytest
 
 from ipu_lm.data import hub
-from ipu_lm.data.squad.reader import Answer, Question, load_hub_questions
+from ipu_lm.data.squad.questions import Answer, Question
+from ipu_lm.data.squad.reader import load_hub_questions
 from ipu_lm.errors import UserError
 
 EXPECTED = [Question("a", "Who?", " The fox.", (Answer("fox", 5),))]

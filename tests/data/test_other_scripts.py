@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ipu_lm.data.squad.decoding import AnswerDecoder
-from ipu_lm.data.squad.reader import Answer, Question
+from ipu_lm.data.squad.questions import Answer, Question
 from ipu_lm.data.squad.windows import make_windows
 
 PASSAGES = {

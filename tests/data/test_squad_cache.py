@@ -7,7 +7,7 @@ import pytest
 from ipu_lm.data import cache
 from ipu_lm.data.squad import windows
 from ipu_lm.data.squad.preparation import prepare
-from ipu_lm.data.squad.reader import Answer
+from ipu_lm.data.squad.questions import Answer
 from ipu_lm.data.squad.synthetic import generate_questions, vocabulary
 from ipu_lm.pretrained.tokenizer import tokenizer_from_vocabulary
 from tests.runs import squad, weights_of

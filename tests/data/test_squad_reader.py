@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ipu_lm.data.squad.reader import Answer, Question, has_unanswerable, read_questions
+from ipu_lm.data.squad.questions import Answer, Question, has_unanswerable
+from ipu_lm.data.squad.reader import read_questions
 from ipu_lm.errors import UserError
 
 # Leading blanks, a carriage return and a line separator all count in offsets.

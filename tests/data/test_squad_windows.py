@@ -5,7 +5,8 @@ import pytest
 
 from ipu_lm.data.packing import pack_rows
 from ipu_lm.data.squad.decoding import AnswerDecoder
-from ipu_lm.data.squad.reader import Answer, Question, read_questions
+from ipu_lm.data.squad.questions import Answer, Question
+from ipu_lm.data.squad.reader import read_questions
 from ipu_lm.data.squad.rows import fill_rows
 from ipu_lm.data.squad.synthetic import generate_questions
 from ipu_lm.data.squad.windows import make_windows

@@ -8,7 +8,7 @@ from typing import Sequence
 
 import numpy as np
 
-from ipu_lm.data.squad.reader import Question
+from ipu_lm.data.squad.questions import Question
 from ipu_lm.data.squad.rows import placements
 from ipu_lm.data.squad.windows import Windows
 

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
+import inspect
 import json
 from pathlib import Path
 from typing import Any, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
-from ipu_lm.data import cache, tokens
-from ipu_lm.data.squad import reader, rows, windows
-from ipu_lm.data.squad.reader import Question
+from ipu_lm.data import cache
+from ipu_lm.data.squad import rows, windows
+from ipu_lm.data.squad.questions import Question
 from ipu_lm.data.squad.windows import Windows
 from ipu_lm.data.tokens import PairLayout, TextEncoder, Tokens
 
@@ -42,7 +43,8 @@ def _key(questions: Sequence[Question], tokenizer: Any, settings: Mapping[str, A
         json.dumps([TextEncoder(tokenizer).definition(), settings], sort_keys=True).encode()
     )
     # With the code in the key, no release can take windows that another one cut differently.
-    for source in (__file__, tokens.__file__, reader.__file__, rows.__file__, windows.__file__):
+    code: list[Any] = [prepare, TextEncoder, Question, rows, windows]
+    for source in map(inspect.getfile, code):
         digest.update(Path(source).read_bytes())
     passage = None
     for question in questions:

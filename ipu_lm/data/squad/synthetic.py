@@ -10,7 +10,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from ipu_lm.data.squad.reader import Answer, Question
+from ipu_lm.data.squad.questions import Answer, Question
 
 _QUESTION_COUNTS = {"validation": 300, "train": 4000}
 _QUESTIONS_PER_PASSAGE = 2

@@ -7,7 +7,7 @@ from typing import Any, Sequence
 
 import numpy as np
 
-from ipu_lm.data.squad.reader import Question
+from ipu_lm.data.squad.questions import Question
 from ipu_lm.data.tokens import PairLayout, TextEncoder, Tokens
 from ipu_lm.errors import UserError
 
@@ -134,7 +134,7 @@ def _limits(
         max_question_length = min(DEFAULT_QUESTION_LENGTH, sequence_length // 4)
     if not 0 < max_question_length < text_length:
         raise UserError(
-            f"max_question_length must be from 1 to {text_length - 1} "
+            f"--max_question_length must be from 1 to {text_length - 1} "
             f"at sequence_length {sequence_length}, not {max_question_length}"
         )
     room = text_length - max_question_length
@@ -142,7 +142,7 @@ def _limits(
         overlap = min(DEFAULT_OVERLAP, sequence_length // 3, room // 2)
     if not 0 <= overlap < room:
         raise UserError(
-            f"overlap must be from 0 to {room - 1}, not {overlap}: sequence_length "
+            f"--window_overlap must be from 0 to {room - 1}, not {overlap}: sequence_length "
             f"{sequence_length} leaves {room} passage tokens beside a question of "
             f"max_question_length {max_question_length}"
         )
