@@ -8,10 +8,13 @@ from typing import Any, Callable, Iterator, Mapping, Protocol, Sequence
 
 import numpy as np
 
-from ipu_lm.data.packing import pack_rows
-from ipu_lm.data.steps import deal_epoch
+from ipu_lm.data.packing import pack_rows, row_ceiling
+from ipu_lm.data.steps import deal_epoch, longest_step
 
 Rows = Sequence[Sequence[int]]  # the examples in each row
+
+# Counting a step's rows means packing it. A run longer than both of these gets a ceiling instead.
+_COUNTED_EPOCHS, _COUNTED_STEPS = 32, 10_000
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ class Feed(Protocol):
         """Asked for only when needed, since a streamed corpus must be read through to know."""
 
     def most_rows(self, steps: int) -> int:
-        """How many rows the fullest of the first `steps` steps needs."""
+        """Enough rows for each of the first `steps` steps, and as few as is cheap to know."""
 
     def steps(self, position: Mapping[str, Any] | None) -> Iterator[FedStep]:
         """Endless steps, from the start or from a step's `position`."""
@@ -54,17 +57,29 @@ class PackedFeed:
         return -(-len(self.lengths) // self.batch_size)
 
     def most_rows(self, steps: int) -> int:
-        return max(len(rows) for rows in itertools.islice(self._packed_steps(0), steps))
+        longest = longest_step(self.lengths, self.batch_size)
+        ceiling = row_ceiling(longest, np.min(self.lengths), self.row_length, self.slots)
+        if steps > max(_COUNTED_STEPS, _COUNTED_EPOCHS * self.epoch_steps):
+            return ceiling
+        most = 0
+        for examples in itertools.islice(self._dealt(0), steps):
+            most = max(most, len(self._pack(examples)))
+            if most == ceiling:
+                break
+        return most
 
     def steps(self, position: Mapping[str, Any] | None) -> Iterator[FedStep]:
         start = position["step"] if position else 0
-        for step, rows in enumerate(self._packed_steps(start), start + 1):
-            yield FedStep(self.fill(rows), sum(map(len, rows)), {"step": step})
+        for step, examples in enumerate(self._dealt(start), start + 1):
+            rows = [examples[row].tolist() for row in self._pack(examples)]
+            yield FedStep(self.fill(rows), len(examples), {"step": step})
 
-    def _packed_steps(self, start: int) -> Iterator[Rows]:
+    def _dealt(self, start: int) -> Iterator[np.ndarray]:
+        """The examples of each step from `start` on."""
         first_epoch, skip = divmod(start, self.epoch_steps)
         for epoch in itertools.count(first_epoch):
-            for examples in deal_epoch(self.lengths, self.batch_size, self.seed, epoch)[skip:]:
-                rows = pack_rows(self.lengths[examples], self.row_length, self.slots)
-                yield [examples[row].tolist() for row in rows]
+            yield from deal_epoch(self.lengths, self.batch_size, self.seed, epoch)[skip:]
             skip = 0
+
+    def _pack(self, examples: np.ndarray) -> list[list[int]]:
+        return pack_rows(self.lengths[examples], self.row_length, self.slots)

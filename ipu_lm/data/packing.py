@@ -13,7 +13,7 @@ def pack_rows(lengths: Sequence[int] | np.ndarray, row_length: int, slots: int) 
 
     Best fit decreasing: the longest example goes first, each to the fullest row that can take it.
     """
-    sizes = [int(length) for length in lengths]
+    sizes = np.asarray(lengths).tolist()
     if slots < 1:
         raise ValueError(f"A row needs at least one slot, not {slots}")
     if sizes and max(sizes) > row_length:
@@ -21,7 +21,7 @@ def pack_rows(lengths: Sequence[int] | np.ndarray, row_length: int, slots: int) 
 
     rows: list[list[int]] = []
     open_rows: list[tuple[int, int]] = []  # (free tokens, row), sorted
-    for example in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
+    for example in sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True):
         tightest = bisect_left(open_rows, (sizes[example], 0))
         if tightest < len(open_rows):
             free, row = open_rows.pop(tightest)
@@ -32,3 +32,16 @@ def pack_rows(lengths: Sequence[int] | np.ndarray, row_length: int, slots: int) 
         if len(rows[row]) < slots:
             insort(open_rows, (free - sizes[example], row))
     return rows
+
+
+def row_ceiling(longest: np.ndarray, shortest: int, row_length: int, slots: int) -> int:
+    """`pack_rows` makes no more rows than this of examples that are at least `shortest` and, taken
+    longest first, each at most their entry in `longest`.
+
+    An example opens a row only when every earlier row is too full for it or has no free slot, and
+    the examples before it can fill only so many rows that way.
+    """
+    examples_before = np.arange(len(longest))
+    tokens_before = np.cumsum(longest) - longest
+    least_tokens = np.minimum(row_length - longest + 1, slots * shortest).clip(1)
+    return 1 + int(np.minimum(examples_before, tokens_before // least_tokens).max())

@@ -36,3 +36,9 @@ def deal_epoch(
     for stratum in strata:
         random.shuffle(stratum)
     return list(np.ascontiguousarray(strata.T)) + short_step
+
+
+def longest_step(lengths: Sequence[int] | np.ndarray, batch_size: int) -> np.ndarray:
+    """Lengths, longest first, that no step of `deal_epoch` exceeds at any rank."""
+    stratum = max(1, len(lengths) // batch_size)
+    return np.sort(np.asarray(lengths, np.int64))[::-stratum][:batch_size]

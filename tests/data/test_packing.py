@@ -1,8 +1,11 @@
+from itertools import islice
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ipu_lm.data.feed import PackedFeed
 from ipu_lm.data.packing import pack_rows
 from ipu_lm.data.steps import deal_epoch
 
@@ -53,3 +56,23 @@ def test_the_order_is_the_same_on_every_numpy_and_changes_with_seed_and_epoch():
 
     assert order(42, 0) == [1, 0, 6, 4, 2, 3, 7, 5]
     assert order(42, 1) != order(42, 0) != order(43, 0)
+
+
+def feed_of(lengths, row_length, slots, batch_size):
+    def fill(rows):
+        return {"rows": rows}
+
+    return PackedFeed(np.array(lengths), fill, "", row_length, slots, batch_size, 0)
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(st.lists(st.integers(1, 20), min_size=1, max_size=60), st.integers(1, 6), st.integers(1, 30))
+def test_the_fullest_step_is_counted_and_an_endless_run_has_room_for_it(lengths, slots, batch_size):
+    feed = feed_of(lengths, 20, slots, batch_size)
+    fullest = max(len(step.streams["rows"]) for step in islice(feed.steps(None), 12))
+    assert fullest == feed.most_rows(12) <= feed.most_rows(10**15) <= batch_size
+
+
+def test_the_room_for_an_endless_run_is_not_far_above_the_fullest_step():
+    feed = feed_of(LENGTHS, 384, 16, 96)
+    assert feed.most_rows(10**15) <= 1.3 * feed.most_rows(feed.epoch_steps)
