@@ -16,8 +16,9 @@ from ipu_lm import storage
 from ipu_lm.backends.state import LazyTensors
 from ipu_lm.pretrained.families import FAMILIES, OUTPUT_BIAS, Family
 from ipu_lm.pretrained.tokenizer import TOKENIZER_FILES
+from ipu_lm.pretrained.transformers_config import write_config
 
-SHARD_BYTES = 1_000_000_000
+SHARD_BYTES = 500_000_000  # One shard is held in memory. A base-sized model still fits in one.
 
 _INDEX = "model.safetensors.index.json"
 _FIXED_NAMES = ("config.json", "chat_template.jinja", _INDEX, *TOKENIZER_FILES)
@@ -48,7 +49,7 @@ def export_model(
     config = {
         "architectures": [kind.architecture(weights)],
         "pad_token_id": 0 if tokenizer is None else tokenizer.pad_token_id,
-        **kind.write_config(encoder),
+        **write_config(kind, encoder),
         **(extra_config or {}),
     }
     with storage.staged_folder(Path(folder), _OWN_FILES) as staging:

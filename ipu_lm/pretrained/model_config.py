@@ -8,8 +8,9 @@ from typing import Any, Mapping
 
 from graphs.encoder import EncoderConfig
 from ipu_lm.errors import UserError
-from ipu_lm.pretrained.families import FAMILIES, family_named
+from ipu_lm.pretrained.families import FAMILIES
 from ipu_lm.pretrained.files import read_json
+from ipu_lm.pretrained.transformers_config import family_named, read_config
 
 _ALBERT_KEYS = {"embedding_size", "num_hidden_groups", "inner_group_num"}
 _BAIDU_KEYS = {
@@ -31,7 +32,7 @@ def read_model_config(path: str | Path, expected: str | None = None) -> tuple[st
     config, source = read_json(Path(path)), str(path)
     if "model_type" in config:
         family = family_named(config["model_type"], source)
-        return family.name, family.read_config(config, source)
+        return family.name, read_config(family, config, source)
     if "vocab_size" not in config:
         raise UserError(f"{source}: there is no vocab_size, so this is not a model's config")
     if _ALBERT_KEYS & config.keys():
@@ -43,7 +44,7 @@ def read_model_config(path: str | Path, expected: str | None = None) -> tuple[st
 
 def _read_googles(family: str, config: Mapping[str, Any], source: str) -> EncoderConfig:
     """Google's GELU is the tanh form, and its ALBERT projects only to change the width."""
-    encoder = FAMILIES[family].read_config(config, source)
+    encoder = read_config(FAMILIES[family], config, source)
     if encoder.activation == "gelu":
         encoder = replace(encoder, activation="gelu_tanh")
     if encoder.embedding_size == encoder.hidden_size:
@@ -66,7 +67,7 @@ def _read_baidus(
         "layer_norm_eps": config.get("epsilon", 1e-5),
         "type_vocab_size": types if has_types else 1,
     }
-    encoder = FAMILIES["ernie"].read_config(renamed, source)
+    encoder = read_config(FAMILIES["ernie"], renamed, source)
     encoder = replace(
         encoder,
         feed_forward_size=4 * encoder.hidden_size,

@@ -14,10 +14,11 @@ from graphs import Graph
 from graphs.encoder import EncoderConfig
 from ipu_lm.backends.state import LazyTensors
 from ipu_lm.errors import UserError
-from ipu_lm.pretrained.families import FAMILIES, OUTPUT_BIAS, family_named
+from ipu_lm.pretrained.families import FAMILIES, OUTPUT_BIAS
 from ipu_lm.pretrained.files import ModelFiles, read_json
 from ipu_lm.pretrained.initial import new_head_parameters, random_weights
 from ipu_lm.pretrained.tokenizer import find_vocabulary, read_tokenizer
+from ipu_lm.pretrained.transformers_config import family_named, read_config
 from ipu_lm.pretrained.weight_files import open_weight_files
 
 
@@ -102,4 +103,4 @@ def open_pretrained(name_or_folder: str | Path) -> Pretrained:
         raise files.missing("config.json")
     config, source = read_json(path), f"config.json of {files.name}"
     family = family_named(config.get("model_type"), source)
-    return Pretrained(family.name, family.read_config(config, source), config, files)
+    return Pretrained(family.name, read_config(family, config, source), config, files)

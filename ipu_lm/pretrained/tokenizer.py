@@ -108,4 +108,5 @@ def _casing(kind: str, vocabulary: Path) -> Mapping[str, Any]:
     normalizer = read_json(vocabulary).get("normalizer")
     if not isinstance(normalizer, dict) or normalizer.get("type") != "BertNormalizer":
         return {}
-    return {"do_lower_case": normalizer["lowercase"], "strip_accents": normalizer["strip_accents"]}
+    names = {"do_lower_case": "lowercase", "strip_accents": "strip_accents"}
+    return {setting: normalizer[key] for setting, key in names.items() if key in normalizer}

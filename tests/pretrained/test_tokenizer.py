@@ -51,6 +51,14 @@ def test_casing_comes_from_the_files(tmp_path, words, stated, expected, line_end
     assert load_tokenizer(tmp_path / "saved").tokenize("Paris") == [expected]
 
 
+def test_a_tokenizer_json_may_leave_out_strip_accents(tmp_path):
+    write_vocabulary(tmp_path, [*SPECIAL, "Paris"])
+    definition = json.loads(load_tokenizer(tmp_path).backend_tokenizer.to_str())
+    del definition["normalizer"]["strip_accents"]
+    (tmp_path / "tokenizer.json").write_text(json.dumps(definition))
+    assert load_tokenizer(tmp_path).tokenize("Paris") == ["Paris"]
+
+
 def test_bad_tokenizer_files(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "bert", "vocab_size": 6}))
     pretrained = open_pretrained(tmp_path)
