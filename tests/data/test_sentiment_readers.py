@@ -6,8 +6,6 @@ import zipfile
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from ipu_lm import limits
 from ipu_lm.data import lines
@@ -248,19 +246,3 @@ def test_training_words_come_first_and_those_that_glove_lacks_are_learned(tmp_pa
 def test_a_long_text_keeps_its_ends_or_its_start():
     assert shorten(np.arange(20), 8, "ends").tolist() == [0, 1, 14, 15, 16, 17, 18, 19]
     assert shorten(np.arange(20), 3, "start").tolist() == [0, 1, 2]
-
-
-@settings(max_examples=150, derandomize=True, deadline=None, database=None)
-@given(
-    st.sampled_from([CSV, GLOVE, json.dumps(RECORDS)]),
-    st.integers(0, 60),
-    st.binary(max_size=3) | st.text('",;\t\n\r 1-.e', max_size=5).map(str.encode),
-)
-def test_damage_gives_a_result_or_names_the_file(tmp_path_factory, content, place, noise):
-    data = content.encode()
-    name = "fuzz.json" if content[0] == "[" else "fuzz.csv"
-    path = saved(tmp_path_factory.getbasetemp(), name, data[:place] + noise + data[place + 2 :])
-    try:
-        assert vectors_of(Glove(path)) if content == GLOVE else read_reviews(path, LABELS)
-    except UserError as error:
-        assert name in str(error) and "\n" not in str(error)

@@ -16,7 +16,7 @@ class CorpusSettings:
     input_files: Optional[Tuple[str, ...]] = option(
         None,
         "files, folders or globs to train on, instead of the data set",
-        aliases=("train_file", "input_file"),
+        aliases=("train_file",),
         path=True,
     )
     input_format: InputFormat = option("auto", "the files' format; by default their content's")
@@ -50,7 +50,6 @@ class MaskingSettings:
         None,
         "the most predictions in an example; by default enough for masked_lm_prob",
         minimum=1,
-        aliases=("max_predictions_per_seq",),
     )
     ngram: int = option(3, "the most words in a span of ngram masking", minimum=1)
     favor_shorter_ngram: bool = option(True, "draw a span of n words in proportion to 1/n")

@@ -45,7 +45,8 @@ def read_file_list(path: Path) -> list[tuple[Path, float | None]]:
     """Each data file, with the probability that an epoch masks its units rather than its tokens."""
     entries: list[tuple[Path, float | None]] = []
     for line in read_lines(path, limits.SIDE_FILE_BYTES):
-        name, probability, place = line.text.strip(), None, f"{path}, line {line.number}"
+        name = line.text.replace('"', "").strip()  # Spreadsheets quote their cells.
+        probability, place = None, f"{path}, line {line.number}"
         if not name or name.startswith("#"):
             continue
         if not os.path.isfile(_locate(name, path)) and (match := _PATH_AND_NUMBER.fullmatch(name)):

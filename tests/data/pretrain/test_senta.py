@@ -184,3 +184,9 @@ def test_a_file_in_both_lists_only_validates(group, tmp_path):
     examples = epoch(group({"lines": PAIRS, "train_filelist": "both.lst"}))
     assert [len(example) for example in examples] == [22] * 40
     assert all(len(example.masked_ids) % 2 == 0 for example in examples)  # It kept its own p.
+
+
+def test_a_list_may_quote_its_cells(tmp_path):
+    (tmp_path / "part 1").touch()
+    (tmp_path / "list").write_text('"part 1"\t"0.5"\n')
+    assert read_file_list(tmp_path / "list") == [(tmp_path / "part 1", 0.5)]
