@@ -17,11 +17,13 @@ def not_emulated(what: str) -> NotEmulatedError:
     return NotEmulatedError(f"{what} is not emulated. (at {caller_line()})")
 
 
-def missing_names(module: str) -> Callable[[str], Any]:
+def missing_names(
+    module: str, report: Callable[[str], Exception] = not_emulated
+) -> Callable[[str], Any]:
     """Return a module `__getattr__` that reports every absent name as not emulated."""
 
     def __getattr__(name: str) -> Any:
-        error = not_emulated(f"{module}.{name}")
+        error = report(f"{module}.{name}")
         caller = sys._getframe(1)
         # `from module import name` would swap an AttributeError for a message of its own.
         if caller.f_code.co_code[caller.f_lasti] == dis.opmap["IMPORT_FROM"]:

@@ -9,7 +9,7 @@ from typing import Any, Callable
 import torch
 
 from ipu_lm.emulator.location import caller_line
-from ipu_lm.emulator.unsupported import NotEmulatedError
+from ipu_lm.emulator.unsupported import NotEmulatedError, missing_names
 
 logger = logging.getLogger("poptorch::python")
 
@@ -60,14 +60,5 @@ def not_emulated(what: str, line: str | None = None) -> NotEmulatedError:
     return NotEmulatedError(located(f"{what} is not emulated.", line))
 
 
-def missing_name(owner: str, name: str) -> NotEmulatedError:
-    return not_emulated(f"{owner}.{name}")
-
-
 def module_getattr(module: str) -> Callable[[str], Any]:
-    """Return a module-level `__getattr__` that reports every absent name as not emulated."""
-
-    def lookup(name: str) -> Any:
-        raise missing_name(module, name)
-
-    return lookup
+    return missing_names(module, not_emulated)

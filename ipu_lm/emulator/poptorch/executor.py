@@ -14,7 +14,7 @@ from . import hardware, lazy_weights, optim
 from .arguments import Call, bind, first_micro_batch, matching_tensors, replace_tensors, tensors_in
 from .capture import capture, host_variables
 from .enums import ConnectionType, MeanReductionStrategy, OutputMode
-from .errors import located, logger, missing_name, refusal, require
+from .errors import located, logger, not_emulated, refusal, require
 from .executable import Executable
 from .hyperparameters import OptimizerSpec, read_optimizer
 from .options import Options
@@ -60,7 +60,7 @@ class PoplarExecutor:
 
     def __getattr__(self, name: str) -> Any:
         if name == "_user_model" or not hasattr(self._user_model, name):
-            raise missing_name("PoplarExecutor", name)
+            raise not_emulated(f"PoplarExecutor.{name}")
         return getattr(self._user_model, name)
 
     def __repr__(self) -> str:
@@ -129,8 +129,8 @@ class PoplarExecutor:
         self._write_optimizer_state()
         outputs = self._compiled.run(inputs)
         self._host_weights_are_stale = self._training
-        if isinstance(self._optimizer, optim.Optimizer):
-            self._optimizer.host_state_is_dirty = True
+        if self._state_keeper:
+            self._state_keeper.host_state_is_dirty = True
         for output in outputs:
             output.backward = _refuse_backward  # type: ignore[method-assign]
         return self._layout.fill(outputs)
@@ -168,10 +168,9 @@ class PoplarExecutor:
     def _load_device(self) -> None:
         self.copyWeightsToDevice()
         self._send_hyperparameters()
-        if isinstance(self._optimizer, optim.Optimizer):
-            on_host = self._optimizer.has_state()
-            self._optimizer.ipu_state_is_dirty = on_host
-            self._optimizer.host_state_is_dirty = not on_host
+        if keeper := self._state_keeper:
+            keeper.ipu_state_is_dirty = keeper.has_state()
+            keeper.host_state_is_dirty = not keeper.has_state()
             self._write_optimizer_state()
 
     def detachFromDevice(self) -> None:
@@ -242,6 +241,11 @@ class PoplarExecutor:
 
     # The optimiser
 
+    @property
+    def _state_keeper(self) -> optim.Optimizer | None:
+        """The optimiser, if it is from `poptorch.optim`. torch's keep no state of the device."""
+        return self._optimizer if isinstance(self._optimizer, optim.Optimizer) else None
+
     def setOptimizer(self, optimizer: torch.optim.Optimizer) -> None:
         """Send changed hyperparameters, or newly loaded state, to the device."""
         if not self._training:
@@ -251,15 +255,14 @@ class PoplarExecutor:
             self._use_running_mean()
         if self._executable and self._executable.updater:
             self._executable.updater.spec.check_replacement(spec)
-        if self.isCompiled() and optimizer is not self._optimizer:
+        swapped = self.isCompiled() and optimizer is not self._optimizer
+        if swapped and self._state_keeper:
             self._read_optimizer_state()
-            if isinstance(self._optimizer, optim.Optimizer):
-                self._optimizer._fetch_device_state = None
-            if isinstance(optimizer, optim.Optimizer):
-                optimizer.ipu_state_is_dirty = True
-        if isinstance(optimizer, optim.Optimizer):
-            optimizer._fetch_device_state = self._read_optimizer_state
+            self._state_keeper._fetch_device_state = None
         self._optimizer, self._spec = optimizer, spec
+        if keeper := self._state_keeper:
+            keeper.ipu_state_is_dirty |= swapped
+            keeper._fetch_device_state = self._read_optimizer_state
         if self._attachment:
             self._send_hyperparameters()
             self._write_optimizer_state()
@@ -282,19 +285,17 @@ class PoplarExecutor:
             updater.replace(self._spec)
 
     def _read_optimizer_state(self) -> None:
-        optimizer = self._optimizer
-        if isinstance(optimizer, optim.Optimizer) and optimizer.host_state_is_dirty:
+        if (keeper := self._state_keeper) and keeper.host_state_is_dirty:
             assert self._compiled.updater
-            optimizer.set_state_dict(self._compiled.updater.read_state())
-            optimizer.ipu_state_is_dirty = False
+            keeper.set_state_dict(self._compiled.updater.read_state())
+            keeper.ipu_state_is_dirty = False
 
     def _write_optimizer_state(self) -> None:
-        optimizer = self._optimizer
-        if isinstance(optimizer, optim.Optimizer) and optimizer.ipu_state_is_dirty:
+        if (keeper := self._state_keeper) and keeper.ipu_state_is_dirty:
             assert self._compiled.updater
-            if optimizer.has_state():
-                self._compiled.updater.write_state(optimizer.get_state_dict())
-            optimizer.ipu_state_is_dirty = False
+            if keeper.has_state():
+                self._compiled.updater.write_state(keeper.get_state_dict())
+            keeper.ipu_state_is_dirty = False
 
 
 def _adopt(options: Options | None, training: bool) -> Options:

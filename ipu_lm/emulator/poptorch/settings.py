@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .errors import located, missing_name, require
+from .errors import located, not_emulated, require
 
 
 class Freezable:
@@ -54,7 +54,7 @@ class Settings(Freezable):
     def __getattr__(self, name: str) -> Any:
         values = vars(self).get("_values", {})
         if name not in values:
-            raise missing_name(type(self).__name__, name)
+            raise not_emulated(f"{type(self).__name__}.{name}")
         return values[name]
 
     def __setattr__(self, name: str, value: Any) -> None:
