@@ -57,7 +57,7 @@ def propagate_shapes(trace: Trace, inputs: Mapping[str, Spec], differentiate: st
             if varies:
                 specs[node] = fx.node.map_aggregate(_plain(values[node]), _spec)
 
-    results = {name: fx.map_arg(value, values.__getitem__) for name, value in returned(output)}
+    results = {name: fx.map_arg(node, values.__getitem__) for name, node in trace.outputs.items()}
     if not all(isinstance(result, Tensor) for result in results.values()):
         raise refusal(output.meta["place"], "it must return a tensor, or last a dict of tensors")
     reached = _leaves(results[differentiate]) if differentiate else set()
@@ -67,11 +67,6 @@ def propagate_shapes(trace: Trace, inputs: Mapping[str, Spec], differentiate: st
         outputs={name: _spec(result) for name, result in results.items()},
         differentiable=frozenset(name for name, leaf in variables.items() if id(leaf) in reached),
     )
-
-
-def returned(output: fx.Node) -> list[tuple[str, Any]]:
-    results: Any = output.args[0]
-    return list(results.items())
 
 
 def _filler(spec: Spec, differentiable: bool) -> Tensor:

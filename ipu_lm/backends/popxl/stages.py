@@ -14,7 +14,7 @@ from ipu_lm.backends.custom import POPXL_RULES, substitute_modules
 from ipu_lm.backends.popxl.builder import Builder, DeviceTensor, Tensors, identifier
 from ipu_lm.backends.popxl.custom_rules import apply_custom_rule, call_whole
 from ipu_lm.backends.popxl.rules import RULES, Lowering, Unsupported
-from ipu_lm.backends.popxl.shapes import Shapes, Spec, propagate_shapes, returned
+from ipu_lm.backends.popxl.shapes import Shapes, Spec, propagate_shapes
 from ipu_lm.backends.popxl.tracing import (
     PREVIOUS,
     RESULT,
@@ -39,7 +39,7 @@ class StageGraph:
         self, builder: Builder, name: str, trace: Trace, inputs: Mapping[str, Spec], training: bool
     ) -> None:
         self._builder = builder
-        last = RESULT not in dict(returned(list(trace.graph.nodes)[-1]))
+        last = RESULT not in trace.outputs
         self._start = ("loss" if last else RESULT) if training else None
         shapes = propagate_shapes(trace, inputs, self._start)
         self.outputs = shapes.outputs
@@ -87,7 +87,7 @@ class StageGraph:
             else:
                 low.result = spec
                 values[node] = _apply_rule(low, node, values)
-        for name, node in returned(list(trace.graph.nodes)[-1]):
+        for name, node in trace.outputs.items():
             spec = shapes.outputs[name]
             dtype = activation_type(builder, spec) if name == RESULT else stream_type(builder, spec)
             # A new tensor, since a graph's outputs must differ from its inputs and each other.

@@ -32,6 +32,11 @@ class Trace:
     attributes: Mapping[str, Tensor]  # the parameters and buffers read, by the stage's own names
     inputs: tuple[str, ...]  # PREVIOUS and the streams, as far as they are used
 
+    @property
+    def outputs(self) -> Mapping[str, Any]:
+        """The node behind RESULT, or behind each output of a last stage."""
+        return next(reversed(self.graph.nodes)).args[0]
+
     def fingerprint(self) -> str:
         """Equal for stages that compute the same from their parameters, whatever their values."""
         code = [(node.op, node.target, node.args, node.kwargs) for node in self.graph.nodes]

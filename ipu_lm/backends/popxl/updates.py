@@ -101,6 +101,7 @@ class Updater:
     ) -> tuple[DeviceTensor, DeviceTensor, list[DeviceTensor]]:
         """The float32 weight, what a rate of 1 would take from it, and the new moments."""
         builder, optimizer, number = self._builder, self._optimizer, self._builder.float32
+        # Its factors are tensors: the SDK takes both, or `b` alone.
         scaled_add = builder.ops.scaled_add
         weight = builder.cast(old[WEIGHTS], builder.popxl.float32)
         gradient = old[GRADIENTS] * tensors["gradient_factor"]

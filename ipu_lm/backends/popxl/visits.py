@@ -24,10 +24,10 @@ class Visit:
     """What happens to a block while it is on the device."""
 
     block: int
-    forward: bool  # runs it on every micro-batch and passes the result on
-    backward: bool  # runs it on every micro-batch, again if need be, and sums the gradients
-    update: bool
-    resumed: frozenset[str]  # parameters with a gradient from an earlier visit in this step
+    forward: bool = False  # runs it on every micro-batch and passes the result on
+    backward: bool = False  # runs it on every micro-batch, again if need be, and sums the gradients
+    update: bool = False
+    resumed: frozenset[str] = frozenset()  # parameters that an earlier visit gave a gradient
 
 
 def visits(program: Program) -> Iterator[Visit | Clip]:
@@ -50,12 +50,12 @@ def _visit(block: int, instructions: list[Instruction], resumed: frozenset[str])
     first, *rest = instructions
     if isinstance(first, Load) and first.block == block:
         if rest == [Repeat((Forward(block, keep=False),))]:
-            return Visit(block, True, False, False, frozenset())
+            return Visit(block, forward=True)
         if rest == [Repeat((Backward(block, recompute=True),)), Reduce(block)]:
-            return Visit(block, False, True, False, resumed)
+            return Visit(block, backward=True, resumed=resumed)
         turn = Repeat((Forward(block, keep=True), Backward(block, recompute=False)))
         if rest == [turn, Reduce(block)]:
-            return Visit(block, True, True, False, resumed)
+            return Visit(block, forward=True, backward=True, resumed=resumed)
         if rest == [Update(block)]:
-            return Visit(block, False, False, True, frozenset())
+            return Visit(block, update=True)
     raise ValueError(f"not a visit of the phased schedule: {instructions}")
