@@ -35,7 +35,7 @@ class Trace:
     @property
     def outputs(self) -> Mapping[str, Any]:
         """The node behind RESULT, or behind each output of a last stage."""
-        return next(reversed(self.graph.nodes)).args[0]
+        return list(self.graph.nodes)[-1].args[0]
 
     def fingerprint(self) -> str:
         """Equal for stages that compute the same from their parameters, whatever their values."""
