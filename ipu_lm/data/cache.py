@@ -12,6 +12,8 @@ from typing import Mapping
 
 import numpy as np
 
+from ipu_lm.caches import cache_folder
+
 MOST_ENTRIES = 16
 
 _log = logging.getLogger(__name__)
@@ -19,7 +21,7 @@ _log = logging.getLogger(__name__)
 
 def read_arrays(key: str) -> dict[str, np.ndarray] | None:
     """What `write_arrays` kept under this key, or None if it is absent or damaged."""
-    path = _folder() / f"{key}.npz"
+    path = cache_folder("prepared") / f"{key}.npz"
     if not os.path.isfile(path):
         return None
     try:
@@ -40,7 +42,7 @@ def read_arrays(key: str) -> dict[str, np.ndarray] | None:
 
 def write_arrays(key: str, arrays: Mapping[str, np.ndarray]) -> None:
     """Safe for several processes at once. Only the entries last used stay."""
-    folder = _folder()
+    folder = cache_folder("prepared")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         descriptor, partial = tempfile.mkstemp(".partial.npz", dir=folder)
@@ -56,8 +58,3 @@ def write_arrays(key: str, arrays: Mapping[str, np.ndarray]) -> None:
     with suppress(OSError):  # Another process may be deleting them too.
         for path in sorted(folder.glob("*.npz"), key=os.path.getmtime)[:-MOST_ENTRIES]:
             path.unlink()
-
-
-def _folder() -> Path:
-    root = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(root, "ipu-lm", "prepared")

@@ -17,6 +17,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ipu_lm.caches import cache_folder
+
 logger = logging.getLogger(__name__)
 
 _SOURCES = sorted(Path(__file__).parent.glob("*.[ch]"))
@@ -66,8 +68,7 @@ def _build() -> Path:
     # Its macros name its version and this CPU's features; unlike machines may share a home folder.
     macros = _run(*compiler, "-dM", "-E", "-x", "c", os.devnull)
     recipe = repr((compiler, macros, [source.read_bytes() for source in _SOURCES]))
-    root = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    path = Path(root, "ipu-lm", "kernels", f"{hashlib.sha256(recipe.encode()).hexdigest()[:32]}.so")
+    path = cache_folder("kernels") / f"{hashlib.sha256(recipe.encode()).hexdigest()[:32]}.so"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
