@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from graphs import Graph
+from ipu_lm.backends import heap
 from ipu_lm.backends.executor import Executor, Outputs, Step
 from ipu_lm.backends.state import LazyTensors, State
 from ipu_lm.backends.timeline import recording
@@ -49,14 +50,20 @@ class Session:
         make_executor = getattr(importlib.import_module(module), name)
         self.executor: Executor = make_executor(graph, program, target, state)
         self._attached = False
+        on_host = target.backend == "cpu" or target.emulated
+        self._reuses_heap = on_host and program.offload != "disk"
 
     def __enter__(self) -> Session:
         self.executor.attach()
+        if self._reuses_heap:
+            heap.keep_freed_memory()
         self._attached = True
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._attached = False
+        if self._reuses_heap:
+            heap.stop_keeping()
         self.executor.detach()
 
     def run(self, inputs: Mapping[str, Any]) -> Outputs:

@@ -15,7 +15,7 @@ from typing import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from ipu_lm.backends.torch import heap
+from ipu_lm.backends import heap
 from ipu_lm.backends.torch.processors import Processor
 from ipu_lm.backends.torch.store import Store
 from ipu_lm.errors import UserError

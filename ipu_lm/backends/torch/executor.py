@@ -12,7 +12,6 @@ from torch import Tensor
 from graphs import Graph
 from ipu_lm.backends.executor import Executor, Outputs, Step
 from ipu_lm.backends.state import LazyTensors, State
-from ipu_lm.backends.torch import heap
 from ipu_lm.backends.torch.disk_store import DiskStore
 from ipu_lm.backends.torch.distributed_peers import DistributedPeers
 from ipu_lm.backends.torch.interpreter import StepInterpreter
@@ -42,7 +41,6 @@ class TorchExecutor(Executor):
         dynamic = program.dynamic_scaling is not None and target.precision == "float16"
         scale = (state.loss_scale or LossScale(program.loss_scaling)) if dynamic else None
         self._counters = dataclasses.replace(state, weights={}, moments={}, loss_scale=scale)
-        self._reuses_heap = target.backend == "cpu" and program.offload != "disk"
         self._whole = True
         try:
             self.write_weights(state.weights)
@@ -52,13 +50,10 @@ class TorchExecutor(Executor):
             raise
 
     def attach(self) -> None:
-        """Processes share a CPU or a GPU, so there is nothing to claim but memory."""
-        if self._reuses_heap:
-            heap.keep_freed_memory()
+        """Processes share a CPU or a GPU, so there is nothing to claim."""
 
     def detach(self) -> None:
-        if self._reuses_heap:
-            heap.stop_keeping()
+        """As for `attach`."""
 
     def run(self, steps: Sequence[Step]) -> list[Outputs]:
         processor = self._store.processor
