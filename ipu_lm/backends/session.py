@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import importlib
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Iterator, Mapping, Sequence
 
@@ -50,21 +50,20 @@ class Session:
         make_executor = getattr(importlib.import_module(module), name)
         self.executor: Executor = make_executor(graph, program, target, state)
         self._attached = False
-        on_host = target.backend == "cpu" or target.emulated
-        self._reuses_heap = on_host and program.offload != "disk"
+        self._while_attached = ExitStack()
 
     def __enter__(self) -> Session:
         self.executor.attach()
-        if self._reuses_heap:
-            heap.keep_freed_memory()
+        self._while_attached.callback(self.executor.detach)
+        on_host = self.target.backend == "cpu" or self.target.emulated
+        if on_host and self.program.offload != "disk":
+            self._while_attached.enter_context(heap.keeping_freed_memory())
         self._attached = True
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._attached = False
-        if self._reuses_heap:
-            heap.stop_keeping()
-        self.executor.detach()
+        self._while_attached.close()
 
     def run(self, inputs: Mapping[str, Any]) -> Outputs:
         """Run a step: each input stream as `[rows, ...]` and, to train, a `learning_rate`."""

@@ -52,7 +52,7 @@ class Backward:
 
 @dataclass(frozen=True)
 class Send:
-    """Start sending what `block` needs for a micro-batch to its device, `peer`. It never waits."""
+    """Start sending what `block` needs for a micro-batch to its device, `peer`."""
 
     block: int
     payload: Payload

@@ -89,7 +89,7 @@ class MemoryModel:
         """Bytes that wait for the backward pass, and bytes that live only while the block runs."""
         layout = self._layout
         if not layout.training:
-            # A Send never waits, so a whole step's inputs may queue. IPUs move in lockstep.
+            # At worst a whole step's inputs queue. IPUs move in lockstep.
             queued = 1 if self._target.is_ipu else layout.batch.micro_batches
             return queued * self._boundary(stages.start), 0
         in_flight = layout.clock.in_flight(block)

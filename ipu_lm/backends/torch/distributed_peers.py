@@ -92,7 +92,7 @@ class DistributedPeers(Peers):
             distributed.all_reduce(tensor.view(-1).view(torch.uint8), group=processes.everyone())
 
     def fetch(self, parameter: str, shape: Sequence[int], read: Callable[[], Tensor]) -> Tensor:
-        tensor = read() if self.owns(parameter) else torch.empty(tuple(shape))
+        tensor = read() if self.owns(parameter) else torch.empty(tuple(shape), dtype=torch.float32)
         with processes.contact():
             distributed.broadcast(tensor, self._holders[parameter][0], processes.everyone())
         return tensor

@@ -62,7 +62,8 @@ class TorchExecutor(Executor):
             {name: processor.upload(torch.tensor(array)) for name, array in step.streams.items()}
             for step in steps
         ]
-        with processor.borrow_generator():
+        # The target decides the precision, whatever the caller has switched on.
+        with processor.borrow_generator(), torch.autocast(processor.device.type, enabled=False):
             return [self._run_step(step, arrivals) for step, arrivals in zip(steps, inputs)]
 
     def read_state(self) -> State:
@@ -94,7 +95,7 @@ class TorchExecutor(Executor):
                     self._store.put(key, _own_copy(tensor))
         else:
             for key, name in held.items():
-                self._store.put(key, torch.zeros(self._shapes[name]))
+                self._store.put(key, torch.zeros(self._shapes[name], dtype=torch.float32))
 
     def _read(self, key: str, parameter: str) -> Tensor:
         self._check_whole()

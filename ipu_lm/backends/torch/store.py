@@ -53,7 +53,7 @@ class Store(ABC):
 
     def zeros(self, key: str, shape: Sequence[int]) -> Tensor:
         """A float32 tensor of zeros on the device, in place of whatever `key` holds."""
-        return torch.zeros(tuple(shape), device=self.processor.device)
+        return torch.zeros(tuple(shape), dtype=torch.float32, device=self.processor.device)
 
 
 class DeviceStore(Store):

@@ -85,7 +85,10 @@ def test_attention(head_size):
 
 @pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "relu"])
 def test_layer(activation):
-    layer, ids = random_layer(activation=activation), segments([40, 1, 30]).expand(2, -1)
+    layer, ids = (
+        random_layer(activation=activation, norm_epsilon=0.1),
+        segments([40, 1, 30]).expand(2, -1),
+    )
     hidden = torch.randn(71, 2, 24).transpose(0, 1)
     assert_same(native(layer), layer, hidden, ids)
 
@@ -165,10 +168,22 @@ def test_masks_drop_their_share_and_are_independent(dropout):
             assert 256 * noise.mean(axis).var() == pytest.approx(1, abs=0.15)
 
 
-def test_equal_examples_get_different_masks():
-    qkv = torch.randn(1, 20, 18).repeat(1, 2, 1)
-    first, second = native(PackedAttention(2, 3, 0.5))(qkv, segments([20, 20]))[0].split(20)
-    assert not torch.allclose(first, second)
+def test_each_example_and_each_call_gets_its_own_masks():
+    kernel, qkv = native(PackedAttention(2, 3, 0.5)), torch.randn(1, 20, 18).repeat(1, 2, 1)
+    once, again = (kernel(qkv, segments([20, 20]))[0] for _ in range(2))
+    assert not torch.allclose(*once.split(20))
+    assert not torch.allclose(once, again)
+
+
+def test_attention_broadcasts_segment_ids_as_its_definition_does():
+    attention = PackedAttention(2, 3, dropout=0.0)
+    assert_same(native(attention), attention, torch.randn(3, 5, 18), segments([2, 3]))
+
+
+def test_a_tensor_that_c_would_misread_is_refused():
+    for tensor in torch.zeros(2, 2).bfloat16(), torch.zeros(2, 2).t():
+        with pytest.raises(TypeError, match="cannot take"):
+            library.call("gelu_forward", tensor, torch.zeros(2), torch.zeros(2, 2), 2, 2, 0, 0)
 
 
 @pytest.mark.parametrize("approximate", ["none", "tanh"])
@@ -194,14 +209,14 @@ def test_an_overflow_reaches_its_own_example_and_the_gradients(bad):
     assert all(gradient.isnan().any() for gradient in gradients if gradient.ndim == 2)
 
 
-def test_the_number_of_threads_changes_no_mask():
-    kernel = native(random_layer(dropout=0.1, attention_dropout=0.1))
-    inputs, before = (torch.randn(1, sum(LENGTHS), 24), segments(LENGTHS)), torch.get_num_threads()
+def test_the_number_of_threads_changes_no_bit():
+    kernel = native(PackedAttention(3, 20, dropout=0.1))
+    inputs, before = (torch.randn(1, sum(LENGTHS), 180), segments(LENGTHS)), torch.get_num_threads()
     try:
         torch.set_num_threads(1)
         expected = results(kernel, *inputs)
         torch.set_num_threads(3)
-        torch.testing.assert_close(results(kernel, *inputs), expected, rtol=1e-4, atol=1e-3)
+        torch.testing.assert_close(results(kernel, *inputs), expected, rtol=0, atol=0)
     finally:
         torch.set_num_threads(before)
 
@@ -223,7 +238,24 @@ def test_it_is_compiled_once(rebuilt):
     assert [(path.stat().st_ino, path.stat().st_mtime_ns) for path in rebuilt.iterdir()] == [before]
 
 
-@pytest.mark.parametrize("compiler", ["no-such-compiler", "false", "cc -no-such-flag"])
+def test_a_damaged_library_is_built_again(rebuilt):
+    assert library.load()
+    (built,) = rebuilt.iterdir()
+    whole = built.read_bytes()
+    built.unlink()  # This process has it mapped.
+    built.write_bytes(whole[: len(whole) // 2])
+    library.load.cache_clear()
+    assert library.load()
+    assert len(whole) in [path.stat().st_size for path in rebuilt.iterdir()]
+
+
+def test_it_works_with_nowhere_to_keep_it(rebuilt):
+    rebuilt.parent.write_text("a file, where the cache's folder would go")
+    layer = random_layer()
+    assert_same(native(layer), layer, torch.randn(1, 9, 24), segments([4, 5]))
+
+
+@pytest.mark.parametrize("compiler", ["no-such-compiler", "false", "cc -no-such-flag", '"cc'])
 def test_without_a_compiler_torch_stands_in_and_says_so(compiler, rebuilt, monkeypatch, caplog):
     monkeypatch.setenv("CC", compiler)
     with caplog.at_level(logging.INFO):

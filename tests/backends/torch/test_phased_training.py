@@ -150,3 +150,16 @@ def test_bfloat16_tracks_float32_with_float32_masters():
     target = dataclasses.replace(support.CPU, precision="bfloat16")
     actual = support.gradients(graph, inputs, target, layers_per_phase=1)
     assert_same_tensors(actual, support.unsplit_gradients(graph, inputs), atol=0.01, rtol=0.1)
+
+
+def test_the_callers_autocast_and_default_dtype_change_nothing():
+    graph = support.small_graph()
+    steps = support.random_steps(graph)
+    expected, _ = support.train(graph, steps)
+    torch.set_default_dtype(torch.float64)
+    try:
+        with torch.autocast("cpu"):
+            state, _ = support.train(graph, steps)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    support.assert_same_tensors(state.weights, expected.weights, atol=0, rtol=0)

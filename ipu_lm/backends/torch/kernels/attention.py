@@ -16,7 +16,8 @@ from ipu_lm.backends.torch.kernels.dropout import MaskSource, masked
 class PerExampleAttention(PackedAttention):
     def forward(self, qkv: Tensor, segment_ids: Tensor) -> Tensor:
         spans = _example_spans(segment_ids)
-        if spans is None:
+        expected = (*segment_ids.shape, 3 * self.heads * self.head_size)
+        if spans is None or qkv.shape != expected:
             return super().forward(qkv, segment_ids)
         tokens = qkv.reshape(-1, 3, self.heads, self.head_size)
         return self.attend(tokens, spans).view(*qkv.shape[:2], -1)

@@ -21,6 +21,13 @@ static Head find_head(int64_t index, const int64_t *starts, int64_t heads, int64
                   earlier_pairs * heads + head * length * length};
 }
 
+static int64_t longest_of(const int64_t *starts, int64_t examples) {
+    int64_t longest = 0;
+    for (int64_t e = 0; e < examples; e++)
+        if (starts[e + 1] - starts[e] > longest) longest = starts[e + 1] - starts[e];
+    return longest;
+}
+
 // The floats of scratch memory that each thread needs. They should start at zero, since stale
 // denormals beyond a matrix's edge would slow its products.
 int64_t attention_scratch(int64_t longest, int64_t size) {
@@ -51,9 +58,10 @@ static void softmax(float *scores, int length, float scale, Mask mask, float *sa
 // `saved` may be null.
 void attention_forward(const float *qkv, float *context, float *saved, const int64_t *starts,
                        int64_t examples, int64_t heads, int64_t size, double dropout, int64_t seed,
-                       float *scratch, int64_t scratch_each, int64_t threads) {
+                       float *scratch) {
     int64_t width = heads * size;
-    #pragma omp parallel for schedule(dynamic) num_threads(threads)
+    int64_t scratch_each = attention_scratch(longest_of(starts, examples), size);
+    #pragma omp parallel for schedule(dynamic)
     for (int64_t index = 0; index < examples * heads; index++) {
         Head head = find_head(index, starts, heads, size);
         int64_t length = head.length;
@@ -89,11 +97,11 @@ static void softmax_backward(float *gradients, const float *saved, int length) {
 
 void attention_backward(const float *qkv, const float *for_context, const float *saved,
                         float *for_qkv, const int64_t *starts, int64_t examples, int64_t heads,
-                        int64_t size, double dropout, float *scratch, int64_t scratch_each,
-                        int64_t threads) {
+                        int64_t size, double dropout, float *scratch) {
     int64_t width = heads * size;
     float scale = kept_scale(dropout), score_scale = scale / sqrtf(size);
-    #pragma omp parallel for schedule(dynamic) num_threads(threads)
+    int64_t scratch_each = attention_scratch(longest_of(starts, examples), size);
+    #pragma omp parallel for schedule(dynamic)
     for (int64_t index = 0; index < examples * heads; index++) {
         Head head = find_head(index, starts, heads, size);
         int64_t length = head.length;

@@ -16,34 +16,36 @@ class NativeAttention(PerExampleAttention):
         if tokens.dtype != torch.float32:
             return super().attend(tokens, spans)
         starts = torch.tensor([0, *(span.stop for span in spans)])
-        dropout = float(self.dropout.p if self.training else 0)
-        return _Attention.apply(tokens.contiguous(), starts, dropout)
+        dropout = self.dropout.p if self.training else 0.0
+        return _FusedAttention.apply(tokens.contiguous(), starts, dropout)
 
 
-class _Attention(torch.autograd.Function):
+class _FusedAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tokens: Tensor, starts: Tensor, dropout: float) -> Tensor:
-        count, _, heads, size = tokens.shape
-        context, weights = tokens.new_empty(count, heads, size), None
+    def forward(ctx: Any, qkv: Tensor, starts: Tensor, dropout: float) -> Tensor:
+        tokens, _, heads, size = qkv.shape
+        lengths = starts.diff()
+        context, saved = qkv.new_empty(tokens, heads, size), None
         if ctx.needs_input_grad[0]:
-            weights = tokens.new_empty(heads * int(starts.diff().square().sum()))
-        ctx.save_for_backward(tokens, weights)
-        ctx.examples = starts, len(starts) - 1, heads, size, dropout
-        seed, scratch = draw_seed(dropout), _scratch(starts, size)
-        call("attention_forward", tokens, context, weights, *ctx.examples, seed, *scratch)
+            saved = qkv.new_empty(heads * int(lengths.square().sum()))
+        ctx.save_for_backward(qkv, saved, starts)
+        ctx.dropout = dropout
+        tensors, sizes = (qkv, context, saved, starts), (len(lengths), heads, size)
+        seed, scratch = draw_seed(dropout), _scratch(lengths, size)
+        call("attention_forward", *tensors, *sizes, dropout, seed, scratch)
         return context
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        tokens, weights = ctx.saved_tensors
-        result, scratch = torch.empty_like(tokens), _scratch(ctx.examples[0], tokens.shape[-1])
-        tensors = tokens, gradient.contiguous(), weights, result
-        call("attention_backward", *tensors, *ctx.examples, *scratch)
-        return result, None, None
+    def backward(ctx: Any, for_context: Tensor) -> tuple[Tensor, None, None]:
+        qkv, saved, starts = ctx.saved_tensors
+        _, _, heads, size = qkv.shape
+        lengths, for_qkv = starts.diff(), torch.empty_like(qkv)
+        tensors = qkv, for_context.contiguous(), saved, for_qkv, starts
+        sizes = len(lengths), heads, size
+        call("attention_backward", *tensors, *sizes, ctx.dropout, _scratch(lengths, size))
+        return for_qkv, None, None
 
 
-def _scratch(starts: Tensor, head_size: int) -> tuple[Tensor, int, int]:
-    """The memory, each thread's share of it, and the threads."""
-    each = call("attention_scratch", int(starts.diff().max()), head_size)
-    threads = torch.get_num_threads()
-    return torch.zeros(threads, each, dtype=torch.float32), each, threads
+def _scratch(lengths: Tensor, head_size: int) -> Tensor:
+    each = call("attention_scratch", int(lengths.max()), head_size)
+    return torch.zeros(torch.get_num_threads() * each, dtype=torch.float32)

@@ -29,7 +29,7 @@ void gelu_forward(float *values, const float *bias, float *result, int64_t rows,
     #pragma omp parallel for
     for (int64_t row = 0; row < rows; row++) {
         float *in = values + row * width, *out = result + row * width;
-        float *slopes = keep_slopes ? in : out;
+        float *slopes = keep_slopes ? in : out;  // In `out`, the result overwrites them.
         #define GELU_ROW(share_of)                                  \
             _Pragma("omp simd") for (int i = 0; i < width; i++) {   \
                 float x = in[i] + bias[i], derivative;              \

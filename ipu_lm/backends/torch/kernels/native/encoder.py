@@ -19,6 +19,8 @@ _CHUNK = 32  # rows that share a partial sum of a parameter's gradient
 
 
 class NativeEncoderLayer(EncoderLayer):
+    """It reads most of its children's parameters and never calls them, so their hooks are idle."""
+
     def forward(self, hidden: Tensor, segment_ids: Tensor) -> Tensor:
         if hidden.dtype != torch.float32:
             return super().forward(hidden, segment_ids)
@@ -30,31 +32,33 @@ class NativeEncoderLayer(EncoderLayer):
         if not isinstance(self.activation, nn.GELU):
             return self.activation(self.intermediate(hidden))
         product = linear(hidden, self.intermediate.weight)
-        return _Gelu.apply(product, self.intermediate.bias, self.activation.approximate == "tanh")
+        tanh_form = self.activation.approximate == "tanh"
+        return _Gelu.apply(product, self.intermediate.bias, tanh_form, torch.is_grad_enabled())
 
     def _add_and_norm(
         self, residual: Tensor, inputs: Tensor, dense: nn.Linear, norm: nn.LayerNorm
     ) -> Tensor:
         product, dropout = linear(inputs, dense.weight), self.dropout.p if self.training else 0
         tensors = product, dense.bias, residual.contiguous(), norm.weight, norm.bias
-        return _AddNorm.apply(*tensors, float(norm.eps), float(dropout))
+        return _AddNorm.apply(*tensors, norm.eps, dropout)
 
 
 class _Gelu(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, product: Tensor, bias: Tensor, tanh_form: bool) -> Tensor:
-        keep_slopes = product.requires_grad or bias.requires_grad
+    def forward(
+        ctx: Any, product: Tensor, bias: Tensor, tanh_form: bool, keep_slopes: bool
+    ) -> Tensor:
         result = torch.empty_like(product)
         call("gelu_forward", product, bias, result, *_shape(product), tanh_form, keep_slopes)
         ctx.save_for_backward(product)
         return result
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None, None]:
         (slopes,) = ctx.saved_tensors
         for_bias = _partial_sums(slopes, 1)
         call("gelu_backward", gradient.contiguous(), slopes, for_bias, *_shape(slopes), _CHUNK)
-        return slopes, for_bias.sum((0, 1)), None
+        return slopes, for_bias.sum((0, 1)), None, None
 
 
 class _AddNorm(torch.autograd.Function):

@@ -9,10 +9,11 @@ import logging
 import os
 import platform
 import shlex
+import shutil
 import subprocess
 import tempfile
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,26 +28,44 @@ _FLAGS = ["-O3", "-march=native", "-fopenmp", "-fno-math-errno", "-fno-trapping-
 if platform.machine() == "x86_64":
     _FLAGS.append("-mprefer-vector-width=512")
 
+# Each function's arguments: t for a tensor's memory, i for int64_t and d for double.
+_SIGNATURES = {
+    "attention_scratch": "ii",
+    "attention_forward": "tttt iii di t",
+    "attention_backward": "ttttt iii d t",
+    "gelu_forward": "ttt ii ii",
+    "gelu_backward": "ttt iii",
+    "add_norm_forward": "ttttttt ii d di",
+    "add_norm_backward": "tttttt iii di",
+}
+_C_TYPES = {"t": ctypes.c_void_p, "i": ctypes.c_int64, "d": ctypes.c_double}
+_TENSOR_TYPES = (torch.float32, torch.int64)
+
 
 @functools.lru_cache(maxsize=None)
 def load() -> ctypes.CDLL | None:
     """The library, or None where it can't be built."""
     try:
-        return ctypes.CDLL(str(_build()))
-    except (OSError, subprocess.CalledProcessError) as error:
-        logger.info(
+        library = _open_or_build()
+    except (OSError, ValueError, subprocess.CalledProcessError) as error:
+        logger.warning(
             "The CPU kernels could not be compiled, so slower ones in torch stand in. They need a "
             "C compiler with OpenMP, as `cc` or in $CC; --log_level debug shows the cause."
         )
         logger.debug("%s", getattr(error, "stderr", None) or error)
         return None
+    for name, letters in _SIGNATURES.items():
+        getattr(library, name).argtypes = [_C_TYPES[each] for each in letters.replace(" ", "")]
+        getattr(library, name).restype = ctypes.c_int64
+    return library
 
 
 def call(name: str, *arguments: Tensor | float | None) -> int:
-    """Tensors pass as pointers, ints and bools as `int64_t`, and floats as `double`."""
-    function = getattr(load(), name)
-    function.restype = ctypes.c_int64
-    return function(*map(_as_c, arguments))
+    library = load()
+    assert library is not None
+    library.omp_set_num_threads(torch.get_num_threads())  # Clang's OpenMP is not torch's.
+    passed = (_address(each) if isinstance(each, Tensor) else each for each in arguments)
+    return getattr(library, name)(*passed)
 
 
 def draw_seed(dropout: float) -> int:
@@ -54,29 +73,40 @@ def draw_seed(dropout: float) -> int:
     return int(torch.randint(2**62, ())) if dropout else 0
 
 
-def _as_c(argument: Tensor | float | None) -> Any:
-    if isinstance(argument, Tensor):
-        assert argument.is_contiguous() and argument.dtype in (torch.float32, torch.int64)
-        return ctypes.c_void_p(argument.data_ptr())
-    if argument is None:
-        return None
-    return ctypes.c_double(argument) if isinstance(argument, float) else ctypes.c_int64(argument)
+def _address(tensor: Tensor) -> int:
+    if not (tensor.is_cpu and tensor.is_contiguous() and tensor.dtype in _TENSOR_TYPES):
+        raise TypeError(f"a C kernel cannot take {tensor.type()} with strides {tensor.stride()}")
+    return tensor.data_ptr()
 
 
-def _build() -> Path:
+def _open_or_build() -> ctypes.CDLL:
+    """A kept library's name has a digest of its content, since loading a damaged one can crash."""
     compiler = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS]
     # Its macros name its version and this CPU's features; unlike machines may share a home folder.
     macros = _run(*compiler, "-dM", "-E", "-x", "c", os.devnull)
-    recipe = repr((compiler, macros, [source.read_bytes() for source in _SOURCES]))
-    path = cache_folder("kernels") / f"{hashlib.sha256(recipe.encode()).hexdigest()[:32]}.so"
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            built = os.path.join(folder, path.name)
-            units = (str(source) for source in _SOURCES if source.suffix == ".c")
-            _run(*compiler, "-shared", *units, "-o", built)
-            os.replace(built, path)
-    return path
+    recipe = _digest(repr((compiler, macros, [path.read_bytes() for path in _SOURCES])).encode())
+    cache = cache_folder("kernels")
+
+    def place_of(library: Path) -> Path:
+        return cache / f"{recipe}-{_digest(library.read_bytes())}.so"
+
+    with suppress(OSError):
+        for kept in cache.glob(f"{recipe}-*.so"):
+            if kept == place_of(kept):
+                return ctypes.CDLL(str(kept))
+    with tempfile.TemporaryDirectory() as folder:
+        built = Path(folder, "kernels.so")
+        units = (str(path) for path in _SOURCES if path.suffix == ".c")
+        _run(*compiler, "-shared", *units, "-o", str(built))
+        with suppress(OSError):  # With nowhere to keep it, each process builds its own.
+            cache.mkdir(parents=True, exist_ok=True)
+            os.replace(shutil.copy(built, cache / Path(folder).name), place_of(built))
+            return ctypes.CDLL(str(place_of(built)))
+        return ctypes.CDLL(str(built))
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
 
 
 def _run(*command: str) -> str:
