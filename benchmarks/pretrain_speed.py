@@ -58,7 +58,7 @@ def main() -> None:
     files = wikipedia_files()[: 1 if arguments.quick else None]
     job = Job("pretrain", arguments.preset, global_batch_size=arguments.batch, input_files=files)
     steps = [unpack_examples(streams) for streams in job.steps(arguments.rounds + 1)]
-    make_model = partial(new_bert, job.task().architecture())
+    make_model = partial(new_bert, job.task().stored_architecture())
     contenders = {"ipu-lm": partial(job.contender, arguments.rounds)}
     for name, pad_to in ("sorted", None), ("padded", job.settings.model.sequence_length):
         baseline = Baseline(make_model, pad_to=pad_to).tuned(

@@ -128,7 +128,7 @@ def compare(arguments: argparse.Namespace) -> None:
         title = f"{model}, {precision} on {device}, batch {batch} of {tokens:.0f} tokens"
         print_comparison(title, timings, "samples", [len(each) for each in lengths])
     if limit:
-        encoder = job.task().architecture()
+        encoder = job.task().stored_architecture()
         flops = [useful_flops(each, encoder) for each in lengths]
         print_useful_rates(timings, flops, limit, 2 * side**3 * products)
 

@@ -13,8 +13,7 @@ from ipu_lm.backends.lifeline import defer_to_first_process
 from ipu_lm.commands import answer, classify
 from ipu_lm.config.flags import parse_flags
 from ipu_lm.config.schema import options_of, suggestion
-from ipu_lm.errors import UserError
-from ipu_lm.training.stopping import Stopped
+from ipu_lm.errors import Stopped, UserError
 
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 _DISK_TROUBLE = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)

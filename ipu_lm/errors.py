@@ -1,4 +1,6 @@
-"""The error that the command line shows as one line, with no traceback."""
+"""What ends a command with no traceback."""
+
+from __future__ import annotations
 
 import os
 import re
@@ -15,6 +17,15 @@ class UserError(Exception):
 
     def __str__(self) -> str:
         return without_secrets(super().__str__())
+
+
+class Stopped(KeyboardInterrupt):
+    """Every process stopped training after the same step. As an interrupt, it stops a notebook."""
+
+    def __init__(self, message: str, signal_number: int | None) -> None:
+        """With no signal, it was --max_hours that ended it."""
+        super().__init__(message)
+        self.exit_status = 128 + signal_number if signal_number else 0
 
 
 def without_secrets(text: str) -> str:

@@ -40,7 +40,7 @@ class TaskCommand:
         return getattr(module, self.task_class)(settings)
 
     def run(self, config: str | Path | None, settings: RunSettings) -> RunResult:
-        from ipu_lm.training.run import run_task
+        from ipu_lm.training.run import run_command
 
         def make_task() -> Task:
             if not settings.actions.plan:
@@ -48,7 +48,7 @@ class TaskCommand:
             return self.make_task(settings)
 
         preset = Path(config or self.default_preset).stem.lower()
-        return run_task(make_task, settings, self.name, preset)
+        return run_command(make_task, settings, self.name, preset)
 
 
 TASKS = (

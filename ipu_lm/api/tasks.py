@@ -89,7 +89,7 @@ def run_task(
     from ipu_lm.training import run
 
     settings = settings_from(settings_class, flags)
-    result = run.run_task(
+    result = run.run_command(
         lambda: task_class(settings), settings, "own", task_class.__name__.lower()
     )
     folder = result.folder.resolve()

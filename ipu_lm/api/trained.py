@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Iterator, Mapping, Sequence
@@ -15,7 +16,7 @@ from ipu_lm.backends.session import Session
 from ipu_lm.backends.state import State
 from ipu_lm.config.keywords import TRAINING_ONLY, execution_settings, settings_from
 from ipu_lm.errors import UserError
-from ipu_lm.training.console import headlines
+from ipu_lm.training.console import headlines, logger, set_up_console
 from ipu_lm.training.idle_settings import report_idle_settings
 from ipu_lm.training.inference import plan_inference
 from ipu_lm.training.settings import RunSettings
@@ -51,12 +52,15 @@ class Inference:
         self._graph, self._weights, self._outputs = graph, weights, outputs
         self._keywords, self._settings = execution, execution_settings(execution)
         self._session: Session | None = None
+        self._turn = threading.Lock()  # A web server may share a predictor between threads.
 
     @contextmanager
     def open(self) -> Iterator[Session]:
         """It holds the devices only until the block ends."""
-        with open_target(self._settings) as target:
+        with self._turn, open_target(self._settings) as target:
             if self._session is None:
+                if not logger.hasHandlers():
+                    set_up_console(None, processes.process_index() == 0)
                 headlines.info(f"Back end: {target}")
                 report_idle_settings(settings_from(_NoTraining, self._keywords), target)
                 program = plan_inference(self._graph, target, self._settings, self._outputs)

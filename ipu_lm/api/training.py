@@ -27,7 +27,7 @@ from ipu_lm.backends.session import Session
 from ipu_lm.backends.state import State
 from ipu_lm.config.keywords import settings_from
 from ipu_lm.data.feed import FedStep
-from ipu_lm.errors import UserError
+from ipu_lm.errors import Stopped, UserError
 from ipu_lm.program.limits import check_rates
 from ipu_lm.program.planner import fitting_program
 from ipu_lm.training import loop
@@ -142,7 +142,7 @@ def _losses(
     with ExitStack() as stack:
         signals = stack.enter_context(StopSignals("keeping the weights"))
         bar = stack.enter_context(progress_bar("Training", total, "step"))
-        calls = loop.train(session, feed, rate, range(total or sys.maxsize))
+        calls = loop.run_updates(session, feed, rate, range(total or sys.maxsize))
         for updates in stack.enter_context(closing(calls)):
             for update in updates:
                 bar.set_postfix(loss=update.loss, refresh=False)
@@ -150,11 +150,11 @@ def _losses(
                 if on_step:
                     on_step(_for_the_user(update, outputs))
                 yield update.loss
-            if any(processes.gather(signals.received)):
-                raise KeyboardInterrupt(f"Stopped after step {updates[-1].step}")
+            if signal := max(processes.gather(signals.received or 0)):
+                raise Stopped(f"Stopped after step {updates[-1].step}", signal)
 
 
-def _for_the_user(update: loop.Update, outputs: Sequence[str]) -> Update:
+def _for_the_user(update: loop.StepResult, outputs: Sequence[str]) -> Update:
     return Update(
         update.step,
         update.loss,

@@ -16,7 +16,7 @@ import torch
 from torch import distributed
 
 from ipu_lm.backends.lifeline import Lifeline, defer_to_first_process, lost_contact
-from ipu_lm.errors import UserError
+from ipu_lm.errors import Stopped, UserError
 
 Value = TypeVar("Value")
 
@@ -26,6 +26,7 @@ _PATIENCE = timedelta(days=20)
 _groups: dict[tuple[tuple[int, ...], str, str], Any] = {}
 _instances: Any = None  # the MPI communicator of poprun's instances, while they are joined
 _inside_join = False
+_owns_group = False  # A script may have made the default group itself.
 
 
 def process_count() -> int:
@@ -78,6 +79,10 @@ def join_processes(backend: str) -> Iterator[None]:
         yield
         barrier()
         finished = True
+    except Stopped:
+        barrier()
+        finished = True
+        raise
     except UserError:
         # While still connected: the others would fail for want of this one, and hide its cause.
         defer_to_first_process()
@@ -85,7 +90,7 @@ def join_processes(backend: str) -> Iterator[None]:
     finally:
         _inside_join = False
         lifeline.close()
-        if not finished:
+        if not finished and _owns_group:
             atexit.unregister(_disconnect)
             # NCCL would wait for ever for transfers that a failure left unfinished.
             if backend != "cuda":
@@ -93,19 +98,23 @@ def join_processes(backend: str) -> Iterator[None]:
 
 
 def _connect(lifeline: Lifeline) -> None:
+    global _owns_group
     try:
         # The group lasts until exit: a second one would find the first's addresses in the store.
         if not distributed.is_initialized():
             distributed.init_process_group("gloo", timeout=_TIME_TO_JOIN)
             atexit.register(_disconnect)
+            _owns_group = True
         lifeline.connect(_first_machine(), share)
     except (RuntimeError, ValueError, OSError) as error:
         raise UserError(f"cannot join the other processes: {_first_line(error)}") from error
 
 
 def _disconnect() -> None:
+    global _owns_group
     if distributed.is_initialized():
         distributed.destroy_process_group()
+    _owns_group = False
     _groups.clear()
 
 

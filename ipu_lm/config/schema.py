@@ -7,6 +7,7 @@ import difflib
 import math
 import operator
 import os
+import types
 from dataclasses import dataclass
 from typing import (
     Any,
@@ -54,6 +55,8 @@ _USUAL_NAMES = {
     "context": "passage",
 }
 _DESCRIPTIONS = {int: "a whole number", float: "a number", str: "text", type(None): "None"}
+_KINDS = (*_DESCRIPTIONS, bool, Literal, tuple)
+_UNIONS = (Union, getattr(types, "UnionType", Union))
 
 
 @dataclass(frozen=True)
@@ -123,7 +126,12 @@ def section_options(section: str, section_class: type) -> dict[str, Option]:
     for field in dataclasses.fields(section_class):
         if field.metadata:  # Otherwise it was not declared with `option`, and is not the user's.
             hint = hints[field.name]
-            kinds = get_args(hint) if get_origin(hint) is Union else (hint,)
+            kinds = get_args(hint) if get_origin(hint) in _UNIONS else (hint,)
+            if any((get_origin(kind) or kind) not in _KINDS for kind in kinds):
+                raise TypeError(
+                    f"the option {field.name} is {hint}; use bool, int, float, str, None, a "
+                    "Literal, a Tuple[kind, ...] or a union of these"
+                )
             option = Option(field.name, section, kinds, field.default, **field.metadata)
             options.update(dict.fromkeys((option.name, *option.aliases), option))
     return options

@@ -33,8 +33,8 @@ class Feed(Protocol):
     def epoch_steps(self) -> int:
         """Asked for only when needed, since a streamed corpus must be read through to know."""
 
-    def most_rows(self, steps: int) -> int:
-        """Enough rows for each of the first `steps` steps, and as few as is cheap to know."""
+    def most_rows(self, steps: int, exactly: bool = False) -> int:
+        """Enough rows for each of the first `steps` steps, with some to spare unless `exactly`."""
 
     def steps(self, position: Mapping[str, Any] | None) -> Iterator[FedStep]:
         """Endless steps, from the start or from a step's `position`."""
@@ -52,14 +52,17 @@ class PackedFeed:
     batch_size: int
     seed: int
 
+    def __post_init__(self) -> None:
+        self.fingerprint = str(self.fingerprint)  # It is compared with what JSON gave back.
+
     @property
     def epoch_steps(self) -> int:
         return -(-len(self.lengths) // self.batch_size)
 
-    def most_rows(self, steps: int) -> int:
+    def most_rows(self, steps: int, exactly: bool = False) -> int:
         longest = longest_step(self.lengths, self.batch_size)
         ceiling = row_ceiling(longest, np.min(self.lengths), self.row_length, self.slots)
-        if steps > max(_COUNTED_STEPS, _COUNTED_EPOCHS * self.epoch_steps):
+        if not exactly and steps > max(_COUNTED_STEPS, _COUNTED_EPOCHS * self.epoch_steps):
             return ceiling
         most = 0
         for examples in itertools.islice(self._dealt(0), steps):

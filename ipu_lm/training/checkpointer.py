@@ -10,7 +10,7 @@ from ipu_lm.backends.state import State
 from ipu_lm.training.console import logger
 from ipu_lm.training.course import Course
 from ipu_lm.training.identity import identity_of
-from ipu_lm.training.loop import Update
+from ipu_lm.training.loop import StepResult
 from ipu_lm.training.reporting import LOG
 from ipu_lm.training.run_folder import RunFolder
 
@@ -24,7 +24,7 @@ class Checkpointer:
         self.latest = course.start.checkpoint
         self.seconds = 0.0  # that the latest took
 
-    def is_due(self, updates: Sequence[Update]) -> bool:
+    def is_due(self, updates: Sequence[StepResult]) -> bool:
         """After this call to the device: by --save_steps, or by any process's clock."""
         interval = self._course.settings.output.save_steps
         if interval and any(update.step % interval == 0 for update in updates):
@@ -33,7 +33,7 @@ class Checkpointer:
         overdue = after_next_call - self._saved_at >= _SECONDS_BETWEEN_CHECKPOINTS
         return any(processes.gather(overdue))
 
-    def save(self, state: State, update: Update) -> None:
+    def save(self, state: State, update: StepResult) -> None:
         began = time.monotonic()
         self._folder.sync_log(LOG)
         self.latest = self._folder.save_checkpoint(state, self.metadata(update))
@@ -42,11 +42,11 @@ class Checkpointer:
         self._saved_at = time.monotonic()
         self.seconds = self._saved_at - began
 
-    def metadata(self, update: Update) -> Mapping[str, Any]:
+    def metadata(self, update: StepResult) -> Mapping[str, Any]:
         course = self._course
         return {
             "settings": identity_of(course.settings),
-            "architecture": dict(course.task.architecture()),
+            "architecture": dict(course.task.stored_architecture()),
             "data": course.feed.fingerprint,
             "position": update.fed.position,
             "loss_scaling": course.settings.execution.loss_scaling,

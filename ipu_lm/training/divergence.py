@@ -6,7 +6,7 @@ import math
 from pathlib import Path
 
 from ipu_lm.errors import UserError
-from ipu_lm.training.loop import Update
+from ipu_lm.training.loop import StepResult
 
 _MOST_SKIPPED_IN_A_ROW = 5
 
@@ -18,7 +18,7 @@ class Health:
         self._skipped_in_a_row = 0
         self.is_suspect = False  # whether the last loss was not finite
 
-    def note(self, update: Update) -> None:
+    def note(self, update: StepResult) -> None:
         # While a dynamic scale can still fall, overflows are how it finds its level.
         can_adapt = float(update.outputs.get("loss_scale", 1.0)) > 1.0
         counts = update.skipped and not can_adapt

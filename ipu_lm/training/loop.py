@@ -15,7 +15,7 @@ from ipu_lm.training.console import logger
 
 
 @dataclass(frozen=True)
-class Update:
+class StepResult:
     step: int  # from 1
     fed: FedStep
     learning_rate: float
@@ -36,9 +36,9 @@ class Update:
         return bool(self.outputs.get("skipped", False))
 
 
-def train(
+def run_updates(
     session: Session, feed: Iterator[FedStep], rate: Callable[[int], float], steps: range
-) -> Generator[Sequence[Update], None, None]:
+) -> Generator[Sequence[StepResult], None, None]:
     """Yield the updates of each call to the device; between calls the state may be saved.
 
     `steps` counts from 0, as does the argument of `rate`. It ends early if the feed does.
@@ -62,7 +62,7 @@ def train(
             )
             seconds = (time.perf_counter() - began) / len(fed)
             updates = [
-                Update(number + 1, step, value, outputs, seconds, waiting)
+                StepResult(number + 1, step, value, outputs, seconds, waiting)
                 for number, step, value, outputs in zip(numbers, fed, rates, results)
             ]
             for update in updates:

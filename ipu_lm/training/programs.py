@@ -38,6 +38,8 @@ class Programs:
     def training(self, feed: Feed, total_steps: int) -> Program:
         rows, needed = self.settings.execution.rows_per_step, feed.most_rows(total_steps)
         if rows != "auto" and rows < needed:
+            needed = feed.most_rows(total_steps, exactly=True)
+        if rows != "auto" and rows < needed:
             raise UserError(f"--rows_per_step is {rows}, but a step may need {needed}")
         program = fitting_program(self._training_plan(needed if rows == "auto" else rows))
         batch = self.task.describe_batch(self.settings.training.global_batch_size)
@@ -46,7 +48,7 @@ class Programs:
             f"with room for {program.batch}; {total_steps} updates"
         )
         size = sum(parameter.numel() for parameter in self.task.graph.parameters())
-        logger.info(f"Model: {len(self.task.graph.stages) - 2} layers, {size:,} parameters")
+        logger.info(f"Model: {len(self.task.graph.stages)} stage(s), {size:,} parameters")
         blocks = ", ".join(block.name for block in program.blocks)
         logger.info(f"Schedule: {program.schedule} ({blocks}); offload: {program.offload}")
         return program
@@ -61,7 +63,7 @@ class Programs:
             rows = inference_rows(execution)
             return make_plan(self.task.graph, self.target, execution, rows=rows, outputs=())
         if execution.rows_per_step == "auto":
-            rows = self.task.most_rows(settings.training.global_batch_size)
+            rows = self.task.rows_to_plan_for(settings.training.global_batch_size)
             logger.info(f"Planning for {rows} rows, one example in each; see --rows_per_step")
         else:
             rows = execution.rows_per_step

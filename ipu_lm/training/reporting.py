@@ -6,7 +6,7 @@ from typing import Any, Mapping
 
 from ipu_lm.config.files import preset_names
 from ipu_lm.training.console import format_figures, logger, progress_bar
-from ipu_lm.training.loop import Update
+from ipu_lm.training.loop import StepResult
 from ipu_lm.training.run_folder import RunFolder
 from ipu_lm.training.tracking import Tracker
 
@@ -41,7 +41,7 @@ class Reporter:
     def __exit__(self, *exception: object) -> None:
         self._bar.close()
 
-    def report(self, update: Update, figures: Mapping[str, float]) -> None:
+    def report(self, update: StepResult, figures: Mapping[str, float]) -> None:
         """`figures` are the task's own."""
         speed = update.samples_per_second
         record: dict[str, Any] = {
@@ -74,7 +74,7 @@ class Reporter:
             self._forecast(update)
         self._bar.update()
 
-    def _forecast(self, update: Update) -> None:
+    def _forecast(self, update: StepResult) -> None:
         hours = (self._steps.stop - update.step) * update.seconds / 3600
         if hours >= _LONG_RUN_HOURS:
             logger.warning(

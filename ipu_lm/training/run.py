@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import math
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,7 +39,7 @@ class RunResult:
     metrics: dict[str, float]  # empty if nothing was evaluated
 
 
-def run_task(
+def run_command(
     make_task: Callable[[], Task], settings: RunSettings, task_name: str, preset: str
 ) -> RunResult:
     """Do what the settings ask. `preset` only names the default folder, and guides advice."""
@@ -91,8 +92,9 @@ class _Run:
         self._course = prepare_course(programs, self._start) if settings.actions.do_train else None
         monitor = self._course.monitor if self._course else None
         self._evaluator = None
-        if scored := self._evaluation or (monitor.evaluation if monitor else None):
-            self._evaluator = Evaluator(task.graph, programs.inference(scored.outputs), target)
+        if scored := [each for each in (self._evaluation, monitor and monitor.evaluation) if each]:
+            outputs = tuple(dict.fromkeys(name for each in scored for name in each.outputs))
+            self._evaluator = Evaluator(task.graph, programs.inference(outputs), target)
         self._tracker = Tracker()
 
     def compile(self) -> None:
@@ -149,7 +151,8 @@ class _Run:
         return state, None
 
     def _publish(self, scores: Scores) -> None:
-        files = {**scores.files, "metrics.json": json.dumps(scores.metrics, indent=2) + "\n"}
+        metrics = {name: x if math.isfinite(x) else None for name, x in scores.metrics.items()}
+        files = {**scores.files, "metrics.json": json.dumps(metrics, indent=2) + "\n"}
         for name, text in files.items():
             self._folder.write_text(name, text)
         self._tracker.summarise(scores.metrics)

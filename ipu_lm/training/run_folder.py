@@ -22,7 +22,7 @@ from ipu_lm.training import checkpoints, save_hook
 from ipu_lm.training.identity import short_hash
 from ipu_lm.training.settings import RunSettings
 
-_CONFIG_HEADER = "# The settings of this ipu-lm run. Pass the file to --config to repeat it.\n"
+_CONFIG_HEADER = "# The settings of this ipu-lm run. A built-in task takes the file as --config.\n"
 # These say what one command does, or where, and would mislead in a recipe.
 _NOT_SAVED = ("plan", "compile_only", "profile", "max_hours", "on_save", "output_dir", "given")
 _SCORES = ("metrics.json", "predictions.json", "eval_results.txt")

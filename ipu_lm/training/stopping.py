@@ -13,15 +13,6 @@ from typing import Any
 _ECHO_SECONDS = 1.0
 
 
-class Stopped(KeyboardInterrupt):
-    """Training ended early with a checkpoint saved. As an interrupt, it stops a notebook too."""
-
-    def __init__(self, signal_number: int | None) -> None:
-        """With no signal, it was --max_hours that ended it."""
-        super().__init__("Training was stopped and saved; the same settings resume it")
-        self.exit_status = 128 + signal_number if signal_number else 0
-
-
 class StopSignals:
     """Inside `with`, Ctrl-C, SIGTERM and SIGHUP are only noted, until a second Ctrl-C."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Mapping, Protocol
@@ -10,10 +11,11 @@ from torch import Tensor
 
 from graphs import Graph
 from ipu_lm.data.feed import Feed
+from ipu_lm.errors import UserError
 from ipu_lm.training.checkpoints import Checkpoint, check_shapes
 from ipu_lm.training.console import logger
 from ipu_lm.training.inference import Infer
-from ipu_lm.training.loop import Update
+from ipu_lm.training.loop import StepResult
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,10 @@ class Scores:
     metrics: dict[str, float]
     files: Mapping[str, str] = field(default_factory=dict)  # more results: file name to text
     closing_words: str = ""
+
+    def __post_init__(self) -> None:
+        plain = {name: float(value) for name, value in self.metrics.items()}  # not NumPy's
+        object.__setattr__(self, "metrics", plain)
 
 
 class Evaluation(Protocol):
@@ -39,25 +45,25 @@ class Monitor:
     metric: str
 
 
-class Task(Protocol):
+class Task(ABC):
     """Constructing one reads neither weights nor data, so that `--plan` is quick."""
 
     graph: Graph  # on the meta device
     training_outputs: tuple[str, ...] = ("loss",)
     uses_best: bool = False  # export and evaluate the monitor's best weights, not the last
 
-    def architecture(self) -> Mapping[str, Any]:
+    def stored_architecture(self) -> Mapping[str, Any]:
         """JSON that checkpoints keep for `loaded_weights`."""
         return {}
 
-    def describe(self, update: Update) -> dict[str, float]:
+    def describe_update(self, update: StepResult) -> dict[str, float]:
         """Figures of its own to log with an update."""
         return {}
 
     def monitor(self, feed: Feed) -> Monitor | None:
         return None
 
-    def most_rows(self, batch_size: int) -> int:
+    def rows_to_plan_for(self, batch_size: int) -> int:
         """The most rows that a step could need, for planning without data."""
         return batch_size
 
@@ -65,12 +71,15 @@ class Task(Protocol):
         """What a step holds."""
         return f"{batch_size} examples"
 
+    @abstractmethod
     def feed(self) -> Feed:
         """Read and check the training data."""
 
     def evaluation(self) -> Evaluation:
         """Read and check the validation data."""
+        raise UserError(f"{type(self).__name__} has no evaluation(), so it needs do_eval=False")
 
+    @abstractmethod
     def initial_weights(self, source: str | None) -> Mapping[str, Tensor]:
         """Those of the model `source`, or without one, those that the settings name."""
 
@@ -80,5 +89,6 @@ class Task(Protocol):
         logger.info(f"Starting from the weights in {checkpoint.path}")
         return checkpoint.state.weights
 
+    @abstractmethod
     def export(self, folder: Path, weights: Mapping[str, Tensor], write: bool) -> None:
         """Write the model for use elsewhere. Without `write`, only read the weights in order."""

@@ -8,16 +8,16 @@ from typing import Iterator, Sequence
 from ipu_lm.backends import processes
 from ipu_lm.backends.session import Session
 from ipu_lm.backends.state import State
-from ipu_lm.errors import UserError
+from ipu_lm.errors import Stopped, UserError
 from ipu_lm.training import checkpoints, loop
 from ipu_lm.training.checkpointer import Checkpointer
 from ipu_lm.training.console import logger
 from ipu_lm.training.course import Course
 from ipu_lm.training.divergence import Health
-from ipu_lm.training.loop import Update
+from ipu_lm.training.loop import StepResult
 from ipu_lm.training.reporting import Reporter
 from ipu_lm.training.run_folder import RunFolder
-from ipu_lm.training.stopping import Deadline, Stopped, StopSignals
+from ipu_lm.training.stopping import Deadline, StopSignals
 from ipu_lm.training.validation import Validator
 
 
@@ -53,7 +53,7 @@ class Trainer:
     def _train(self, session: Session) -> None:
         course = self._course
         feed = course.feed.steps(course.start.metadata.get("position"))
-        calls = loop.train(session, feed, course.rate, course.steps)
+        calls = loop.run_updates(session, feed, course.rate, course.steps)
         with self._signals, self._reporter, closing(calls), ExitStack() as tracing:
             if course.settings.actions.profile:
                 tracing.enter_context(session.trace_to(self._folder.path / "trace.json"))
@@ -68,11 +68,13 @@ class Trainer:
                 if signal := max(processes.gather(self._signals.received or 0)):
                     raise _stopped(signal, step)
 
-    def _train_until_pause(self, session: Session, calls: Iterator[Sequence[Update]]) -> Update:
+    def _train_until_pause(
+        self, session: Session, calls: Iterator[Sequence[StepResult]]
+    ) -> StepResult:
         """Until a validation or the end, with a checkpoint saved there."""
         for updates in calls:
             for update in updates:
-                self._reporter.report(update, self._course.task.describe(update))
+                self._reporter.report(update, self._course.task.describe_update(update))
                 self._health.note(update)
             last = updates[-1]
             ends = last.step == self._course.steps.stop
@@ -86,14 +88,14 @@ class Trainer:
                 return last
         raise UserError(f"The task's feed ended before step {self._course.steps.stop}")
 
-    def _causes_to_stop(self, updates: Sequence[Update]) -> tuple[int, bool]:
+    def _causes_to_stop(self, updates: Sequence[StepResult]) -> tuple[int, bool]:
         """Any process's signal, and whether any might overrun with another call and a save."""
         needed = sum(update.seconds for update in updates) + self._checkpointer.seconds
         own = self._signals.received or 0, self._deadline.is_within(2 * needed)
         signals, out_of_time = zip(*processes.gather(own))
         return max(signals), any(out_of_time)
 
-    def _save_if_due(self, session: Session, updates: Sequence[Update], leaving: bool) -> None:
+    def _save_if_due(self, session: Session, updates: Sequence[StepResult], leaving: bool) -> None:
         """A diverged run ends here. Ruined weights would push out the good checkpoints."""
         health, checkpointer, last = self._health, self._checkpointer, updates[-1]
         due = checkpointer.is_due(updates)
@@ -108,4 +110,4 @@ class Trainer:
 
 def _stopped(signal: int, step: int) -> Stopped:
     logger.warning(f"Stopped after step {step}. The same command resumes the run.")
-    return Stopped(signal)
+    return Stopped("Training was stopped and saved; the same settings resume it", signal)

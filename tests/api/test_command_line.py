@@ -15,8 +15,7 @@ from ipu_lm.commands.predicting import options_for
 from ipu_lm.config.files import preset_names, section_names
 from ipu_lm.config.graphcore import with_their_options
 from ipu_lm.config.schema import options_of
-from ipu_lm.errors import UserError
-from ipu_lm.training.stopping import Stopped
+from ipu_lm.errors import Stopped, UserError
 from tests.runs import ROOT
 
 OPTIONS = {
@@ -99,14 +98,14 @@ def test_the_environment_variables():
 
 ENDINGS = {
     "finished": None,
-    "max_hours": Stopped(None),
+    "max_hours": Stopped("", None),
     "bad_input": UserError("a cause"),
     "full_disk": OSError(errno.ENOSPC, "full"),
     "out_of_memory": MemoryError(),
-    "SIGHUP": Stopped(signal.SIGHUP),
-    "SIGINT": Stopped(signal.SIGINT),
+    "SIGHUP": Stopped("", signal.SIGHUP),
+    "SIGINT": Stopped("", signal.SIGINT),
     "second_SIGINT": KeyboardInterrupt(),
-    "SIGTERM": Stopped(signal.SIGTERM),
+    "SIGTERM": Stopped("", signal.SIGTERM),
 }
 
 

@@ -1,5 +1,7 @@
 import base64
+import logging
 import re
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -102,3 +104,13 @@ def test_a_setting_that_the_task_would_not_read_gets_a_warning(task, idle, besid
     with open_target(settings.execution) as target:
         report_idle_settings(settings, target)
     assert [message.rpartition(": ")[2] for message in caplog.messages] == list(idle)
+
+
+def test_threads_share_a_predictor_which_names_its_back_end(capsys, monkeypatch):
+    folder = ipu_lm.sentiment(**SMALL, do_eval=False).folder
+    monkeypatch.setattr(logging.getLogger("ipu_lm"), "handlers", [])  # as in a new process
+    capsys.readouterr()
+    model, texts = ipu_lm.Classifier(folder, backend="cpu"), ["a good film", "dull"] * 10
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(model.predict, texts)) == list(map(model.predict, texts))
+    assert capsys.readouterr().out.count("Back end: cpu") == 1

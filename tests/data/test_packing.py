@@ -76,3 +76,9 @@ def test_the_fullest_step_is_counted_and_an_endless_run_has_room_for_it(lengths,
 def test_the_room_for_an_endless_run_is_not_far_above_the_fullest_step():
     feed = feed_of(LENGTHS, 384, 16, 96)
     assert feed.most_rows(10**15) <= 1.3 * feed.most_rows(feed.epoch_steps)
+
+
+def test_a_long_run_is_still_counted_on_request():
+    feed = feed_of([10, 10, 9, 11] * 2, 20, 4, 8)
+    fullest = len(next(feed.steps(None)).streams["rows"])
+    assert fullest == feed.most_rows(10_001, exactly=True) < feed.most_rows(10_001)

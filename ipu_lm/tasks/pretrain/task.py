@@ -21,7 +21,7 @@ from ipu_lm.tasks.pretrain.objectives import Objectives, name_classifiers
 from ipu_lm.tasks.pretrain.settings import PretrainSettings
 from ipu_lm.training.checkpoints import Checkpoint
 from ipu_lm.training.console import logger
-from ipu_lm.training.loop import Update
+from ipu_lm.training.loop import StepResult
 from ipu_lm.training.task import Monitor, Task
 from ipu_lm.training.weightless import weightless
 
@@ -45,7 +45,7 @@ class _CorpusFeed:
     def epoch_steps(self) -> int:
         return self.corpus.epoch_steps
 
-    def most_rows(self, steps: int) -> int:
+    def most_rows(self, steps: int, exactly: bool = False) -> int:
         return self.rows
 
     def steps(self, position: Mapping[str, Any] | None) -> Iterator[FedStep]:
@@ -80,11 +80,11 @@ class PretrainTask(Task):
         self.training_outputs = tuple(self.graph.outputs)
         self._objectives = Objectives(self.graph, tasks, classifiers)
 
-    def architecture(self) -> Mapping[str, Any]:
+    def stored_architecture(self) -> Mapping[str, Any]:
         digest = {"vocabulary": self._model.vocabulary_digest} if self._has_tokenizer else {}
         return {**asdict(self._model.config), **digest}
 
-    def most_rows(self, batch_size: int) -> int:
+    def rows_to_plan_for(self, batch_size: int) -> int:
         return corpus.most_rows(self._data, self._length, batch_size)
 
     def describe_batch(self, batch_size: int) -> str:
@@ -92,10 +92,10 @@ class PretrainTask(Task):
         return f"at most {tokens} tokens" if tokens else super().describe_batch(batch_size)
 
     def feed(self) -> Feed:
-        rows = self.most_rows(self._settings.training.global_batch_size)
+        rows = self.rows_to_plan_for(self._settings.training.global_batch_size)
         return _CorpusFeed(self._corpus, self._objectives, rows)
 
-    def describe(self, update: Update) -> dict[str, float]:
+    def describe_update(self, update: StepResult) -> dict[str, float]:
         streams, counts = update.fed.streams, self._corpus.counts(update.fed.position)
         sums = {name: float(update.outputs[name].sum()) for name in self.training_outputs}
         return {

@@ -103,7 +103,7 @@ class SentimentTask(Task):
         seed = self._settings.training.seed
         return self.model.encoder.loaded_weights(self.graph, seed, checkpoint)
 
-    def architecture(self) -> Mapping[str, Any]:
+    def stored_architecture(self) -> Mapping[str, Any]:
         return (
             asdict(self.model.encoder.config) if isinstance(self.model, EncoderClassifier) else {}
         )

@@ -38,7 +38,7 @@ class SquadTask(Task):
         with weightless():
             self.graph = span_graph(self._model.config, self._length, self._slots)
 
-    def architecture(self) -> Mapping[str, Any]:
+    def stored_architecture(self) -> Mapping[str, Any]:
         return asdict(self._model.config)
 
     def feed(self) -> PackedFeed:

@@ -16,7 +16,7 @@ from ipu_lm.backends import processes
 from ipu_lm.backends.session import Session
 from ipu_lm.backends.state import LazyTensors, State
 from ipu_lm.backends.torch.channel import Channel
-from ipu_lm.errors import UserError
+from ipu_lm.errors import Stopped, UserError
 from ipu_lm.program.target import Target
 from tests import support
 from tests.support import assert_same_tensors, random_steps, small_graph, tied_graph, train
@@ -195,6 +195,9 @@ def main(backend, folder, environment):
         for name, case in CASES[target.devices].items():
             case(target)
             print(name, file=file, flush=True)
+    with pytest.raises(Stopped), processes.join_processes(backend):
+        raise Stopped("as by max_hours", None)
+    assert torch.distributed.is_initialized()
     # As a script's second call does. Whoever comes first must not find the others' old addresses.
     time.sleep(0.3 * (processes.process_index() % 2))
     with processes.join_processes(backend):
