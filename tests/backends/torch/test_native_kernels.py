@@ -93,6 +93,11 @@ def test_layer(activation):
     assert_same(native(layer), layer, hidden, ids)
 
 
+def test_a_layer_with_hidden_tokens():
+    layer, ids = random_layer(), torch.tensor([[1, -1, 1, 2, 2, -2]])
+    assert_same(native(layer), layer, torch.randn(1, 6, 24), ids)
+
+
 def test_a_layer_in_evaluation_has_no_dropout():
     layer = random_layer(dropout=0.5, attention_dropout=0.5).eval()
     inputs = torch.randn(1, 50, 24), segments([20, 30])

@@ -15,7 +15,7 @@ from ipu_lm.backends.torch.kernels.dropout import MaskSource, masked
 
 class PerExampleAttention(PackedAttention):
     def forward(self, qkv: Tensor, segment_ids: Tensor) -> Tensor:
-        spans = _example_spans(segment_ids)
+        spans = example_spans(segment_ids)
         expected = (*segment_ids.shape, 3 * self.heads * self.head_size)
         if spans is None or qkv.shape != expected:
             return super().forward(qkv, segment_ids)
@@ -29,7 +29,7 @@ class PerExampleAttention(PackedAttention):
         return torch.cat([_infer(tokens[span]) for span in spans])
 
 
-def _example_spans(segment_ids: Tensor) -> list[slice] | None:
+def example_spans(segment_ids: Tensor) -> list[slice] | None:
     """Each example's place in the flattened rows, or None if one has gaps or hidden tokens."""
     ids = segment_ids.numpy()
     if ids.min() < 0:

@@ -24,6 +24,7 @@ static inline float logistic_share(float x, float *derivative) {
 }
 
 // result = GELU(values + bias). With `keep_slopes`, the values are replaced by GELU's slopes.
+// Without, `result` may be `values`.
 void gelu_forward(float *values, const float *bias, float *result, int64_t rows, int64_t width,
                   int64_t tanh_form, int64_t keep_slopes) {
     #pragma omp parallel for
@@ -41,7 +42,7 @@ void gelu_forward(float *values, const float *bias, float *result, int64_t rows,
     }
 }
 
-// The slopes are replaced by the values' gradient. `for_bias` is [chunks, width], and starts at zero.
+// The slopes become the values' gradient. `for_bias` is [chunks, width], and starts at zero.
 void gelu_backward(const float *gradient, float *slopes, float *for_bias, int64_t rows,
                    int64_t width, int64_t chunk) {
     #pragma omp parallel for

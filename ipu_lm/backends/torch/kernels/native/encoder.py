@@ -13,6 +13,8 @@ from torch import Tensor, nn
 
 from graphs.encoder import EncoderLayer
 from ipu_lm.backends.torch.kernels.accumulating import linear
+from ipu_lm.backends.torch.kernels.attention import example_spans
+from ipu_lm.backends.torch.kernels.native.attention import NativeAttention
 from ipu_lm.backends.torch.kernels.native.library import call, draw_seed
 
 _CHUNK = 32  # rows that share a partial sum of a parameter's gradient
@@ -21,12 +23,21 @@ _CHUNK = 32  # rows that share a partial sum of a parameter's gradient
 class NativeEncoderLayer(EncoderLayer):
     """It reads most of its children's parameters and never calls them, so their hooks are idle."""
 
+    attention: NativeAttention
+
     def forward(self, hidden: Tensor, segment_ids: Tensor) -> Tensor:
         if hidden.dtype != torch.float32:
             return super().forward(hidden, segment_ids)
-        context = self.attention(self.qkv(hidden), segment_ids)
+        context = self._attend(hidden, segment_ids)
         hidden = self._add_and_norm(hidden, context, self.attention_output, self.attention_norm)
         return self._add_and_norm(hidden, self._expand(hidden), self.output, self.output_norm)
+
+    def _attend(self, hidden: Tensor, segment_ids: Tensor) -> Tensor:
+        spans, attention = example_spans(segment_ids), self.attention
+        if spans is None or segment_ids.shape != hidden.shape[:2]:
+            return attention(self.qkv(hidden), segment_ids)
+        product = linear(hidden, self.qkv.weight).view(-1, 3, attention.heads, attention.head_size)
+        return attention.attend(product, spans, self.qkv.bias).view(hidden.shape)
 
     def _expand(self, hidden: Tensor) -> Tensor:
         if not isinstance(self.activation, nn.GELU):
@@ -48,7 +59,7 @@ class _Gelu(torch.autograd.Function):
     def forward(
         ctx: Any, product: Tensor, bias: Tensor, tanh_form: bool, keep_slopes: bool
     ) -> Tensor:
-        result = torch.empty_like(product)
+        result = torch.empty_like(product) if keep_slopes else product
         call("gelu_forward", product, bias, result, *_shape(product), tanh_form, keep_slopes)
         ctx.save_for_backward(product)
         return result

@@ -31,8 +31,8 @@ if platform.machine() == "x86_64":
 # Each function's arguments: t for a tensor's memory, i for int64_t and d for double.
 _SIGNATURES = {
     "attention_scratch": "ii",
-    "attention_forward": "tttt iii di t",
-    "attention_backward": "ttttt iii d t",
+    "attention_forward": "ttttt iii di t",
+    "attention_backward": "tttttt iii d t",
     "gelu_forward": "ttt ii ii",
     "gelu_backward": "ttt iii",
     "add_norm_forward": "ttttttt ii d di",

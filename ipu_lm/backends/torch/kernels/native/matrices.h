@@ -49,16 +49,15 @@ static inline void prefetch_later_row(const float *row, int64_t columns, int64_t
     for (int64_t i = 0; i < columns; i += 16) __builtin_prefetch(row + 8 * step + i);
 }
 
-// Fill `matrix` from rows that are `step` apart.
-static inline void load(Matrix matrix, const float *source, int64_t step) {
+// Fill `matrix` from rows that are `step` apart, adding any `bias` to each.
+static inline void load(Matrix matrix, const float *source, int64_t step, const float *bias) {
     for (int64_t row = 0; row < matrix.rows; row++) {
+        const float *in = source + row * step;
         float *out = row_of(matrix, row);
-        prefetch_later_row(source + row * step, matrix.columns, step);
-        if (matrix.column_step == 1)
-            memcpy(out, source + row * step, matrix.columns * sizeof(float));
-        else
-            for (int64_t i = 0; i < matrix.columns; i++)
-                out[i * matrix.column_step] = source[row * step + i];
+        prefetch_later_row(in, matrix.columns, step);
+        #pragma omp simd
+        for (int i = 0; i < matrix.columns; i++)
+            out[i * matrix.column_step] = bias ? in[i] + bias[i] : in[i];
     }
 }
 
@@ -72,24 +71,32 @@ static inline void store(Matrix matrix, float scale, float *target, int64_t step
     }
 }
 
+// The columns of a product from `column` on, `vectors` wide, in tiles of `rows`.
+__attribute__((always_inline))  // so that the sizes are constants and the sums stay in registers
+static inline void multiply_strip(Matrix result, Matrix left, Matrix right, int64_t column,
+                                  int rows, int vectors) {
+    for (int64_t row = 0; row < result.rows; row += rows) {
+        Vector sums[TILE_ROWS][4] = {0};
+        for (int64_t inner = 0; inner < right.rows; inner++) {
+            const float *factors = row_of(left, row) + inner * left.column_step;
+            const Vector *in = (Vector *)(row_of(right, inner) + column);
+            for (int i = 0; i < rows; i++)
+                for (int j = 0; j < vectors; j++) sums[i][j] += factors[i * left.row_step] * in[j];
+        }
+        for (int i = 0; i < rows; i++) {
+            Vector *out = (Vector *)(row_of(result, row + i) + column);
+            for (int j = 0; j < vectors; j++) out[j] = sums[i][j];
+        }
+    }
+}
+
 // result = left * right, of which only `left` may be transposed. What lies beyond the edges of the
 // operands reaches only what lies beyond the edges of the result.
 static inline void multiply(Matrix result, Matrix left, Matrix right) {
-    for (int64_t column = 0; column < result.columns; column += TILE_COLUMNS)
-        for (int64_t row = 0; row < result.rows; row += TILE_ROWS) {
-            Vector sums[TILE_ROWS][2] = {0};
-            for (int64_t inner = 0; inner < right.rows; inner++) {
-                const float *factors = row_of(left, row) + inner * left.column_step;
-                const Vector *pair = (Vector *)(row_of(right, inner) + column);
-                for (int i = 0; i < TILE_ROWS; i++) {
-                    sums[i][0] += factors[i * left.row_step] * pair[0];
-                    sums[i][1] += factors[i * left.row_step] * pair[1];
-                }
-            }
-            for (int i = 0; i < TILE_ROWS; i++) {
-                Vector *pair = (Vector *)(row_of(result, row + i) + column);
-                pair[0] = sums[i][0];
-                pair[1] = sums[i][1];
-            }
-        }
+    int64_t column = 0;
+    for (; column + 3 * LANES < result.columns; column += 4 * LANES)
+        multiply_strip(result, left, right, column, TILE_ROWS / 2, 4);
+    for (; column + LANES < result.columns; column += 2 * LANES)
+        multiply_strip(result, left, right, column, TILE_ROWS, 2);
+    if (column < result.columns) multiply_strip(result, left, right, column, TILE_ROWS, 1);
 }
