@@ -15,6 +15,7 @@ from benchmarks.support.processes import fresh_process, in_fresh_process, peak_m
 Round = Callable[[int], Any]  # does the numbered round's work; round 0 warms up
 Contender = Callable[[], Round]  # called once, in a process of its own, and not timed
 
+_LONGEST_PAUSE_SECONDS = 5
 _prepared: dict[str, Round] = {}  # in a contender's process
 
 
@@ -50,6 +51,8 @@ def take_turns(contenders: Mapping[str, Contender], rounds: int) -> dict[str, Ti
                     timing.seconds.append(seconds)
                 label = f"round {number}" if number else "warm-up"
                 print(f"{label}: {name} {seconds:.2f} s", flush=True)
+                # The system may still be taking back this one's memory, at the next one's cost.
+                time.sleep(min(seconds / 5, _LONGEST_PAUSE_SECONDS))
     return timings
 
 

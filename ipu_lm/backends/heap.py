@@ -4,27 +4,26 @@ from __future__ import annotations
 
 import ctypes
 import platform
-from contextlib import contextmanager
-from typing import Iterator
 
 _libc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # from malloc.h
 _keepers = 0
 
 
-@contextmanager
-def keeping_freed_memory() -> Iterator[None]:
+def keep_freed_memory() -> None:
     """Each micro-batch then reuses the last one's pages, where each new one costs a fault."""
     global _keepers
     _keepers += 1
     _configure({_TRIM_THRESHOLD: -1, _MMAP_MAX: 0})
-    try:
-        yield
-    finally:
-        _keepers -= 1
-        if not _keepers:  # Back to what glibc settles on in a process that frees large blocks.
-            _configure({_TRIM_THRESHOLD: 2**26, _MMAP_THRESHOLD: 2**25, _MMAP_MAX: 2**16})
-            trim()
+
+
+def stop_keeping() -> None:
+    """The last keeper goes back to what glibc settles on in a process that frees large blocks."""
+    global _keepers
+    _keepers -= 1
+    if not _keepers:
+        _configure({_TRIM_THRESHOLD: 2**26, _MMAP_THRESHOLD: 2**25, _MMAP_MAX: 2**16})
+        trim()
 
 
 def trim() -> None:

@@ -57,7 +57,8 @@ class Session:
         self._while_attached.callback(self.executor.detach)
         on_host = self.target.backend == "cpu" or self.target.emulated
         if on_host and self.program.offload != "disk":
-            self._while_attached.enter_context(heap.keeping_freed_memory())
+            heap.keep_freed_memory()
+            self._while_attached.callback(heap.stop_keeping)
         self._attached = True
         return self
 
