@@ -126,6 +126,7 @@ def _emulate(words):
 
 def _emulate_in(folder, words):
     os.chdir(folder)
+    os.environ.pop("PYTEST_ADDOPTS", None)  # They are for this run, not for a page's own pytest.
     assert re.search("emulated by ipu_lm|1 passed", output_of(words))
 
 
