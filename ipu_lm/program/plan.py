@@ -6,13 +6,14 @@ import base64
 import html
 import io
 import itertools
+from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO, Iterator, Sequence
 
 from ipu_lm.errors import UserError
 from ipu_lm.program.costs import GraphCosts
 from ipu_lm.program.layout import Layout
-from ipu_lm.program.memory import KINDS, MemoryModel, format_bytes
+from ipu_lm.program.memory import KINDS, MemoryModel, Usage, format_bytes
 from ipu_lm.program.program import Program, counted
 from ipu_lm.program.request import flag
 from ipu_lm.program.settings import SPLITS
@@ -44,7 +45,10 @@ class Plan:
     ) -> None:
         self.program, self.target, self.problem = program, target, problem
         self._costs, self._layout = costs, layout
-        self.memory = MemoryModel(costs, target, layout).usages()
+
+    @cached_property
+    def memory(self) -> Sequence[Usage]:
+        return MemoryModel(self._costs, self.target, self._layout).usages()
 
     @property
     def idle_share(self) -> float:

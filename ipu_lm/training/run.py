@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import math
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,7 +22,7 @@ from ipu_lm.training.idle_settings import report_idle_settings
 from ipu_lm.training.programs import Programs
 from ipu_lm.training.refusals import refuse_bad_settings
 from ipu_lm.training.reporting import Reporter, quicker_run
-from ipu_lm.training.run_folder import RunFolder
+from ipu_lm.training.run_folder import RunFolder, without_nan
 from ipu_lm.training.settings import RunSettings
 from ipu_lm.training.start import find_start
 from ipu_lm.training.stopping import Deadline
@@ -151,7 +150,7 @@ class _Run:
         return state, None
 
     def _publish(self, scores: Scores) -> None:
-        metrics = {name: x if math.isfinite(x) else None for name, x in scores.metrics.items()}
+        metrics = without_nan(scores.metrics)
         files = {**scores.files, "metrics.json": json.dumps(metrics, indent=2) + "\n"}
         for name, text in files.items():
             self._folder.write_text(name, text)

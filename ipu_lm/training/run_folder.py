@@ -29,6 +29,14 @@ _SCORES = ("metrics.json", "predictions.json", "eval_results.txt")
 _RESULTS = ("log.jsonl", "validation.jsonl", *_SCORES)
 
 
+def without_nan(figures: Mapping[str, Any]) -> dict[str, Any]:
+    """JSON has neither NaN nor infinity, so they become null."""
+    return {
+        key: None if isinstance(value, float) and not math.isfinite(value) else value
+        for key, value in figures.items()
+    }
+
+
 class RunFolder:
     def __init__(self, settings: RunSettings, name: str) -> None:
         """`name` begins the default folder's name."""
@@ -125,11 +133,7 @@ class RunFolder:
     def append_log(self, name: str, record: Mapping[str, Any]) -> None:
         if self.is_writer:
             path = self.path / name
-            # JSON has no NaN.
-            line = {
-                key: None if isinstance(value, float) and not math.isfinite(value) else value
-                for key, value in record.items()
-            }
+            line = without_nan(record)
             with self._writing(path), path.open("a", encoding="utf-8") as file:
                 file.write(json.dumps(line) + "\n")
 

@@ -35,7 +35,8 @@ class Validator:
         if folder.is_writer:
             checkpoints.discard_after(folder.best, course.steps.start)
         processes.barrier()
-        self._best = checkpoints.latest_checkpoint(folder.best)
+        best = checkpoints.latest_checkpoint(folder.best)
+        self._best_score = best.metadata["score"] if best else -math.inf
 
     def is_due(self, step: int) -> bool:
         """Whether one fell due in the call to the device that ended at `step`, and isn't done."""
@@ -50,9 +51,9 @@ class Validator:
         logger.info(f"Validation at step {state.step}: {format_figures(scores.metrics)}")
         score = scores.metrics[self.monitor.metric]
         # On a tie the later weights win.
-        if score >= (self._best.metadata["score"] if self._best else -math.inf):
+        if score >= self._best_score:
             path = self._folder.save_best(state, {**metadata, "score": score})
-            self._best = checkpoints.open_checkpoint(path)
+            self._best_score = score
             self._folder.run_on_save(path)
         # Last, because this line tells a resumed run that the validation is done.
         self._folder.append_log(_LOG, {"step": state.step, **scores.metrics})
