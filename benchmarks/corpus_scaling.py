@@ -15,10 +15,10 @@ from pathlib import Path
 from benchmarks.support.arguments import BASE, Parser
 from benchmarks.support.data import wikipedia_files
 from benchmarks.support.processes import in_fresh_process, peak_memory
-from ipu_lm.data.pretrain.corpus import Corpus
-from ipu_lm.data.pretrain.settings import CorpusSettings, MaskingSettings, PretrainValidation
-from ipu_lm.data.pretrain.vocabulary import Vocabulary
-from ipu_lm.pretrained.tokenizer import load_tokenizer
+from ipu_lm.interop.tokenizer import load_tokenizer
+from ipu_lm.tasks.pretrain.data.corpus import Corpus
+from ipu_lm.tasks.pretrain.data.vocabulary import Vocabulary
+from ipu_lm.tasks.pretrain.settings import CorpusSettings, MaskingSettings, PretrainValidation
 
 
 def measure(folder: str, steps: int) -> dict[str, float]:

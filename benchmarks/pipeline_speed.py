@@ -18,7 +18,7 @@ from functools import partial
 from typing import Any, Sequence
 
 import torch
-from torch import Tensor, distributed, nn
+from torch import Tensor, nn
 from torch.nn import functional
 
 from benchmarks.support.arguments import BASE, TINY, Parser
@@ -32,7 +32,7 @@ from benchmarks.support.baseline import (
 )
 from benchmarks.support.ours import squad_job
 from benchmarks.support.turns import Contender, Round, print_comparison, take_turns
-from ipu_lm.backends import processes
+from ipu_lm.core import distributed
 
 _joined = ExitStack()  # open for the life of a contender's process
 
@@ -64,7 +64,7 @@ class HalfOfBert(nn.Module):
 def torch_pipelining(name: str, steps: Sequence[Examples], micro_batch: int, length: int) -> Round:
     from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
-    index = processes.process_index()
+    index = distributed.rank()
     half = HalfOfBert(load_model(name), first=index == 0).train()
     stage = PipelineStage(half, index, 2, torch.device("cpu"))
     schedule = Schedule1F1B(stage, len(steps[0]) // micro_batch, functional.cross_entropy)
@@ -124,13 +124,13 @@ def be_second_stage() -> None:
 
 def start_stage(contender: Contender) -> Round:
     torch.set_num_threads(1)
-    _joined.enter_context(processes.join_processes("cpu"))
+    _joined.enter_context(distributed.join_processes("cpu"))
     run_step = contender()
-    processes.barrier()
+    distributed.barrier()
 
     def run_stage(step: int) -> None:
         run_step(step)
-        processes.barrier()  # A step ends when both have updated.
+        distributed.barrier()  # A step ends when both have updated.
 
     return run_stage
 

@@ -18,7 +18,7 @@ from benchmarks.support.processes import in_fresh_process, peak_memory, use_one_
 from benchmarks.support.shapes import LENGTH, MODELS, VOCABULARY, weightless_graph
 from graphs import Graph
 from ipu_lm.backends.session import Session
-from ipu_lm.backends.state import LazyTensors, State
+from ipu_lm.core.state import LazyTensors, State
 from ipu_lm.program.optimizer import Optimizer
 from ipu_lm.program.planner import make_plan
 from ipu_lm.program.settings import ExecutionSettings

@@ -13,7 +13,7 @@ from benchmarks.support.arguments import Parser
 from benchmarks.support.processes import in_fresh_process, peak_memory, use_one_thread
 from benchmarks.support.shapes import MODELS, weightless_graph
 from ipu_lm.backends.session import Session
-from ipu_lm.backends.state import LazyTensors, State
+from ipu_lm.core.state import LazyTensors, State
 from ipu_lm.program.optimizer import Optimizer
 from ipu_lm.program.planner import plan_program
 from ipu_lm.program.settings import ExecutionSettings

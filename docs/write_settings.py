@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Iterable, Iterator, Mapping
 
 from ipu_lm.api.catalogue import TASKS
-from ipu_lm.commands import answer, classify
 from ipu_lm.config.keywords import TRAINING_ONLY
 from ipu_lm.config.schema import Option, options_of, section_options
+from ipu_lm.tasks.sentiment import command as classify
+from ipu_lm.tasks.squad import command as answer
 
 PAGE = Path(__file__).with_name("settings.md")
 INTRODUCTION = """# Settings

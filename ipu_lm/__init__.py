@@ -9,11 +9,8 @@ from typing import TYPE_CHECKING
 from ipu_lm.exports import export_lazily
 
 if TYPE_CHECKING:
-    from ipu_lm.api.classifier import Classification as Classification
-    from ipu_lm.api.classifier import Classifier as Classifier
     from ipu_lm.api.planning import plan as plan
     from ipu_lm.api.prediction import predict as predict
-    from ipu_lm.api.question_answerer import QuestionAnswerer as QuestionAnswerer
     from ipu_lm.api.tasks import TaskResult as TaskResult
     from ipu_lm.api.tasks import pretrain as pretrain
     from ipu_lm.api.tasks import sentiment as sentiment
@@ -23,18 +20,21 @@ if TYPE_CHECKING:
     from ipu_lm.api.training import train as train
     from ipu_lm.backends.custom import popxl_rule as popxl_rule
     from ipu_lm.backends.custom import substitute as substitute
-    from ipu_lm.data.squad.decoding import AnswerSpan as AnswerSpan
-    from ipu_lm.errors import UserError as UserError
+    from ipu_lm.core.errors import UserError as UserError
     from ipu_lm.program.plan import Plan as Plan
+    from ipu_lm.tasks.sentiment.predictor import Classification as Classification
+    from ipu_lm.tasks.sentiment.predictor import Classifier as Classifier
+    from ipu_lm.tasks.squad.decoding import AnswerSpan as AnswerSpan
+    from ipu_lm.tasks.squad.predictor import QuestionAnswerer as QuestionAnswerer
 
 export_lazily(
     globals(),
     {
-        "Classification": "api.classifier",
-        "Classifier": "api.classifier",
+        "Classification": "tasks.sentiment.predictor",
+        "Classifier": "tasks.sentiment.predictor",
         "plan": "api.planning",
         "predict": "api.prediction",
-        "QuestionAnswerer": "api.question_answerer",
+        "QuestionAnswerer": "tasks.squad.predictor",
         "TaskResult": "api.tasks",
         "pretrain": "api.tasks",
         "sentiment": "api.tasks",
@@ -44,8 +44,8 @@ export_lazily(
         "train": "api.training",
         "popxl_rule": "backends.custom",
         "substitute": "backends.custom",
-        "AnswerSpan": "data.squad.decoding",
-        "UserError": "errors",
+        "AnswerSpan": "tasks.squad.decoding",
+        "UserError": "core.errors",
         "Plan": "program.plan",
     },
 )

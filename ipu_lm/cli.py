@@ -9,11 +9,12 @@ from functools import partial
 from typing import Callable, Sequence
 
 from ipu_lm.api.catalogue import TASKS, TaskCommand
-from ipu_lm.backends.lifeline import defer_to_first_process
-from ipu_lm.commands import answer, classify
 from ipu_lm.config.flags import parse_flags
 from ipu_lm.config.schema import options_of, suggestion
-from ipu_lm.errors import Stopped, UserError
+from ipu_lm.core.errors import Stopped, UserError
+from ipu_lm.core.watchdog import defer_to_first_process
+from ipu_lm.tasks.sentiment import command as classify
+from ipu_lm.tasks.squad import command as answer
 
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 _DISK_TROUBLE = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)

@@ -23,9 +23,9 @@ from graphs.span import span_graph
 from ipu_lm.backends.discovery import open_target
 from ipu_lm.backends.sdk import import_sdk
 from ipu_lm.backends.session import Session
-from ipu_lm.backends.state import State
-from ipu_lm.errors import UserError
-from ipu_lm.pretrained.initial import random_weights
+from ipu_lm.core.errors import UserError
+from ipu_lm.core.state import State
+from ipu_lm.interop.initial import random_weights
 from ipu_lm.program.optimizer import Optimizer
 from ipu_lm.program.planner import plan_program
 from ipu_lm.program.settings import ExecutionSettings

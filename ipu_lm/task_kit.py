@@ -6,9 +6,9 @@ from ipu_lm.exports import export_lazily
 
 if TYPE_CHECKING:
     from ipu_lm.api.tasks import run_task as run_task
+    from ipu_lm.core.options import option as option
+    from ipu_lm.core.storage import write_folder as write_folder
     from ipu_lm.data.feed import PackedFeed as PackedFeed
-    from ipu_lm.options import option as option
-    from ipu_lm.tasks.folders import write_folder as write_folder
     from ipu_lm.training.inference import Infer as Infer
     from ipu_lm.training.settings import RunSettings as RunSettings
     from ipu_lm.training.task import Monitor as Monitor
@@ -20,8 +20,8 @@ export_lazily(
     {
         "run_task": "api.tasks",
         "PackedFeed": "data.feed",
-        "option": "options",
-        "write_folder": "tasks.folders",
+        "option": "core.options",
+        "write_folder": "core.storage",
         "Infer": "training.inference",
         "RunSettings": "training.settings",
         "Monitor": "training.task",

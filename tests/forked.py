@@ -18,10 +18,10 @@ import ipu_lm.tasks.pretrain.task
 import ipu_lm.tasks.sentiment.task
 import ipu_lm.tasks.squad.task
 import ipu_lm.training.run  # noqa: F401
-from ipu_lm import storage
 from ipu_lm.backends.session import Session
 from ipu_lm.backends.torch.kernels.native import library
 from ipu_lm.cli import main
+from ipu_lm.core import storage
 
 library.load()  # Each run has an empty cache, and would compile the kernels again.
 

@@ -9,9 +9,9 @@ from multiprocessing import forkserver
 from pathlib import Path
 from unittest import mock
 
-from ipu_lm.data.pretrain import synthetic
-from ipu_lm.data.sentiment.reviews import Labels
-from ipu_lm.data.sentiment.synthetic import generate_reviews
+from ipu_lm.tasks.pretrain.data import synthetic
+from ipu_lm.tasks.sentiment.reviews import Labels
+from ipu_lm.tasks.sentiment.synthetic import generate_reviews
 from tests.runs import LOOPBACK, ROOT, flags, free_port, log_of, write_questions
 
 TASKS = ("squad", "pretrain", "sentiment")

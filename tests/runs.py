@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from ipu_lm.cli import main
-from ipu_lm.data.squad.synthetic import generate_questions
+from ipu_lm.tasks.squad.synthetic import generate_questions
 from ipu_lm.training.checkpoints import latest_checkpoint
 
 ROOT = Path(__file__).resolve().parents[1]

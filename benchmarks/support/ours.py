@@ -12,7 +12,7 @@ from benchmarks.support.turns import Round
 from ipu_lm.api.catalogue import find_task
 from ipu_lm.backends.discovery import open_target
 from ipu_lm.backends.session import Session
-from ipu_lm.backends.state import State
+from ipu_lm.core.state import State
 from ipu_lm.program.program import Program
 from ipu_lm.training.programs import Programs
 

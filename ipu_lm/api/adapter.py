@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from graphs import Graph, Stream
-from ipu_lm.errors import UserError
+from ipu_lm.core.errors import UserError
 
 LABEL_WEIGHTS = "label_weights"
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Mapping
 
 from ipu_lm.config.resolve import resolve_settings
 from ipu_lm.config.schema import suggestion
-from ipu_lm.errors import UserError
+from ipu_lm.core.errors import UserError
 from ipu_lm.tasks.pretrain.settings import PretrainSettings
 from ipu_lm.tasks.sentiment.settings import SentimentSettings
 from ipu_lm.tasks.squad.settings import SquadSettings
@@ -79,7 +79,7 @@ def _check_data_exists(settings: Any) -> None:
     names = [*_TRAINING_DATA * actions.do_train, *["validation_file"] * actions.do_eval]
     for name in filter(given.get, names):
         if isinstance(given[name], tuple):  # pre-training's, which may be patterns
-            from ipu_lm.data.pretrain.file_shards import find_files
+            from ipu_lm.tasks.pretrain.data.file_shards import find_files
 
             find_files(given[name])
         elif not os.path.exists(given[name]):

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from graphs import Graph
 from ipu_lm.api.examples import Streams, filled
-from ipu_lm.errors import UserError
+from ipu_lm.core.errors import UserError
 
 _ROWS = 3
 # A new model's rows differ little, so be strict, except where torch may choose other kernels.

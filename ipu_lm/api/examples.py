@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from graphs import Stream
-from ipu_lm.errors import UserError
+from ipu_lm.core.errors import UserError
 
 Data = Union[Mapping[str, Any], Dataset, Iterable[Any]]
 Streams = Dict[str, np.ndarray]

@@ -10,7 +10,7 @@ import numpy as np
 from graphs import Graph
 from ipu_lm.api.adapter import LABEL_WEIGHTS
 from ipu_lm.api.examples import Data, Examples, Streams, filled
-from ipu_lm.errors import UserError
+from ipu_lm.core.errors import UserError
 
 
 def training_examples(model: Graph, data: Data) -> Examples:

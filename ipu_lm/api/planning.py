@@ -10,7 +10,7 @@ from ipu_lm.api.adapter import check_outputs, for_training
 from ipu_lm.api.catalogue import find_task
 from ipu_lm.backends.discovery import open_target
 from ipu_lm.config.keywords import settings_from
-from ipu_lm.errors import UserError
+from ipu_lm.core.errors import UserError
 from ipu_lm.program.optimizer import Optimizer
 from ipu_lm.program.plan import Plan
 from ipu_lm.program.planner import make_plan

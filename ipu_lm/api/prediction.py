@@ -13,9 +13,9 @@ from ipu_lm.api import contract
 from ipu_lm.api.adapter import LABEL_WEIGHTS, check_graph, check_outputs, for_inference
 from ipu_lm.api.examples import Data, Examples, Streams, filled
 from ipu_lm.api.trained import Inference
-from ipu_lm.backends import processes
-from ipu_lm.errors import UserError
-from ipu_lm.training.console import progress_bar, set_up_console
+from ipu_lm.core import distributed
+from ipu_lm.core.console import progress_bar, set_up_console
+from ipu_lm.core.errors import UserError
 
 _ROWS_READ_AT_ONCE = 1024
 
@@ -42,7 +42,7 @@ def predict(
     contract.check_inference(graph, first)
     _check_unused(graph, first, names)
 
-    set_up_console(None, processes.process_index() == 0)
+    set_up_console(None, distributed.rank() == 0)
     results = []
     model = for_inference(contract.cpu_copy(graph))
     weights = {name: tensor.detach() for name, tensor in model.named_parameters()}

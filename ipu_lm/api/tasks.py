@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Callable, Mapping
 
 from ipu_lm.api.catalogue import find_task
 from ipu_lm.config.keywords import settings_from
-from ipu_lm.errors import UserError
+from ipu_lm.core.errors import UserError
 from ipu_lm.program.settings import ExecutionSettings
 from ipu_lm.training.reporting import LOG
 from ipu_lm.training.settings import RunSettings
@@ -49,7 +49,7 @@ def squad(config: str | Path | None = None, **flags: Any) -> TaskResult:
     """Do what `ipu-lm squad` does. The result's model is a `QuestionAnswerer`."""
 
     def open_model(source: str, settings: Any) -> Any:
-        from ipu_lm.api.question_answerer import QuestionAnswerer
+        from ipu_lm.tasks.squad.predictor import QuestionAnswerer
 
         length = settings.model.sequence_length
         return QuestionAnswerer(source, sequence_length=length, **_inherited(settings))
@@ -61,7 +61,7 @@ def sentiment(config: str | Path | None = None, **flags: Any) -> TaskResult:
     """Do what `ipu-lm sentiment` does. The result's model is a `Classifier`."""
 
     def open_model(source: str, settings: RunSettings) -> Any:
-        from ipu_lm.api.classifier import Classifier
+        from ipu_lm.tasks.sentiment.predictor import Classifier
 
         return Classifier(source, **_inherited(settings))
 

@@ -10,13 +10,13 @@ from typing import Any, Iterator, Mapping, Sequence
 from torch import Tensor
 
 from graphs import Graph
-from ipu_lm.backends import processes
 from ipu_lm.backends.discovery import open_target
 from ipu_lm.backends.session import Session
-from ipu_lm.backends.state import State
 from ipu_lm.config.keywords import TRAINING_ONLY, execution_settings, settings_from
-from ipu_lm.errors import UserError
-from ipu_lm.training.console import headlines, logger, set_up_console
+from ipu_lm.core import distributed
+from ipu_lm.core.console import headlines, logger, set_up_console
+from ipu_lm.core.errors import UserError
+from ipu_lm.core.state import State
 from ipu_lm.training.idle_settings import report_idle_settings
 from ipu_lm.training.inference import plan_inference
 from ipu_lm.training.settings import RunSettings
@@ -60,7 +60,7 @@ class Inference:
         with self._turn, open_target(self._settings) as target:
             if self._session is None:
                 if not logger.hasHandlers():
-                    set_up_console(None, processes.process_index() == 0)
+                    set_up_console(None, distributed.rank() == 0)
                 headlines.info(f"Back end: {target}")
                 report_idle_settings(settings_from(_NoTraining, self._keywords), target)
                 program = plan_inference(self._graph, target, self._settings, self._outputs)
@@ -70,7 +70,7 @@ class Inference:
                 with self._session:
                     yield self._session
                 # Under torchrun, a session's connections end with the target's block.
-                reusable = processes.process_count() == 1
+                reusable = distributed.world_size() == 1
             finally:
                 if not reusable:
                     self.close()

@@ -21,17 +21,17 @@ from ipu_lm.api.adapter import check_graph, check_outputs, for_training
 from ipu_lm.api.examples import Data
 from ipu_lm.api.feed import epochs_of, training_examples, weighted
 from ipu_lm.api.planning import GraphSettings
-from ipu_lm.backends import processes
 from ipu_lm.backends.discovery import open_target
 from ipu_lm.backends.session import Session
-from ipu_lm.backends.state import State
 from ipu_lm.config.keywords import settings_from
-from ipu_lm.data.feed import FedStep
-from ipu_lm.errors import Stopped, UserError
+from ipu_lm.core import distributed
+from ipu_lm.core.console import headlines, logger, progress_bar, set_up_console
+from ipu_lm.core.errors import Stopped, UserError
+from ipu_lm.core.state import State
+from ipu_lm.data.feed import StepBatch
 from ipu_lm.program.limits import check_rates
 from ipu_lm.program.planner import fitting_program
 from ipu_lm.training import loop
-from ipu_lm.training.console import headlines, logger, progress_bar, set_up_console
 from ipu_lm.training.idle_settings import report_idle_settings
 from ipu_lm.training.settings import RunSettings
 from ipu_lm.training.stopping import StopSignals
@@ -93,7 +93,7 @@ def train(
     contract.check_rows(graph, first)
 
     with open_target(chosen.execution) as target:
-        set_up_console(None, processes.process_index() == 0)
+        set_up_console(None, distributed.rank() == 0)
         headlines.info(f"Back end: {target}")
         report_idle_settings(settings_from(RunSettings, settings), target)
         program = fitting_program(chosen.plan(model, target, outputs))
@@ -101,7 +101,7 @@ def train(
             check_rates(target, program, range(total), rate)
         rows = program.batch.rows if target.is_ipu else 0
         feed = (
-            FedStep(weighted(model, batch, rows), len(next(iter(batch.values()))), {})
+            StepBatch(weighted(model, batch, rows), len(next(iter(batch.values()))), {})
             for batch in itertools.chain([first], batches)
         )
         weights = {name: tensor.detach() for name, tensor in model.named_parameters()}
@@ -123,7 +123,7 @@ def train(
 def _check_same_everywhere(weights: Mapping[str, torch.Tensor]) -> None:
     """Replicas exchange only gradients, so those that start apart would stay apart."""
     checksums = tuple(zlib.crc32(tensor.contiguous().numpy().data) for tensor in weights.values())
-    if len(set(processes.gather(checksums))) > 1:
+    if len(set(distributed.gather(checksums))) > 1:
         raise UserError(
             "the processes start from different weights; call torch.manual_seed with the same "
             "number in each, before building the graph"
@@ -132,7 +132,7 @@ def _check_same_everywhere(weights: Mapping[str, torch.Tensor]) -> None:
 
 def _losses(
     session: Session,
-    feed: Iterator[FedStep],
+    feed: Iterator[StepBatch],
     rate: Callable[[int], float],
     total: int | None,
     on_step: Callable[[Update], object] | None,
@@ -150,7 +150,7 @@ def _losses(
                 if on_step:
                     on_step(_for_the_user(update, outputs))
                 yield update.loss
-            if signal := max(processes.gather(signals.received or 0)):
+            if signal := max(distributed.gather(signals.received or 0)):
                 raise Stopped(f"Stopped after step {updates[-1].step}", signal)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from ipu_lm.errors import UserError
+from ipu_lm.core.errors import UserError
 
 
 def make_cache_folder(folder: str) -> str:

@@ -11,11 +11,11 @@ from typing import Iterator
 import psutil
 import torch
 
-from ipu_lm.backends import processes
 from ipu_lm.backends.popxl.devices import count_ipus, instance_position
 from ipu_lm.backends.sdk import import_sdk
+from ipu_lm.core import distributed
+from ipu_lm.core.errors import UserError
 from ipu_lm.emulator import launch, machine
-from ipu_lm.errors import UserError
 from ipu_lm.program.settings import IPU_SCHEDULES, ExecutionSettings
 from ipu_lm.program.target import IPU_MEMORY, NAMED_SYSTEMS, IpuOptions, Target
 
@@ -29,7 +29,7 @@ def open_target(settings: ExecutionSettings, only_planning: bool = False) -> Ite
     if backend in IPU_SCHEDULES:
         target = _ipu_target(backend, settings, only_planning)
         instances = 1 if only_planning else instance_position(target.emulated)[1]
-        with processes.join_instances(instances):
+        with distributed.join_instances(instances):
             yield target
         return
     if settings.emulate or settings.target != "auto":
@@ -39,7 +39,7 @@ def open_target(settings: ExecutionSettings, only_planning: bool = False) -> Ite
         raise UserError(
             f"--backend cuda needs a GPU; torch {torch.__version__} finds none. Use --backend cpu"
         )
-    with processes.join_processes(backend):
+    with distributed.join_processes(backend):
         yield _torch_target(backend, settings)
 
 
@@ -59,7 +59,7 @@ def _choose_backend(settings: ExecutionSettings) -> str:
 
 
 def _ipu_target(backend: str, settings: ExecutionSettings, only_planning: bool) -> Target:
-    if processes.process_count() > 1:
+    if distributed.world_size() > 1:
         raise UserError(f"torchrun is for --backend cpu and cuda; start {backend} with poprun")
     # Under `ipu-lm emulate` the SDK's names lead to the emulator, and the run must say so.
     emulated = settings.emulate or launch.is_installed()
@@ -101,7 +101,7 @@ def _ipu_target(backend: str, settings: ExecutionSettings, only_planning: bool) 
 
 def _torch_target(backend: str, settings: ExecutionSettings) -> Target:
     precision: str = settings.precision
-    host_memory = memory = _free_ram() // processes.local_process_count()
+    host_memory = memory = _free_ram() // distributed.local_world_size()
     if backend == "cuda":
         name, memory = torch.cuda.get_device_name(), torch.cuda.mem_get_info()[0]
         best = "bfloat16" if torch.cuda.get_device_capability() >= (8, 0) else "float32"
@@ -109,9 +109,9 @@ def _torch_target(backend: str, settings: ExecutionSettings) -> Target:
         name, best = f"CPU, {torch.get_num_threads()} thread(s)", "float32"
         if precision == "float16" and torch.__version__ < (2, 2):  # type: ignore[operator]
             raise UserError(f"torch {torch.__version__} has no float16 on a CPU; use bfloat16")
-    count = processes.process_count()
+    count = distributed.world_size()
     # Every process must arrive at the same plan.
-    memory, host_memory = map(min, zip(*processes.gather((memory, host_memory))))
+    memory, host_memory = map(min, zip(*distributed.gather((memory, host_memory))))
     return Target(
         backend,
         count,

@@ -9,8 +9,8 @@ from typing import Dict, Mapping, Sequence
 import numpy as np
 from torch import Tensor
 
-from ipu_lm.backends.state import State
 from ipu_lm.backends.timeline import Timeline
+from ipu_lm.core.state import State
 
 Outputs = Dict[str, np.ndarray]
 

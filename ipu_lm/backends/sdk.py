@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
-from ipu_lm.errors import UserError
+from ipu_lm.core.errors import UserError
 
 
 def import_sdk(name: str, emulated: bool) -> Any:

@@ -15,8 +15,8 @@ from torch import Tensor
 from graphs import Graph
 from ipu_lm.backends import heap
 from ipu_lm.backends.executor import Executor, Outputs, Step
-from ipu_lm.backends.state import LazyTensors, State
 from ipu_lm.backends.timeline import recording
+from ipu_lm.core.state import LazyTensors, State
 from ipu_lm.program.program import Program
 from ipu_lm.program.target import Target
 

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Iterator
 
-from ipu_lm.backends import processes
-from ipu_lm.errors import UserError
+from ipu_lm.core import distributed
+from ipu_lm.core.errors import UserError
 
 EVENT_LIMIT = 100_000  # over all processes; about 15 MB
 
@@ -39,18 +39,18 @@ class Timeline:
 @contextmanager
 def recording(path: Path) -> Iterator[Timeline]:
     """Process 0 writes every process's spans at the end or, after a failure, its own."""
-    timeline = Timeline(EVENT_LIMIT // processes.process_count())
+    timeline = Timeline(EVENT_LIMIT // distributed.world_size())
     _write(path, [])  # A bad path should fail before the run.
     spans = [timeline.spans]
     try:
         yield timeline
-        spans = processes.gather(timeline.spans)
+        spans = distributed.gather(timeline.spans)
     finally:
         _write(path, spans)
 
 
 def _write(path: Path, spans_by_process: list[list[dict[str, Any]]]) -> None:
-    if processes.process_index() != 0:
+    if distributed.rank() != 0:
         return
     origin = min((span["ts"] for spans in spans_by_process for span in spans), default=0)
     events = [

@@ -10,7 +10,7 @@ from typing import Any, Iterator, Mapping
 from ipu_lm.config import graphcore
 from ipu_lm.config.schema import Option, suggestion
 from ipu_lm.config.yaml_files import printable, read_yaml
-from ipu_lm.errors import UserError
+from ipu_lm.core.errors import UserError
 
 SCHEDULES = ("phased", "pipelined")
 

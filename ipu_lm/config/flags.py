@@ -8,7 +8,7 @@ from typing import Any, Mapping, NoReturn, Sequence
 from ipu_lm.config.files import preset_names
 from ipu_lm.config.graphcore import with_their_options
 from ipu_lm.config.schema import Option, suggestion
-from ipu_lm.errors import UserError
+from ipu_lm.core.errors import UserError
 
 
 class _Parser(argparse.ArgumentParser):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Mapping, Tuple
 
 from ipu_lm.config.schema import Option, options_of
-from ipu_lm.options import option
+from ipu_lm.core.options import option
 
 # Their files group keys under these too.
 SECTIONS = ("attention", "embedding", "mlm", "checkpoint", "data")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Mapping
 
 from ipu_lm.config.schema import Option, Settings, build_settings, options_of, suggestion
-from ipu_lm.errors import UserError
+from ipu_lm.core.errors import UserError
 from ipu_lm.program.settings import ExecutionSettings
 
 # The execution settings that only a backward pass or an update reads.

@@ -21,7 +21,7 @@ from typing import (
     get_type_hints,
 )
 
-from ipu_lm.errors import UserError
+from ipu_lm.core.errors import UserError
 
 Settings = TypeVar("Settings")
 

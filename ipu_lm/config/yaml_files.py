@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import yaml
 
-from ipu_lm.errors import UserError
+from ipu_lm.core.errors import UserError
 
 MOST_BYTES = 256 * 1024
 MOST_EXPANDED_CHARACTERS = 1_000_000

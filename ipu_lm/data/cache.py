@@ -12,7 +12,7 @@ from typing import Mapping
 
 import numpy as np
 
-from ipu_lm.caches import cache_folder
+from ipu_lm.core.caches import cache_folder
 
 MOST_ENTRIES = 16
 

@@ -18,7 +18,7 @@ _COUNTED_EPOCHS, _COUNTED_STEPS = 32, 10_000
 
 
 @dataclass(frozen=True)
-class FedStep:
+class StepBatch:
     streams: Mapping[str, np.ndarray]
     samples: int
     position: Mapping[str, Any]  # JSON from which the feed continues after this step
@@ -36,7 +36,7 @@ class Feed(Protocol):
     def most_rows(self, steps: int, exactly: bool = False) -> int:
         """Enough rows for each of the first `steps` steps, with some to spare unless `exactly`."""
 
-    def steps(self, position: Mapping[str, Any] | None) -> Iterator[FedStep]:
+    def steps(self, position: Mapping[str, Any] | None) -> Iterator[StepBatch]:
         """Endless steps, from the start or from a step's `position`."""
 
 
@@ -71,11 +71,11 @@ class PackedFeed:
                 break
         return most
 
-    def steps(self, position: Mapping[str, Any] | None) -> Iterator[FedStep]:
+    def steps(self, position: Mapping[str, Any] | None) -> Iterator[StepBatch]:
         start = position["step"] if position else 0
         for step, examples in enumerate(self._dealt(start), start + 1):
             rows = [examples[row].tolist() for row in self._pack(examples)]
-            yield FedStep(self.fill(rows), len(examples), {"step": step})
+            yield StepBatch(self.fill(rows), len(examples), {"step": step})
 
     def _dealt(self, start: int) -> Iterator[np.ndarray]:
         """The examples of each step from `start` on."""

@@ -11,8 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Iterator
 
-from ipu_lm.errors import UserError
-from ipu_lm.limits import check_size
+from ipu_lm.core.errors import UserError
+from ipu_lm.core.limits import check_size
 
 _GZIP_MAGIC = b"\x1f\x8b"
 # How other compressed files start. Read as text, they would only be called "not UTF-8".

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from ipu_lm.errors import UserError
-from ipu_lm.patience import result_within
+from ipu_lm.core.errors import UserError
+from ipu_lm.core.timeouts import call_with_timeout
 
 HUB_TIMEOUT_SECONDS = 5.0
 
@@ -42,7 +42,7 @@ def _hub_problem(name: str) -> str | None:
     if datasets.config.HF_HUB_OFFLINE:
         return "offline mode is on and it is not in the cache"
     api, seconds = HfApi(datasets.config.HF_ENDPOINT), HUB_TIMEOUT_SECONDS
-    answer = result_within(seconds, lambda: api.dataset_info(name, timeout=2 * seconds))
+    answer = call_with_timeout(seconds, lambda: api.dataset_info(name, timeout=2 * seconds))
     if not isinstance(answer, Exception):
         return None
     if status := getattr(getattr(answer, "response", None), "status_code", None):

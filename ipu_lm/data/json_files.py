@@ -7,9 +7,9 @@ import re
 from pathlib import Path
 from typing import Any, Iterator
 
-from ipu_lm import limits
+from ipu_lm.core import limits
+from ipu_lm.core.errors import UserError
 from ipu_lm.data.files import check_file_size, open_bytes
-from ipu_lm.errors import UserError
 
 _NOT_BLANK = re.compile(r"[^\s\ufeff]")  # Files joined with `cat` keep each part's byte order mark.
 _BLOCK_BYTES = 2**20

@@ -6,9 +6,9 @@ import io
 from pathlib import Path
 from typing import IO, Iterator, NamedTuple
 
-from ipu_lm import limits
+from ipu_lm.core import limits
+from ipu_lm.core.errors import UserError
 from ipu_lm.data.files import check_file_size, open_bytes
-from ipu_lm.errors import UserError
 
 
 class Line(NamedTuple):

@@ -6,10 +6,10 @@ import csv
 from pathlib import Path
 from typing import Any, Iterable, Iterator, Sequence
 
-from ipu_lm import limits
+from ipu_lm.core import limits
+from ipu_lm.core.errors import UserError
 from ipu_lm.data.json_files import read_json_values
 from ipu_lm.data.lines import read_lines
-from ipu_lm.errors import UserError
 
 Column = Sequence[str]  # the names that it may have
 

@@ -9,7 +9,7 @@ from typing import Any, Iterator, Sequence
 
 import numpy as np
 
-from ipu_lm.errors import UserError
+from ipu_lm.core.errors import UserError
 
 # The tokenizer's own results take over a hundred bytes a token, so few are kept at a time.
 _TEXTS_PER_CALL, _CHARACTERS_PER_CALL = 1000, 1_000_000

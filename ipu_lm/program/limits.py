@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Callable
 
-from ipu_lm.errors import UserError
+from ipu_lm.core.errors import UserError
 from ipu_lm.program.optimizer import Optimizer
 from ipu_lm.program.program import Program, counted
 from ipu_lm.program.settings import IPU_SCHEDULES, SPLITS, ExecutionSettings

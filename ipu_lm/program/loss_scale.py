@@ -4,16 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from ipu_lm.core.state import LossScale
+
 _LARGEST_FLOAT32 = 3.4028234e38
-
-
-@dataclass(frozen=True)
-class LossScale:
-    """A scale, with the run of finite or overflowing steps that may change it."""
-
-    value: float
-    finite_steps: int = 0
-    overflows: int = 0
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, Sequence, Tuple
 
-from ipu_lm.options import option
+from ipu_lm.core.options import option
 
 MOMENTS = ("first_moment", "second_moment")
 

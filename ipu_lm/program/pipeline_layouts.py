@@ -8,7 +8,7 @@ import itertools
 import math
 from typing import Callable, Iterator, Sequence
 
-from ipu_lm.errors import UserError
+from ipu_lm.core.errors import UserError
 from ipu_lm.program.layout import Layout, consecutive
 from ipu_lm.program.request import Request, divisors, flag
 

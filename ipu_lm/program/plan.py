@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO, Iterator, Sequence
 
-from ipu_lm.errors import UserError
+from ipu_lm.core.errors import UserError
 from ipu_lm.program.costs import GraphCosts
 from ipu_lm.program.layout import Layout
 from ipu_lm.program.memory import KINDS, MemoryModel, Usage, format_bytes

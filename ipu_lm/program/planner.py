@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Sequence
 
 from graphs import Graph
-from ipu_lm.errors import UserError
+from ipu_lm.core.errors import UserError
 from ipu_lm.program.checker import check_program
 from ipu_lm.program.costs import GraphCosts
 from ipu_lm.program.limits import check_optimizer

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from ipu_lm.errors import UserError
+from ipu_lm.core.errors import UserError
 from ipu_lm.program.costs import GraphCosts
 from ipu_lm.program.layout import Layout
 from ipu_lm.program.memory import MemoryModel

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any, Iterator, Mapping
 
-from ipu_lm.errors import UserError
+from ipu_lm.core.errors import UserError
 from ipu_lm.program.layout import Layout
 from ipu_lm.program.limits import check_execution
 from ipu_lm.program.memory import format_bytes

@@ -4,7 +4,7 @@
 from dataclasses import dataclass
 from typing import Literal, Optional, Tuple, Union
 
-from ipu_lm.options import option
+from ipu_lm.core.options import option
 
 Auto = Literal["auto"]
 LayerSplit = Union[Auto, int, Tuple[int, ...]]

@@ -12,16 +12,16 @@ from typing import Any, Mapping, Sequence
 from torch import Tensor
 
 from graphs import Graph
-from ipu_lm.backends.state import LazyTensors, State
-from ipu_lm.errors import UserError
-from ipu_lm.pretrained.export import export_model
-from ipu_lm.pretrained.initial import head_part, new_head_parameters, random_weights
-from ipu_lm.pretrained.source import open_pretrained
-from ipu_lm.pretrained.tokenizer import load_tokenizer, tokenizer_from_vocabulary
+from ipu_lm.core.console import logger
+from ipu_lm.core.errors import UserError
+from ipu_lm.core.state import LazyTensors, State
+from ipu_lm.interop.export import export_model
+from ipu_lm.interop.initial import head_part, new_head_parameters, random_weights
+from ipu_lm.interop.source import open_pretrained
+from ipu_lm.interop.tokenizer import load_tokenizer, tokenizer_from_vocabulary
 from ipu_lm.tasks.dimensions import check_alike, choose_dimensions
 from ipu_lm.tasks.model_settings import ModelSettings
 from ipu_lm.training.checkpoints import Checkpoint, check_shapes
-from ipu_lm.training.console import logger
 
 
 class EncoderModel:

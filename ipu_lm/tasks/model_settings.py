@@ -4,7 +4,7 @@
 from dataclasses import dataclass
 from typing import Literal, Optional
 
-from ipu_lm.options import option
+from ipu_lm.core.options import option
 
 MUST_MATCH = "must match any --hf_model or --model_config"
 

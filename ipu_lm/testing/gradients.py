@@ -15,7 +15,7 @@ from ipu_lm.api.adapter import for_training
 from ipu_lm.api.examples import Data, Streams
 from ipu_lm.api.feed import training_examples, weighted
 from ipu_lm.backends.session import Session
-from ipu_lm.errors import UserError
+from ipu_lm.core.errors import UserError
 from ipu_lm.testing.executions import (
     Execution,
     backends_at_hand,

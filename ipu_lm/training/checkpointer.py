@@ -5,9 +5,9 @@ from __future__ import annotations
 import time
 from typing import Any, Mapping, Sequence
 
-from ipu_lm.backends import processes
-from ipu_lm.backends.state import State
-from ipu_lm.training.console import logger
+from ipu_lm.core import distributed
+from ipu_lm.core.console import logger
+from ipu_lm.core.state import State
 from ipu_lm.training.course import Course
 from ipu_lm.training.identity import identity_of
 from ipu_lm.training.loop import StepResult
@@ -31,7 +31,7 @@ class Checkpointer:
             return True
         after_next_call = time.monotonic() + sum(update.seconds for update in updates)
         overdue = after_next_call - self._saved_at >= _SECONDS_BETWEEN_CHECKPOINTS
-        return any(processes.gather(overdue))
+        return any(distributed.gather(overdue))
 
     def save(self, state: State, update: StepResult) -> None:
         began = time.monotonic()

@@ -10,11 +10,10 @@ from typing import Any, Mapping
 from torch import Tensor
 
 from graphs import Graph
-from ipu_lm import storage
-from ipu_lm.backends.state import State
-from ipu_lm.errors import UserError
-from ipu_lm.program.loss_scale import LossScale
-from ipu_lm.training.console import logger
+from ipu_lm.core import storage
+from ipu_lm.core.console import logger
+from ipu_lm.core.errors import UserError
+from ipu_lm.core.state import LossScale, State
 from ipu_lm.training.manifest import (
     MANIFEST,
     METADATA,

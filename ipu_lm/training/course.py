@@ -7,12 +7,12 @@ from functools import partial
 from typing import Callable
 
 from ipu_lm.backends.session import Session
+from ipu_lm.core.console import logger
+from ipu_lm.core.errors import UserError
 from ipu_lm.data.feed import Feed
-from ipu_lm.errors import UserError
 from ipu_lm.program.limits import check_rates
 from ipu_lm.program.program import Program
 from ipu_lm.program.target import Target
-from ipu_lm.training.console import logger
 from ipu_lm.training.programs import Programs
 from ipu_lm.training.rates import learning_rate
 from ipu_lm.training.settings import RunSettings

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from pathlib import Path
 
-from ipu_lm.errors import UserError
+from ipu_lm.core.errors import UserError
 from ipu_lm.training.loop import StepResult
 
 _MOST_SKIPPED_IN_A_ROW = 5

@@ -6,7 +6,7 @@ from functools import partial
 
 from graphs import Graph
 from ipu_lm.backends.session import Session
-from ipu_lm.backends.state import State
+from ipu_lm.core.state import State
 from ipu_lm.program.program import Program
 from ipu_lm.program.target import Target
 from ipu_lm.training.inference import infer

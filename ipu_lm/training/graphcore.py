@@ -10,14 +10,13 @@ from typing import Mapping
 from torch import Tensor
 
 from graphs import Graph
-from ipu_lm import storage
-from ipu_lm.backends import processes
-from ipu_lm.backends.state import State
-from ipu_lm.errors import UserError
-from ipu_lm.pretrained import graphcore, graphcore_files
-from ipu_lm.pretrained.initial import random_weights
+from ipu_lm.core import distributed, storage
+from ipu_lm.core.console import logger
+from ipu_lm.core.errors import UserError
+from ipu_lm.core.state import State
+from ipu_lm.interop import graphcore, graphcore_files
+from ipu_lm.interop.initial import random_weights
 from ipu_lm.program.target import Target
-from ipu_lm.training.console import logger
 from ipu_lm.training.run_folder import RunFolder
 from ipu_lm.training.settings import OutputSettings
 from ipu_lm.training.tracking import DEFAULT_PROJECT, Tracker, is_logged_in, is_offline
@@ -88,16 +87,16 @@ class Saver:
                     f"{_ARTIFACT}{self._artifact} was not uploaded, since this run does not report "
                     f"to Weights & Biases; to start from it, use --load {self._path}"
                 )
-        processes.barrier()
+        distributed.barrier()
 
 
 def _fetch(name: str) -> Path:
     """The first process downloads; the others then find the files, if they share its disk."""
-    if processes.process_index() > 0:
-        processes.barrier()
+    if distributed.rank() > 0:
+        distributed.barrier()
         return _download(name)
     path = _download(name)
-    processes.barrier()
+    distributed.barrier()
     return path
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Iterator
 
 from ipu_lm.config.schema import options_of
+from ipu_lm.core.console import logger
 from ipu_lm.program.target import Target
-from ipu_lm.training.console import logger
 from ipu_lm.training.settings import RunSettings
 
 _SCALING_RULE = ("incr_every_n_steps", "decr_every_n_nan_or_inf", "incr_ratio", "decr_ratio")

@@ -9,11 +9,11 @@ import numpy as np
 from graphs import Graph
 from ipu_lm.backends.executor import Outputs
 from ipu_lm.backends.session import Session
+from ipu_lm.core.console import progress_bar
 from ipu_lm.program.planner import plan_program
 from ipu_lm.program.program import Program
 from ipu_lm.program.settings import ExecutionSettings
 from ipu_lm.program.target import Target
-from ipu_lm.training.console import progress_bar
 
 Row = TypeVar("Row")
 # `infer` on a given session, which is all that a task sees of one.

@@ -10,14 +10,14 @@ from typing import Callable, Generator, Iterator, Sequence
 
 from ipu_lm.backends.executor import Outputs
 from ipu_lm.backends.session import Session
-from ipu_lm.data.feed import FedStep
-from ipu_lm.training.console import logger
+from ipu_lm.core.console import logger
+from ipu_lm.data.feed import StepBatch
 
 
 @dataclass(frozen=True)
 class StepResult:
     step: int  # from 1
-    fed: FedStep
+    fed: StepBatch
     learning_rate: float
     outputs: Outputs
     seconds: float
@@ -37,7 +37,7 @@ class StepResult:
 
 
 def run_updates(
-    session: Session, feed: Iterator[FedStep], rate: Callable[[int], float], steps: range
+    session: Session, feed: Iterator[StepBatch], rate: Callable[[int], float], steps: range
 ) -> Generator[Sequence[StepResult], None, None]:
     """Yield the updates of each call to the device; between calls the state may be saved.
 
@@ -50,7 +50,7 @@ def run_updates(
         upcoming = reader.submit(list, itertools.islice(feed, min(per_call, len(steps))))
         for numbers in calls:
             began = time.perf_counter()
-            fed: list[FedStep] = upcoming.result()
+            fed: list[StepBatch] = upcoming.result()
             if not fed:
                 return
             waiting = (time.perf_counter() - began) / len(fed)

@@ -9,9 +9,9 @@ import zlib
 from pathlib import Path
 from typing import Any, Mapping
 
-from ipu_lm import storage
-from ipu_lm.backends.state import State
-from ipu_lm.errors import UserError
+from ipu_lm.core import storage
+from ipu_lm.core.errors import UserError
+from ipu_lm.core.state import State
 
 FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"

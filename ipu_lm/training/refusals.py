@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
-from ipu_lm.errors import UserError, without_secrets
+from ipu_lm.core.errors import UserError, without_secrets
 from ipu_lm.training import save_hook
 from ipu_lm.training.settings import RunSettings
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, Mapping
 
 from ipu_lm.config.files import preset_names
-from ipu_lm.training.console import format_figures, logger, progress_bar
+from ipu_lm.core.console import format_figures, logger, progress_bar
 from ipu_lm.training.loop import StepResult
 from ipu_lm.training.run_folder import RunFolder
 from ipu_lm.training.tracking import Tracker

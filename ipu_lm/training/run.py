@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Callable
 
-from ipu_lm.backends import processes
 from ipu_lm.backends.discovery import open_target
-from ipu_lm.backends.state import State
-from ipu_lm.errors import UserError
+from ipu_lm.core import distributed
+from ipu_lm.core.console import format_figures, headlines, logger, set_up_console
+from ipu_lm.core.errors import UserError
+from ipu_lm.core.state import State
 from ipu_lm.training import checkpoints, graphcore
 from ipu_lm.training.checkpointer import Checkpointer
-from ipu_lm.training.console import format_figures, headlines, logger, set_up_console
 from ipu_lm.training.course import Course, prepare_course
 from ipu_lm.training.evaluator import Evaluator
 from ipu_lm.training.idle_settings import report_idle_settings
@@ -46,7 +46,7 @@ def run_command(
     deadline = Deadline(actions.max_hours)
     refuse_bad_settings(settings)
     with open_target(settings.execution, only_planning=actions.plan) as target:
-        set_up_console(settings.output.log_level, processes.process_index() == 0)
+        set_up_console(settings.output.log_level, distributed.rank() == 0)
         if actions.compile_only and not target.is_ipu:
             raise UserError(f"--compile_only is for popxl and poptorch, not {target.backend}")
         headlines.info(f"Back end: {target}")

@@ -14,10 +14,9 @@ import yaml
 from filelock import FileLock, Timeout
 from torch import Tensor
 
-from ipu_lm import storage
-from ipu_lm.backends import processes
-from ipu_lm.backends.state import LazyTensors, State
-from ipu_lm.errors import UserError
+from ipu_lm.core import distributed, storage
+from ipu_lm.core.errors import UserError
+from ipu_lm.core.state import LazyTensors, State
 from ipu_lm.training import checkpoints, save_hook
 from ipu_lm.training.identity import short_hash
 from ipu_lm.training.settings import RunSettings
@@ -45,7 +44,7 @@ class RunFolder:
         self.path = Path(settings.output.output_dir or default).expanduser()
         self.checkpoints = self.path / "checkpoints"
         self.best = self.path / "best"
-        self.is_writer = processes.process_index() == 0
+        self.is_writer = distributed.rank() == 0
         self._lock = FileLock(self.path / ".lock", timeout=0)
 
     def __enter__(self) -> RunFolder:
@@ -84,7 +83,7 @@ class RunFolder:
                     "--output_dir"
                 )
         self._claim()
-        processes.barrier()
+        distributed.barrier()
         sections = {
             name: {key: value for key, value in section.items() if key not in _NOT_SAVED}
             for name, section in dataclasses.asdict(self._settings).items()
@@ -93,7 +92,7 @@ class RunFolder:
         if self._settings.actions.do_train or not (has_trained and config.exists()):
             text = yaml.safe_dump(sections, sort_keys=False, allow_unicode=True)
             self.write_text("config.yml", _CONFIG_HEADER + text)
-        processes.barrier()
+        distributed.barrier()
         if not config.exists():
             raise UserError(f"{self.path} must be on a file system that every process shares")
 
@@ -120,7 +119,7 @@ class RunFolder:
                 lines = path.read_text("utf-8", errors="replace").splitlines(keepends=True)
             kept = [line for line in lines if _logged_step(line) <= step]
             self.write_text(name, "".join(kept))
-        return processes.share(int(_logged_step(kept[-1])) if kept else 0)
+        return distributed.broadcast(int(_logged_step(kept[-1])) if kept else 0)
 
     def sync_log(self, name: str) -> None:
         """So that after a power cut the log is never behind the checkpoint."""
@@ -147,7 +146,7 @@ class RunFolder:
         if self.is_writer and (command := save_hook.parse_command(self._settings.actions.on_save)):
             save_hook.run_command(command, checkpoint)
         # If the others left now, the first process would be ended in the middle of that command.
-        processes.barrier()
+        distributed.barrier()
 
     def _save(self, folder: Path, keep: int, state: State, metadata: Mapping[str, Any]) -> Path:
         finite = dataclasses.replace(
@@ -158,7 +157,7 @@ class RunFolder:
         path = checkpoints.save_checkpoint(folder, finite, metadata, write=self.is_writer)
         if self.is_writer:
             checkpoints.prune_checkpoints(folder, keep)
-        processes.barrier()
+        distributed.barrier()
         return path
 
     def _claim(self) -> None:

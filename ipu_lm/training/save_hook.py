@@ -7,8 +7,8 @@ import shlex
 import subprocess
 from pathlib import Path
 
-from ipu_lm.errors import UserError
-from ipu_lm.training.console import logger
+from ipu_lm.core.console import logger
+from ipu_lm.core.errors import UserError
 
 
 def parse_command(command: str | None) -> list[str]:

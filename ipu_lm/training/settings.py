@@ -4,7 +4,7 @@
 from dataclasses import dataclass, field
 from typing import Iterable, Literal, Optional, Tuple
 
-from ipu_lm.options import option
+from ipu_lm.core.options import option
 from ipu_lm.program.optimizer import Optimizer
 from ipu_lm.program.settings import ExecutionSettings
 

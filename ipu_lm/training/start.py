@@ -9,10 +9,10 @@ from typing import Any, Mapping
 
 from torch import Tensor
 
-from ipu_lm.backends.state import State
-from ipu_lm.errors import UserError
+from ipu_lm.core.console import logger
+from ipu_lm.core.errors import UserError
+from ipu_lm.core.state import State
 from ipu_lm.training import checkpoints, graphcore
-from ipu_lm.training.console import logger
 from ipu_lm.training.identity import differences
 from ipu_lm.training.run_folder import RunFolder
 from ipu_lm.training.settings import RateSettings, RunSettings

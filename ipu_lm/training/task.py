@@ -10,10 +10,10 @@ from typing import Any, Mapping, Protocol
 from torch import Tensor
 
 from graphs import Graph
+from ipu_lm.core.console import logger
+from ipu_lm.core.errors import UserError
 from ipu_lm.data.feed import Feed
-from ipu_lm.errors import UserError
 from ipu_lm.training.checkpoints import Checkpoint, check_shapes
-from ipu_lm.training.console import logger
 from ipu_lm.training.inference import Infer
 from ipu_lm.training.loop import StepResult
 

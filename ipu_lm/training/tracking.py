@@ -10,9 +10,9 @@ import sys
 from pathlib import Path
 from typing import Any, Callable, Mapping
 
-from ipu_lm.errors import without_secrets
-from ipu_lm.patience import result_within
-from ipu_lm.training.console import logger
+from ipu_lm.core.console import logger
+from ipu_lm.core.errors import without_secrets
+from ipu_lm.core.timeouts import call_with_timeout
 from ipu_lm.training.identity import short_hash
 from ipu_lm.training.settings import RunSettings
 
@@ -96,14 +96,14 @@ class Tracker:
         return run
 
     def _attempt(self, call: Callable[[], Any], seconds: float | None = None) -> Any:
-        result = result_within(seconds or PATIENCE_SECONDS, call)
+        result = call_with_timeout(seconds or PATIENCE_SECONDS, call)
         if not isinstance(result, Exception):
             return result
         self._run = None
         cause = without_secrets(str(result) or type(result).__name__)
         logger.warning(f"Going on without Weights & Biases, which failed: {cause}")
         # It begins by cancelling the wait at exit, so it need not end.
-        result_within(_PARTING_SECONDS, lambda: sys.modules["wandb"].teardown())
+        call_with_timeout(_PARTING_SECONDS, lambda: sys.modules["wandb"].teardown())
         return None
 
 

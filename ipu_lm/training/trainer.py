@@ -5,13 +5,13 @@ from __future__ import annotations
 from contextlib import ExitStack, closing
 from typing import Iterator, Sequence
 
-from ipu_lm.backends import processes
 from ipu_lm.backends.session import Session
-from ipu_lm.backends.state import State
-from ipu_lm.errors import Stopped, UserError
+from ipu_lm.core import distributed
+from ipu_lm.core.console import logger
+from ipu_lm.core.errors import Stopped, UserError
+from ipu_lm.core.state import State
 from ipu_lm.training import checkpoints, loop
 from ipu_lm.training.checkpointer import Checkpointer
-from ipu_lm.training.console import logger
 from ipu_lm.training.course import Course
 from ipu_lm.training.divergence import Health
 from ipu_lm.training.loop import StepResult
@@ -65,7 +65,7 @@ class Trainer:
                 step = last.step
                 if self._validator:
                     self._validator.validate(session.state(), self._checkpointer.metadata(last))
-                if signal := max(processes.gather(self._signals.received or 0)):
+                if signal := max(distributed.gather(self._signals.received or 0)):
                     raise _stopped(signal, step)
 
     def _train_until_pause(
@@ -92,7 +92,7 @@ class Trainer:
         """Any process's signal, and whether any might overrun with another call and a save."""
         needed = sum(update.seconds for update in updates) + self._checkpointer.seconds
         own = self._signals.received or 0, self._deadline.is_within(2 * needed)
-        signals, out_of_time = zip(*processes.gather(own))
+        signals, out_of_time = zip(*distributed.gather(own))
         return max(signals), any(out_of_time)
 
     def _save_if_due(self, session: Session, updates: Sequence[StepResult], leaving: bool) -> None:

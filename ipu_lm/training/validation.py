@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from typing import Any, Mapping
 
-from ipu_lm.backends import processes
-from ipu_lm.backends.state import State
+from ipu_lm.core import distributed
+from ipu_lm.core.console import format_figures, logger
+from ipu_lm.core.state import State
 from ipu_lm.training import checkpoints
-from ipu_lm.training.console import format_figures, logger
 from ipu_lm.training.course import Course
 from ipu_lm.training.evaluator import Evaluator
 from ipu_lm.training.run_folder import RunFolder
@@ -34,7 +34,7 @@ class Validator:
         # Best weights from beyond the start belong to training that is about to be done again.
         if folder.is_writer:
             checkpoints.discard_after(folder.best, course.steps.start)
-        processes.barrier()
+        distributed.barrier()
         best = checkpoints.latest_checkpoint(folder.best)
         self._best_score = best.metadata["score"] if best else -math.inf
 

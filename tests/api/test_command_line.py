@@ -10,12 +10,13 @@ import pytest
 
 from ipu_lm.api.catalogue import TASKS, TaskCommand
 from ipu_lm.cli import main
-from ipu_lm.commands import answer, classify
-from ipu_lm.commands.predicting import options_for
 from ipu_lm.config.files import preset_names, section_names
 from ipu_lm.config.graphcore import with_their_options
 from ipu_lm.config.schema import options_of
-from ipu_lm.errors import Stopped, UserError
+from ipu_lm.core.errors import Stopped, UserError
+from ipu_lm.tasks.commands import options_for
+from ipu_lm.tasks.sentiment import command as classify
+from ipu_lm.tasks.squad import command as answer
 from tests.runs import ROOT
 
 OPTIONS = {

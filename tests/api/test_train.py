@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import graphs
 import ipu_lm
 from ipu_lm import UserError
-from ipu_lm.backends import processes
+from ipu_lm.core import distributed
 from ipu_lm.emulator import machine
 from tests.api.models import BACKENDS, CLASSES, Head, Middle, arrays, classifier, tensors
 from tests.support import assert_same_tensors, random_rows, small_graph, train_unsplit
@@ -232,7 +232,7 @@ def test_processes_must_start_from_the_same_weights(monkeypatch):
         theirs.append(value)
         return [theirs[0], value]
 
-    monkeypatch.setattr(processes, "gather", gather)
+    monkeypatch.setattr(distributed, "gather", gather)
     graph = classifier()
     assert train(classifier(), arrays()) == train(graph, arrays())
     with pytest.raises(UserError, match="start from different weights"):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ipu_lm.backends.popxl import parameters
-from ipu_lm.errors import UserError
+from ipu_lm.core.errors import UserError
 from ipu_lm.program.optimizer import Optimizer
 from ipu_lm.program.target import Target
 from tests import support

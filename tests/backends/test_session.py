@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from ipu_lm.backends.state import State
+from ipu_lm.core.state import State
 from ipu_lm.program.target import Target
 from tests.support import make_session, random_rows, small_graph
 

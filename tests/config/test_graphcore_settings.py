@@ -7,7 +7,7 @@ from ipu_lm.api.catalogue import TASKS
 from ipu_lm.config.files import preset_names
 from ipu_lm.config.flags import parse_flags
 from ipu_lm.config.schema import options_of
-from ipu_lm.errors import UserError
+from ipu_lm.core.errors import UserError
 from ipu_lm.program.target import Target
 from ipu_lm.training.idle_settings import report_idle_settings
 

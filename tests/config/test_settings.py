@@ -9,7 +9,7 @@ from ipu_lm.config.files import preset_names
 from ipu_lm.config.flags import parse_flags
 from ipu_lm.config.resolve import resolve_settings
 from ipu_lm.config.schema import options_of
-from ipu_lm.errors import UserError
+from ipu_lm.core.errors import UserError
 from ipu_lm.tasks.squad.settings import SquadSettings
 from tests.runs import ROOT, only_error
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from ipu_lm.config.resolve import resolve_settings
 from ipu_lm.config.schema import options_of
 from ipu_lm.config.yaml_files import MOST_BYTES
-from ipu_lm.errors import UserError
+from ipu_lm.core.errors import UserError
 from ipu_lm.tasks.squad.settings import SquadSettings
 
 PRESETS = "phased:\n  base: {training: {epochs: 2}}\n"

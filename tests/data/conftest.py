@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from ipu_lm.data.squad.synthetic import vocabulary
+from ipu_lm.tasks.squad.synthetic import vocabulary
 
 
 @pytest.fixture(scope="session")

@@ -9,10 +9,10 @@ from pathlib import Path
 import datasets
 import pytest
 
+from ipu_lm.core.errors import UserError
 from ipu_lm.data import hub
-from ipu_lm.data.squad.questions import Answer, Question
-from ipu_lm.data.squad.reader import load_hub_questions
-from ipu_lm.errors import UserError
+from ipu_lm.tasks.squad.questions import Answer, Question
+from ipu_lm.tasks.squad.reader import load_hub_questions
 
 EXPECTED = [Question("a", "Who?", " The fox.", (Answer("fox", 5),))]
 

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from ipu_lm.data.squad.decoding import AnswerDecoder
-from ipu_lm.data.squad.questions import Answer, Question
-from ipu_lm.data.squad.windows import make_windows
+from ipu_lm.tasks.squad.decoding import AnswerDecoder
+from ipu_lm.tasks.squad.questions import Answer, Question
+from ipu_lm.tasks.squad.windows import make_windows
 
 PASSAGES = {
     "\u200fوُلِدَ نجيب محفوظ في القاهرة عام ١٩١١، وكتب «الثلاثية» ﷺ ﻻ.": "القاهرة",

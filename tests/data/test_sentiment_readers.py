@@ -7,11 +7,12 @@ import zipfile
 import numpy as np
 import pytest
 
-from ipu_lm import limits
+from ipu_lm.core import limits
+from ipu_lm.core.errors import UserError
 from ipu_lm.data import lines
-from ipu_lm.data.sentiment.glove import Glove
-from ipu_lm.data.sentiment.imdb import read_aclimdb
-from ipu_lm.data.sentiment.reviews import (
+from ipu_lm.tasks.sentiment.glove import Glove
+from ipu_lm.tasks.sentiment.imdb import read_aclimdb
+from ipu_lm.tasks.sentiment.reviews import (
     Labels,
     Review,
     hold_out,
@@ -19,9 +20,8 @@ from ipu_lm.data.sentiment.reviews import (
     read_reviews,
     read_texts,
 )
-from ipu_lm.data.sentiment.rows import shorten
-from ipu_lm.data.sentiment.words import build_vocabulary, split_words
-from ipu_lm.errors import UserError
+from ipu_lm.tasks.sentiment.rows import shorten
+from ipu_lm.tasks.sentiment.words import build_vocabulary, split_words
 
 LABELS = Labels(["negative", "positive"])
 REVIEWS = [Review('Good, "very"; 好 🙂', 1), Review("", 0), Review("bad", 0)]

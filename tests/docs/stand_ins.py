@@ -13,11 +13,11 @@ import torch
 from tfrecord.writer import TFRecordWriter
 
 from ipu_lm.cli import main
-from ipu_lm.data.pretrain import synthetic as texts
-from ipu_lm.data.sentiment import synthetic as reviews
-from ipu_lm.data.sentiment.reviews import Labels
-from ipu_lm.data.squad import synthetic as questions
-from ipu_lm.pretrained.tokenizer import tokenizer_from_vocabulary
+from ipu_lm.interop.tokenizer import tokenizer_from_vocabulary
+from ipu_lm.tasks.pretrain.data import synthetic as texts
+from ipu_lm.tasks.sentiment import synthetic as reviews
+from ipu_lm.tasks.sentiment.reviews import Labels
+from ipu_lm.tasks.squad import synthetic as questions
 from tests.data.pretrain.corpora import senta_line
 from tests.runs import flags, squad, write_questions
 

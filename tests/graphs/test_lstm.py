@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from graphs.classifier import lstm_classifier
 from graphs.lstm import LstmConfig
 from ipu_lm.backends.torch.kernels import CPU_KERNELS, substitute_kernels
-from ipu_lm.errors import UserError
+from ipu_lm.core.errors import UserError
 from ipu_lm.program.target import Target
 from tests.backends.poptorch.targets import FLOAT16, FLOAT32
 from tests.backends.popxl.common import ipus

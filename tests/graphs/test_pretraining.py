@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from ipu_lm.errors import UserError
+from ipu_lm.core.errors import UserError
 from ipu_lm.program.target import IpuOptions, Target
 from tests.pretraining import FAMILIES, PAIRS, objectives_for, random_examples, small_objectives
 from tests.program.planning import BASE, LARGE, described, ipus

@@ -3,7 +3,7 @@
 import torch
 
 from graphs.span import span_graph
-from ipu_lm.pretrained.tokenizer import tokenizer_from_vocabulary
+from ipu_lm.interop.tokenizer import tokenizer_from_vocabulary
 from tests.support import LENGTH, SLOTS, VOCABULARY
 
 TINY = "google/bert_uncased_L-2_H-128_A-2"

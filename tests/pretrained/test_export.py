@@ -3,13 +3,13 @@ import errno
 import pytest
 from transformers import AutoModelForQuestionAnswering, AutoTokenizer
 
-from ipu_lm import storage
-from ipu_lm.backends.state import LazyTensors
-from ipu_lm.errors import UserError
-from ipu_lm.pretrained import export
-from ipu_lm.pretrained.export import export_model
-from ipu_lm.pretrained.initial import random_weights
-from ipu_lm.pretrained.source import open_pretrained
+from ipu_lm.core import storage
+from ipu_lm.core.errors import UserError
+from ipu_lm.core.state import LazyTensors
+from ipu_lm.interop import export
+from ipu_lm.interop.export import export_model
+from ipu_lm.interop.initial import random_weights
+from ipu_lm.interop.source import open_pretrained
 from tests.pretrained.models import meta_graph, read_weights, small_tokenizer
 from tests.support import assert_same_tensors, small_config
 

@@ -8,9 +8,9 @@ import huggingface_hub
 import pytest
 from huggingface_hub.errors import OfflineModeIsEnabled
 
-from ipu_lm.errors import UserError
-from ipu_lm.pretrained import files
-from ipu_lm.pretrained.source import open_pretrained
+from ipu_lm.core.errors import UserError
+from ipu_lm.interop import files
+from ipu_lm.interop.source import open_pretrained
 from tests.pretrained.models import read_weights, save_small_model
 
 NAME, COMMIT = "someone/small-bert", "a" * 40

@@ -4,9 +4,9 @@ from dataclasses import replace
 import pytest
 
 from graphs.encoder import EncoderConfig
-from ipu_lm.errors import UserError
-from ipu_lm.pretrained.initial import random_weights
-from ipu_lm.pretrained.model_config import read_model_config
+from ipu_lm.core.errors import UserError
+from ipu_lm.interop.initial import random_weights
+from ipu_lm.interop.model_config import read_model_config
 from tests.pretrained.models import meta_graph
 from tests.support import small_config
 

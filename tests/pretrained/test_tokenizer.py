@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from ipu_lm.errors import UserError
-from ipu_lm.pretrained.source import open_pretrained
-from ipu_lm.pretrained.tokenizer import load_tokenizer, tokenizer_from_vocabulary
+from ipu_lm.core.errors import UserError
+from ipu_lm.interop.source import open_pretrained
+from ipu_lm.interop.tokenizer import load_tokenizer, tokenizer_from_vocabulary
 from tests.pretrained.models import TINY
 
 SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]

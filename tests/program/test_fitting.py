@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 
-from ipu_lm.errors import UserError
+from ipu_lm.core.errors import UserError
 from ipu_lm.program.target import NAMED_SYSTEMS, IpuOptions, Target
 from tests.program.planning import BASE, LARGE, described, ipus, layer_counts, planned, squad_graph
 from tests.support import small_graph

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from graphs import Graph, Stream
-from ipu_lm.errors import UserError
+from ipu_lm.core.errors import UserError
 from ipu_lm.program.target import Target
 from tests.program.planning import LARGE, described, ipus, squad_graph
 from tests.support import small_graph, tied_graph

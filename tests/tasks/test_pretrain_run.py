@@ -12,9 +12,9 @@ import transformers
 from ipu_lm.cli import main
 from ipu_lm.config.files import preset_names
 from ipu_lm.config.resolve import resolve_settings
-from ipu_lm.data.pretrain import synthetic
-from ipu_lm.pretrained.tokenizer import load_tokenizer
+from ipu_lm.interop.tokenizer import load_tokenizer
 from ipu_lm.tasks import encoder_model
+from ipu_lm.tasks.pretrain.data import synthetic
 from ipu_lm.tasks.pretrain.settings import PretrainSettings
 from ipu_lm.tasks.pretrain.task import PretrainTask
 from ipu_lm.training.checkpoints import latest_checkpoint

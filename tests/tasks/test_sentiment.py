@@ -12,9 +12,9 @@ from safetensors.torch import load_file
 import ipu_lm
 from ipu_lm import Classifier, task_kit
 from ipu_lm.cli import main
-from ipu_lm.data.sentiment.reviews import Labels, hold_out
-from ipu_lm.data.sentiment.synthetic import generate_reviews
 from ipu_lm.emulator import machine
+from ipu_lm.tasks.sentiment.reviews import Labels, hold_out
+from ipu_lm.tasks.sentiment.synthetic import generate_reviews
 from ipu_lm.training.checkpoints import latest_checkpoint
 from tests.runs import ROOT, flags, log_of, metrics_of, only_error, weights_of
 from tests.support import assert_same_tensors
@@ -165,8 +165,8 @@ def test_loaded_weights_bring_their_vocabulary(load):
 def test_an_encoder_classifier_goes_from_and_to_transformers(family):
     from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
-    from ipu_lm.data.sentiment.synthetic import vocabulary
-    from ipu_lm.pretrained.tokenizer import tokenizer_from_vocabulary
+    from ipu_lm.interop.tokenizer import tokenizer_from_vocabulary
+    from ipu_lm.tasks.sentiment.synthetic import vocabulary
 
     tokenizer = tokenizer_from_vocabulary(vocabulary())
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -228,7 +228,7 @@ def test_a_damaged_model_folder_is_named(name):
 
 def test_the_task_needs_only_the_public_api_and_the_shared_encoder():
     public = {module.__name__: module.__all__ for module in (ipu_lm, task_kit)}
-    own = ("ipu_lm.tasks.sentiment", "ipu_lm.data.sentiment")
+    own = ("ipu_lm.tasks.sentiment", "ipu_lm.tasks.sentiment")
     private = set()
     for path in (ROOT / "ipu_lm/tasks/sentiment").glob("*.py"):
         for node in ast.walk(ast.parse(path.read_text("utf-8"))):

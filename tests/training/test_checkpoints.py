@@ -12,10 +12,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from ipu_lm import storage
-from ipu_lm.backends.state import LazyTensors, State
-from ipu_lm.errors import UserError
-from ipu_lm.program.loss_scale import LossScale
+from ipu_lm.core import storage
+from ipu_lm.core.errors import UserError
+from ipu_lm.core.state import LazyTensors, LossScale, State
 from ipu_lm.training import checkpoints
 from ipu_lm.training.checkpoints import (
     check_shapes,
@@ -280,7 +279,7 @@ def test_check_shapes_names_the_tensor():
 
 MEMORY_SCRIPT = """
 import re, sys, torch
-from ipu_lm.backends.state import LazyTensors, State
+from ipu_lm.core.state import LazyTensors, State
 from ipu_lm.training import checkpoints
 
 def peak():

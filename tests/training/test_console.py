@@ -2,9 +2,8 @@
 
 import pytest
 
-from ipu_lm.backends import lifeline
 from ipu_lm.cli import main
-from ipu_lm.training import console
+from ipu_lm.core import console, watchdog
 from tests.runs import squad
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
@@ -31,9 +30,9 @@ def test_under_torchrun_only_the_first_process_refuses_at_once(
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
     monkeypatch.setenv("LOCAL_RANK", local_rank)
     monkeypatch.setattr(
-        lifeline.time, "sleep", lambda _: printed_before.append(capsys.readouterr())
+        watchdog.time, "sleep", lambda _: printed_before.append(capsys.readouterr())
     )
-    lifeline.defer_to_first_process.cache_clear()
+    watchdog.defer_to_first_process.cache_clear()
     assert main(["squad", "--no_such_flag"]) == 1
     assert [printed.err for printed in printed_before] == [""] * waits
     assert "--no_such_flag" in capsys.readouterr().err

@@ -4,7 +4,7 @@ import pytest
 from torch import nn
 
 from ipu_lm.cli import main
-from ipu_lm.training.weightless import weightless
+from ipu_lm.core.meta_init import meta_init
 from tests.runs import flags, only_error, squad
 from tests.support import small_graph
 
@@ -38,7 +38,7 @@ def test_a_constant_rate_for_some_epochs_is_planned():
 def test_a_weightless_graph_has_its_shapes_and_draws_nothing(monkeypatch):
     shapes = [tensor.shape for tensor in small_graph().parameters()]
     monkeypatch.delattr(nn.init, "_no_grad_normal_")
-    with weightless():
+    with meta_init():
         parameters = list(small_graph().parameters())
     assert all(tensor.is_meta for tensor in parameters)
     assert [tensor.shape for tensor in parameters] == shapes

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from ipu_lm.cli import main
-from ipu_lm.errors import UserError
+from ipu_lm.core.errors import UserError
 from tests.runs import only_error, squad, squad_arguments
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")

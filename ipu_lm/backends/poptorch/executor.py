@@ -15,8 +15,8 @@ from ipu_lm.backends.poptorch.optimizers import MomentNames
 from ipu_lm.backends.poptorch.pipeline import Pipeline
 from ipu_lm.backends.poptorch.rows import join_inputs, split_outputs
 from ipu_lm.backends.sdk import import_sdk
-from ipu_lm.backends.state import LazyTensors, State
-from ipu_lm.errors import UserError
+from ipu_lm.core.errors import UserError
+from ipu_lm.core.state import LazyTensors, State
 from ipu_lm.program.limits import check_rates
 from ipu_lm.program.program import Program
 from ipu_lm.program.target import Target

@@ -13,7 +13,7 @@ from ipu_lm.backends.poptorch.optimizers import make_optimizer
 from ipu_lm.backends.poptorch.options import make_options
 from ipu_lm.backends.poptorch.pipeline import Pipeline
 from ipu_lm.backends.poptorch.tracing import one_line
-from ipu_lm.errors import UserError
+from ipu_lm.core.errors import UserError
 from ipu_lm.program.program import Program
 from ipu_lm.program.target import Target
 

@@ -7,7 +7,7 @@ from typing import Any, Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
-from ipu_lm.backends.state import LazyTensors
+from ipu_lm.core.state import LazyTensors
 from ipu_lm.program.optimizer import MOMENTS, Optimizer
 from ipu_lm.program.program import Program
 

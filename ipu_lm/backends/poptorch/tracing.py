@@ -17,7 +17,7 @@ from graphs import Graph
 from ipu_lm.backends import custom
 from ipu_lm.backends.poptorch.constants import Constants
 from ipu_lm.backends.poptorch.substitutes import SUBSTITUTES
-from ipu_lm.errors import UserError
+from ipu_lm.core.errors import UserError
 
 
 class StageTracer(TorchFunctionMode):

@@ -7,7 +7,7 @@ from typing import Any
 from ipu_lm.backends.cache import make_cache_folder
 from ipu_lm.backends.popxl.builder import Builder
 from ipu_lm.backends.sdk import import_sdk
-from ipu_lm.errors import UserError
+from ipu_lm.core.errors import UserError
 from ipu_lm.program.program import Program
 from ipu_lm.program.target import Target
 

@@ -10,7 +10,7 @@ from torch import Tensor, fx, nn
 
 from ipu_lm.backends.custom import POPXL_RULES
 from ipu_lm.backends.popxl.rules import Lowering
-from ipu_lm.errors import UserError
+from ipu_lm.core.errors import UserError
 
 
 class WholeModule:

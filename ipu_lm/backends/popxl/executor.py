@@ -17,8 +17,8 @@ from ipu_lm.backends.popxl.host import HostLayout
 from ipu_lm.backends.popxl.parameters import WEIGHTS
 from ipu_lm.backends.popxl.stages import SEED
 from ipu_lm.backends.popxl.step import CONTROLS, REPORTS, DeviceProgram
-from ipu_lm.backends.state import LazyTensors, State
-from ipu_lm.errors import UserError
+from ipu_lm.core.errors import UserError
+from ipu_lm.core.state import LazyTensors, State
 from ipu_lm.program.program import Program
 from ipu_lm.program.target import Target
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from graphs import Graph
 from ipu_lm.backends.popxl.builder import Builder, DeviceTensor, Tensors, identifier
-from ipu_lm.backends.state import State
+from ipu_lm.core.state import State
 from ipu_lm.program.program import Program
 
 WEIGHTS, GRADIENTS = "weights", "gradients"

@@ -13,7 +13,7 @@ from ipu_lm.backends.popxl.stages import SEED, lower_stages, stream_specs, strea
 from ipu_lm.backends.popxl.traffic import Traffic
 from ipu_lm.backends.popxl.updates import BlockUpdate, Updater
 from ipu_lm.backends.popxl.visits import Visit, visits
-from ipu_lm.backends.state import State
+from ipu_lm.core.state import State
 from ipu_lm.program.instructions import Clip
 from ipu_lm.program.program import Program
 

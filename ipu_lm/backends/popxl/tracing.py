@@ -14,7 +14,7 @@ from torch import Tensor, fx, nn
 
 from ipu_lm.backends.custom import POPXL_RULES, SUBSTITUTES
 from ipu_lm.backends.popxl.custom_rules import WholeModule, call_whole
-from ipu_lm.errors import UserError
+from ipu_lm.core.errors import UserError
 
 # What a stage takes from the one before and passes to the next. No argument can have these names.
 PREVIOUS, RESULT = "previous stage", "stage result"

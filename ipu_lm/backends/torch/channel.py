@@ -6,10 +6,11 @@ from collections import deque
 from typing import Any
 
 import torch
-from torch import Tensor, distributed
+from torch import Tensor
+from torch import distributed as dist
 
-from ipu_lm.backends import processes
-from ipu_lm.backends.torch.processors import Processor
+from ipu_lm.backends.torch.device import Processor
+from ipu_lm.core import distributed
 
 _DTYPES = (
     *(torch.float32, torch.float16, torch.bfloat16, torch.float64),
@@ -33,13 +34,13 @@ class Channel:
         self._capacity = capacity
         self._pending: deque[list[tuple[Any, Tensor]]] = deque()
         ends, purpose = (source, destination), f"from {source}"
-        self._headers = processes.group_of(ends, "gloo", purpose)
-        self._data = processes.group_of(ends, processor.transport, purpose)
+        self._headers = distributed.group_of(ends, "gloo", purpose)
+        self._data = distributed.group_of(ends, processor.transport, purpose)
         # NCCL connects on first use, and blocks the sender until the receiver is there too.
-        if processes.process_index() == source:
+        if distributed.rank() == source:
             self.send(torch.zeros(1, device=self._device))
             self.finish()
-        elif processes.process_index() == destination:
+        elif distributed.rank() == destination:
             self.receive()
 
     def send(self, tensor: Tensor) -> None:
@@ -49,15 +50,15 @@ class Channel:
         header = torch.tensor(fields + [0] * (_HEADER_LENGTH - len(fields)))
         parts = (header, self._headers), (tensor.contiguous(), self._data)
         self._pending.append(
-            [(distributed.isend(part, self._destination, group), part) for part, group in parts]
+            [(dist.isend(part, self._destination, group), part) for part, group in parts]
         )
 
     def receive(self) -> Tensor:
         header = torch.empty(_HEADER_LENGTH, dtype=torch.int64)
-        distributed.recv(header, self._source, self._headers)
+        dist.recv(header, self._source, self._headers)
         dtype, dimensions, *sizes = header.tolist()
         tensor = torch.empty(sizes[:dimensions], dtype=_DTYPES[dtype], device=self._device)
-        distributed.recv(tensor, self._source, self._data)
+        dist.recv(tensor, self._source, self._data)
         return tensor
 
     def finish(self) -> None:

@@ -16,9 +16,9 @@ import torch
 from torch import Tensor
 
 from ipu_lm.backends import heap
-from ipu_lm.backends.torch.processors import Processor
+from ipu_lm.backends.torch.device import Processor
 from ipu_lm.backends.torch.store import Store
-from ipu_lm.errors import UserError
+from ipu_lm.core.errors import UserError
 
 
 @dataclass(frozen=True)

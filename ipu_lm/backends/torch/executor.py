@@ -11,16 +11,14 @@ from torch import Tensor
 
 from graphs import Graph
 from ipu_lm.backends.executor import Executor, Outputs, Step
-from ipu_lm.backends.state import LazyTensors, State
+from ipu_lm.backends.torch.communicator import ProcessGroupCommunicator, SingleProcess
+from ipu_lm.backends.torch.device import Arrival, make_processor
 from ipu_lm.backends.torch.disk_store import DiskStore
-from ipu_lm.backends.torch.distributed_peers import DistributedPeers
 from ipu_lm.backends.torch.interpreter import StepInterpreter
-from ipu_lm.backends.torch.peers import Alone
-from ipu_lm.backends.torch.processors import Arrival, make_processor
 from ipu_lm.backends.torch.store import DeviceStore, HostStore, Store
 from ipu_lm.backends.torch.working_set import WorkingSet
-from ipu_lm.errors import UserError
-from ipu_lm.program.loss_scale import LossScale
+from ipu_lm.core.errors import UserError
+from ipu_lm.core.state import LazyTensors, LossScale, State
 from ipu_lm.program.program import Program
 from ipu_lm.program.target import Target
 
@@ -29,10 +27,14 @@ class TorchExecutor(Executor):
     def __init__(self, graph: Graph, program: Program, target: Target, state: State) -> None:
         self._program, self._precision = program, target.precision
         self._store = store = _make_store(program, target)
-        self._peers = DistributedPeers(program, store) if target.devices > 1 else Alone(program)
+        self._communicator = (
+            ProcessGroupCommunicator(program, store)
+            if target.devices > 1
+            else SingleProcess(program)
+        )
         self._tensors = WorkingSet(graph, program, store, getattr(torch, target.precision))
         self._shapes = {name: tensor.shape for name, tensor in graph.named_parameters()}
-        blocks = [block for block in program.blocks if block.device in self._peers.devices]
+        blocks = [block for block in program.blocks if block.device in self._communicator.devices]
         self._held = {name for block in blocks for name in block.parameters}
         updated = dict.fromkeys(name for block in program.blocks for name in block.updates)
         self._moment_parameters = {
@@ -99,7 +101,9 @@ class TorchExecutor(Executor):
 
     def _read(self, key: str, parameter: str) -> Tensor:
         self._check_whole()
-        return self._peers.fetch(parameter, self._shapes[parameter], lambda: self._store.read(key))
+        return self._communicator.fetch(
+            parameter, self._shapes[parameter], lambda: self._store.read(key)
+        )
 
     def _check_whole(self) -> None:
         if not self._whole:
@@ -115,7 +119,7 @@ class TorchExecutor(Executor):
         interpreter = StepInterpreter(
             program,
             self._tensors,
-            self._peers,
+            self._communicator,
             step,
             {name: arrival() for name, arrival in inputs.items()},
             counters,
@@ -125,7 +129,7 @@ class TorchExecutor(Executor):
         try:
             outputs = interpreter.run(self.timeline)
         except BaseException:
-            self._whole = self._peers.survives_failed_step and not interpreter.updated
+            self._whole = self._communicator.survives_failed_step and not interpreter.updated
             raise
         if program.training:
             self._count_step(finite=not outputs["skipped"])

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from ipu_lm.backends.executor import Outputs, Step
-from ipu_lm.backends.state import State
 from ipu_lm.backends.timeline import Timeline
+from ipu_lm.backends.torch.communicator import Communicator
 from ipu_lm.backends.torch.optimizers import Trained, Updater
-from ipu_lm.backends.torch.peers import Peers
 from ipu_lm.backends.torch.stages import run_stages
 from ipu_lm.backends.torch.store import boundary_key
 from ipu_lm.backends.torch.tracing import Tracer
 from ipu_lm.backends.torch.working_set import WorkingSet
+from ipu_lm.core.state import State
 from ipu_lm.program import instructions as ops
 from ipu_lm.program.program import Program
 
@@ -29,13 +29,13 @@ class StepInterpreter:
         self,
         program: Program,
         tensors: WorkingSet,
-        peers: Peers,
+        peers: Communicator,
         step: Step,
         streams: Mapping[str, Tensor],
         counters: State,
         backward_scale: float,
     ) -> None:
-        self._program, self._tensors, self._peers = program, tensors, peers
+        self._program, self._tensors, self._communicator = program, tensors, peers
         self._store, self._processor = tensors.store, tensors.store.processor
         self._step, self._streams = step, streams
         self._counters, self._backward_scale = counters, backward_scale
@@ -57,13 +57,13 @@ class StepInterpreter:
             ops.Store: lambda store: self._tensors.unload(store.block, store.kinds),
             ops.Forward: self._forward,
             ops.Backward: self._backward,
-            ops.Send: self._peers.send,
-            ops.Receive: self._peers.receive,
+            ops.Send: self._communicator.send,
+            ops.Receive: self._communicator.receive,
             ops.Reduce: self._reduce,
             ops.Clip: self._clip,
             ops.Update: self._update,
         }
-        tracer = Tracer(timeline, self._program, self._processor, self._peers.devices[0])
+        tracer = Tracer(timeline, self._program, self._processor, self._communicator.devices[0])
         agenda = list(self._agenda())
         successors = _successors([operation for _, operation in agenda])
         try:
@@ -76,10 +76,10 @@ class StepInterpreter:
 
     def _agenda(self) -> Iterator[tuple[int, ops.Operation]]:
         """Replicas take turns, adding to the same gradients; only the last goes on to update."""
-        replicas = self._peers.replicas(self._step.rows)
+        replicas = self._communicator.replicas(self._step.rows)
         for replica in replicas:
             is_last = replica == replicas[-1]
-            for operation in self._peers.operations:
+            for operation in self._communicator.operations:
                 if not is_last and isinstance(operation, ops.Clip):
                     break
                 too_soon = not is_last and isinstance(operation, ops.Reduce)
@@ -95,7 +95,7 @@ class StepInterpreter:
 
     def _results(self) -> Outputs:
         on_host = {name: tensor.cpu() for name, tensor in self._outputs.items()}
-        self._peers.end_step(on_host)
+        self._communicator.end_step(on_host)
         outputs = {name: tensor.numpy() for name, tensor in on_host.items()}
         if self._program.training:
             outputs["grad_norm"] = np.asarray(self._grad_norm, np.float32)
@@ -176,14 +176,14 @@ class StepInterpreter:
         """Measure the gradients now, while they are loaded. A tied one's last measure stands."""
         names = self._program.blocks[reduce.block].updates
         gradients = {name: self._tensors[f"gradients/{name}"].view(-1) for name in names}
-        self._peers.sum_gradients(gradients)
-        for name in filter(self._peers.owns, names):
+        self._communicator.sum_gradients(gradients)
+        for name in filter(self._communicator.owns, names):
             self._squared_norms[name] = torch.dot(gradients[name], gradients[name])
 
     def _clip(self, clip: ops.Clip) -> None:
         squares = list(self._squared_norms.values())
         own = float(torch.stack(squares).sum(dtype=torch.float64)) if squares else 0.0
-        self._grad_norm = math.sqrt(self._peers.total(own)) / self._backward_scale
+        self._grad_norm = math.sqrt(self._communicator.total(own)) / self._backward_scale
 
     def _update(self, update: ops.Update) -> None:
         optimizer = self._program.optimizer

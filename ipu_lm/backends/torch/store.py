@@ -8,7 +8,7 @@ from typing import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from ipu_lm.backends.torch.processors import Arrival, Processor
+from ipu_lm.backends.torch.device import Arrival, Processor
 from ipu_lm.program.instructions import Payload
 
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Iterator
 
 from ipu_lm.backends.timeline import Timeline
-from ipu_lm.backends.torch.processors import Processor
+from ipu_lm.backends.torch.device import Processor
 from ipu_lm.program.instructions import Clip, Operation, Send
 from ipu_lm.program.program import Program
 

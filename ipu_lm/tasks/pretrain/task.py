@@ -11,19 +11,19 @@ import numpy as np
 from torch import Tensor
 
 from graphs.pretraining import Heads, pretraining_graph
-from ipu_lm.data.feed import FedStep, Feed
-from ipu_lm.data.pretrain import corpus, synthetic
-from ipu_lm.data.pretrain.vocabulary import Vocabulary
-from ipu_lm.errors import UserError
+from ipu_lm.core.console import logger
+from ipu_lm.core.errors import UserError
+from ipu_lm.core.meta_init import meta_init
+from ipu_lm.data.feed import Feed, StepBatch
 from ipu_lm.tasks.encoder_model import EncoderModel
+from ipu_lm.tasks.pretrain.data import corpus, synthetic
+from ipu_lm.tasks.pretrain.data.vocabulary import Vocabulary
 from ipu_lm.tasks.pretrain.evaluation import PretrainEvaluation
 from ipu_lm.tasks.pretrain.objectives import Objectives, name_classifiers
 from ipu_lm.tasks.pretrain.settings import PretrainSettings
 from ipu_lm.training.checkpoints import Checkpoint
-from ipu_lm.training.console import logger
 from ipu_lm.training.loop import StepResult
 from ipu_lm.training.task import Monitor, Task
-from ipu_lm.training.weightless import weightless
 
 _DEMO_NOTE = """
 This text is synthetic, so the scores say nothing about real text. To pre-train on your own:
@@ -48,9 +48,9 @@ class _CorpusFeed:
     def most_rows(self, steps: int, exactly: bool = False) -> int:
         return self.rows
 
-    def steps(self, position: Mapping[str, Any] | None) -> Iterator[FedStep]:
+    def steps(self, position: Mapping[str, Any] | None) -> Iterator[StepBatch]:
         for examples, after in self.corpus.steps(position):
-            yield FedStep(self.objectives.streams(examples), len(examples), after)
+            yield StepBatch(self.objectives.streams(examples), len(examples), after)
 
 
 class PretrainTask(Task):
@@ -75,7 +75,7 @@ class PretrainTask(Task):
             sentiment=masking.masking_strategy == "skep",
             activation=self._model.family.head_activation,
         )
-        with weightless():
+        with meta_init():
             self.graph = pretraining_graph(config, self._length, heads)
         self.training_outputs = tuple(self.graph.outputs)
         self._objectives = Objectives(self.graph, tasks, classifiers)

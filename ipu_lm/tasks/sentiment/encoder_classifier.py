@@ -10,13 +10,13 @@ from torch import Tensor, nn
 
 from graphs.classifier import encoder_classifier
 from ipu_lm import UserError
-from ipu_lm.data.sentiment.reviews import Labels
-from ipu_lm.data.sentiment.rows import Rows, Texts, encode_pieces, fill_pieces
+from ipu_lm.core.meta_init import meta_init
 from ipu_lm.tasks.dimensions import longest_sequence
 from ipu_lm.tasks.encoder_model import EncoderModel
 from ipu_lm.tasks.model_settings import ModelSettings
+from ipu_lm.tasks.sentiment.reviews import Labels
+from ipu_lm.tasks.sentiment.rows import Rows, Texts, encode_pieces, fill_pieces
 from ipu_lm.tasks.sentiment.settings import SentimentSettings
-from ipu_lm.training.weightless import weightless
 
 # A row has one slot for this many tokens, which a short sentence fills.
 _TOKENS_PER_SLOT = 16
@@ -30,7 +30,7 @@ class EncoderClassifier:
         self.encoder, self.labels, self._keep = encoder, tuple(labels), keep
         self.length, self.slots = length, max(1, length // _TOKENS_PER_SLOT)
         activation = nn.ReLU() if encoder.family.name == "distilbert" else nn.Tanh()
-        with weightless():
+        with meta_init():
             self.graph = encoder_classifier(
                 encoder.config, length, self.slots, len(labels), activation
             )

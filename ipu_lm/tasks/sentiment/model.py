@@ -9,8 +9,8 @@ import numpy as np
 from torch import Tensor
 
 from graphs import Graph
-from ipu_lm.data.sentiment.rows import Rows, Texts, arrange, fill_labels
 from ipu_lm.task_kit import Infer
+from ipu_lm.tasks.sentiment.rows import Rows, Texts, arrange, fill_labels
 
 
 class TextModel(Protocol):

@@ -4,7 +4,7 @@
 from dataclasses import dataclass
 from typing import Iterator, Optional, Tuple
 
-from ipu_lm.options import option
+from ipu_lm.core.options import option
 from ipu_lm.tasks.model_settings import ModelSettings
 from ipu_lm.training.settings import RunSettings
 

@@ -10,19 +10,19 @@ import numpy as np
 from torch import Tensor
 
 from graphs.span import span_graph
+from ipu_lm.core.console import logger
+from ipu_lm.core.meta_init import meta_init
 from ipu_lm.data.feed import PackedFeed, Rows
-from ipu_lm.data.squad import synthetic
-from ipu_lm.data.squad.preparation import Prepared, prepare
-from ipu_lm.data.squad.questions import Question, has_unanswerable
-from ipu_lm.data.squad.reader import load_hub_questions, read_questions
-from ipu_lm.data.squad.rows import fill_rows
 from ipu_lm.tasks.encoder_model import EncoderModel
+from ipu_lm.tasks.squad import synthetic
 from ipu_lm.tasks.squad.evaluation import SquadEvaluation, slots_in_row
+from ipu_lm.tasks.squad.preparation import Prepared, prepare
+from ipu_lm.tasks.squad.questions import Question, has_unanswerable
+from ipu_lm.tasks.squad.reader import load_hub_questions, read_questions
+from ipu_lm.tasks.squad.rows import fill_rows
 from ipu_lm.tasks.squad.settings import SquadSettings
 from ipu_lm.training.checkpoints import Checkpoint
-from ipu_lm.training.console import logger
 from ipu_lm.training.task import Task
-from ipu_lm.training.weightless import weightless
 
 _MOST_UNKNOWN = 0.1  # beyond this share, the model is probably for other text
 
@@ -35,7 +35,7 @@ class SquadTask(Task):
         self._model = EncoderModel(settings.model, vocabulary)
         self._length = settings.model.sequence_length
         self._slots = slots_in_row(self._length)
-        with weightless():
+        with meta_init():
             self.graph = span_graph(self._model.config, self._length, self._slots)
 
     def stored_architecture(self) -> Mapping[str, Any]:

@@ -10,8 +10,8 @@ from torch import nn
 from graphs import Graph, Stream
 from ipu_lm.backends.poptorch.constants import Constants
 from ipu_lm.backends.poptorch.tracing import StageTracer
+from ipu_lm.core.errors import UserError
 from ipu_lm.emulator import machine, poptorch
-from ipu_lm.errors import UserError
 from ipu_lm.program.target import IpuOptions
 from tests.backends.poptorch.targets import FLOAT16, FLOAT32
 from tests.support import make_session, random_steps, small_graph

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from ipu_lm.backends.state import State
+from ipu_lm.core.errors import UserError
+from ipu_lm.core.state import State
 from ipu_lm.emulator import machine, poptorch
-from ipu_lm.errors import UserError
 from ipu_lm.program.target import IpuOptions
 from tests.backends.poptorch.targets import FLOAT16, FLOAT32
 from tests.support import (

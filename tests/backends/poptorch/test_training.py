@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 from graphs import Graph, Stream
-from ipu_lm.backends.state import State
+from ipu_lm.core.state import State
 from tests.backends.poptorch.targets import FLOAT16, FLOAT32
 from tests.support import (
     ADAMW,

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from graphs import Graph, Stream
-from ipu_lm.backends.state import State
+from ipu_lm.core.state import State
 from ipu_lm.program.optimizer import Optimizer
 from tests.backends.popxl.common import ipus
 from tests.support import (

@@ -9,9 +9,9 @@ import pytest
 from ipu_lm.backends.popxl import count_ipus, instance_position
 from ipu_lm.backends.popxl.builder import Builder
 from ipu_lm.backends.popxl.host import HostLayout
-from ipu_lm.backends.state import State
+from ipu_lm.core.errors import UserError
+from ipu_lm.core.state import State
 from ipu_lm.emulator import popxl
-from ipu_lm.errors import UserError
 from ipu_lm.program.program import Batch
 from tests.backends.popxl.common import ipus
 from tests.support import (

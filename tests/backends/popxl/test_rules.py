@@ -16,7 +16,7 @@ from ipu_lm.backends.popxl.builder import Builder
 from ipu_lm.backends.popxl.rules import RULES, rule
 from ipu_lm.backends.popxl.shapes import Spec
 from ipu_lm.backends.popxl.tracing import PREVIOUS, RESULT, operation_name, trace_stage
-from ipu_lm.errors import UserError
+from ipu_lm.core.errors import UserError
 from ipu_lm.program.program import Batch, Program
 from tests.backends.popxl.common import ipus
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from ipu_lm.backends.popxl import count_ipus, instance_position
-from ipu_lm.backends.state import State
+from ipu_lm.core.errors import UserError
+from ipu_lm.core.state import State
 from ipu_lm.emulator import machine, popxl
-from ipu_lm.errors import UserError
 from tests.backends.popxl.common import ipus
 from tests.support import (
     CPU,

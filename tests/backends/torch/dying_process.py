@@ -6,8 +6,8 @@ import subprocess
 import sys
 import time
 
-from ipu_lm.backends import lifeline, processes
-from ipu_lm.errors import UserError
+from ipu_lm.core import distributed, watchdog
+from ipu_lm.core.errors import UserError
 from ipu_lm.program.target import Target
 from tests import support
 
@@ -20,21 +20,21 @@ def freeze(seconds):
 
 
 def main():
-    lifeline.GRACE_SECONDS = 2
-    lifeline._KEEP_ALIVE = dict.fromkeys(lifeline._KEEP_ALIVE, 1)
-    index, graph, dying = processes.process_index(), support.small_graph(), []
+    watchdog.GRACE_SECONDS = 2
+    watchdog._KEEP_ALIVE = dict.fromkeys(watchdog._KEEP_ALIVE, 1)
+    index, graph, dying = distributed.rank(), support.small_graph(), []
     step = support.random_steps(graph)[0]
     graph.layer1.register_forward_hook(
         lambda *_: os.kill(os.getpid(), signal.SIGKILL) if dying else None
     )
-    with processes.join_processes("cpu"):
+    with distributed.join_processes("cpu"):
         session = support.make_session(graph, Target(devices=3), layers_per_ipu=1)
         with session:
             if index == 1:
                 freeze(seconds=4.5)
             session.run(step)
             print("outlasted the freeze", flush=True)
-            processes.barrier()
+            distributed.barrier()
             dying.append(True)
             if index == 2:
                 time.sleep(600)  # Like a wait inside NCCL, this never sees the death by itself.

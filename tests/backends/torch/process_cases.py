@@ -12,11 +12,11 @@ import numpy as np
 import pytest
 import torch
 
-from ipu_lm.backends import processes
 from ipu_lm.backends.session import Session
-from ipu_lm.backends.state import LazyTensors, State
 from ipu_lm.backends.torch.channel import Channel
-from ipu_lm.errors import Stopped, UserError
+from ipu_lm.core import distributed
+from ipu_lm.core.errors import Stopped, UserError
+from ipu_lm.core.state import LazyTensors, State
 from ipu_lm.program.target import Target
 from tests import support
 from tests.support import assert_same_tensors, random_steps, small_graph, tied_graph, train
@@ -90,7 +90,7 @@ def reads_every_tensor_and_keeps_its_own(target):
         session.run(random_steps(graph)[0])
     assert read == list(weights)
     held = {key.split("/")[1] for key in session.executor._store._tensors}
-    stages = [{"embeddings", "layer0", "layer1"}, {"layer2", "head"}][processes.process_index()]
+    stages = [{"embeddings", "layer0", "layer1"}, {"layer2", "head"}][distributed.rank()]
     assert held == {n for n in weights if n.split(".")[0] in stages} | {"embeddings.word.weight"}
 
 
@@ -139,9 +139,9 @@ def refuses_a_program_for_another_count(target):
 
 
 def shares_values(target):
-    assert processes.share({"from": processes.process_index()}) == {"from": 0}
-    assert processes.gather(processes.process_index()) == [0, 1]
-    assert processes.local_process_count() == 2
+    assert distributed.broadcast({"from": distributed.rank()}) == {"from": 0}
+    assert distributed.gather(distributed.rank()) == [0, 1]
+    assert distributed.local_world_size() == 2
 
 
 def merges_the_trace(target):
@@ -149,7 +149,7 @@ def merges_the_trace(target):
     session = support.make_session(graph, target, **TWO_BY_TWO)
     with session, session.trace_to(path):
         session.run(random_steps(graph)[0])
-    processes.barrier()
+    distributed.barrier()
     events = json.loads(path.read_text())["traceEvents"]
     tracks = {(e["pid"], e["args"]["name"]) for e in events if e["name"] == "thread_name"}
     assert tracks >= {(1 + 2 * r + d, f"replica {r}, device {d}") for r in (0, 1) for d in (0, 1)}
@@ -189,16 +189,16 @@ CASES = {
 def main(backend, folder, environment):
     os.environ.update(environment)
     torch.set_num_threads(1)
-    target = Target(backend, processes.process_count(), offload_dir=folder)
-    passed = Path(folder) / f"passed-{processes.process_index()}.txt"
-    with processes.join_processes(backend), passed.open("w") as file:
+    target = Target(backend, distributed.world_size(), offload_dir=folder)
+    passed = Path(folder) / f"passed-{distributed.rank()}.txt"
+    with distributed.join_processes(backend), passed.open("w") as file:
         for name, case in CASES[target.devices].items():
             case(target)
             print(name, file=file, flush=True)
-    with pytest.raises(Stopped), processes.join_processes(backend):
+    with pytest.raises(Stopped), distributed.join_processes(backend):
         raise Stopped("as by max_hours", None)
     assert torch.distributed.is_initialized()
     # As a script's second call does. Whoever comes first must not find the others' old addresses.
-    time.sleep(0.3 * (processes.process_index() % 2))
-    with processes.join_processes(backend):
-        assert processes.gather(processes.process_index()) == list(range(target.devices))
+    time.sleep(0.3 * (distributed.rank() % 2))
+    with distributed.join_processes(backend):
+        assert distributed.gather(distributed.rank()) == list(range(target.devices))

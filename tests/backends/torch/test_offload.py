@@ -8,9 +8,9 @@ import threading
 import pytest
 import torch
 
+from ipu_lm.backends.torch.device import Processor
 from ipu_lm.backends.torch.disk_store import DiskStore
-from ipu_lm.backends.torch.processors import Processor
-from ipu_lm.errors import UserError
+from ipu_lm.core.errors import UserError
 from ipu_lm.program.target import Target
 from tests import support
 from tests.support import assert_same_tensors, random_steps, small_graph, tied_graph, train

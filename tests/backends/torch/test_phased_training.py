@@ -9,8 +9,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ipu_lm.backends.state import State
-from ipu_lm.errors import UserError
+from ipu_lm.core.errors import UserError
+from ipu_lm.core.state import State
 from tests import support
 from tests.support import assert_same_tensors, random_rows, random_steps, small_graph, train
 

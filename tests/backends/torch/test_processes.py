@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from ipu_lm.backends import processes
+from ipu_lm.core import distributed
 from tests import kills
 from tests.backends.torch import process_cases
 from tests.runs import LOOPBACK, free_port
@@ -66,8 +66,8 @@ def test_a_dead_process_ends_the_others_and_a_frozen_one_does_not(pytestconfig):
 def test_a_lone_process_needs_no_group(monkeypatch):
     for name in "WORLD_SIZE", "LOCAL_WORLD_SIZE", "RANK":
         monkeypatch.delenv(name, raising=False)
-    with processes.join_processes("cpu"):
-        processes.barrier()
+    with distributed.join_processes("cpu"):
+        distributed.barrier()
         assert not torch.distributed.is_initialized()
-        assert processes.share("value") == "value"
-        assert (processes.process_index(), processes.local_process_count()) == (0, 1)
+        assert distributed.broadcast("value") == "value"
+        assert (distributed.rank(), distributed.local_world_size()) == (0, 1)

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from ipu_lm.backends import timeline
-from ipu_lm.errors import UserError
+from ipu_lm.core.errors import UserError
 from tests import support
 
 

@@ -1,7 +1,7 @@
 import pytest
 
-from ipu_lm.data.pretrain import synthetic, windows
-from ipu_lm.pretrained.tokenizer import tokenizer_from_vocabulary
+from ipu_lm.interop.tokenizer import tokenizer_from_vocabulary
+from ipu_lm.tasks.pretrain.data import synthetic, windows
 
 
 @pytest.fixture(scope="session")

@@ -5,9 +5,9 @@ import itertools
 
 import numpy as np
 
-from ipu_lm.data.pretrain.corpus import Corpus
-from ipu_lm.data.pretrain.settings import CorpusSettings, MaskingSettings, PretrainValidation
-from ipu_lm.data.pretrain.vocabulary import Vocabulary
+from ipu_lm.tasks.pretrain.data.corpus import Corpus
+from ipu_lm.tasks.pretrain.data.vocabulary import Vocabulary
+from ipu_lm.tasks.pretrain.settings import CorpusSettings, MaskingSettings, PretrainValidation
 
 CLS, SEP, MASK = 2, 3, 4
 IDS_ONLY = Vocabulary(1000, token_types=4, separator_id=SEP, mask_id=MASK)

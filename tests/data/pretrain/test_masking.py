@@ -4,9 +4,9 @@ from random import Random
 import numpy as np
 import pytest
 
-from ipu_lm.data.pretrain.masking import Masker, most_predictions
-from ipu_lm.data.pretrain.records import Unmasked
-from ipu_lm.data.pretrain.settings import MaskingSettings
+from ipu_lm.tasks.pretrain.data.masking import Masker, most_predictions
+from ipu_lm.tasks.pretrain.data.records import Unmasked
+from ipu_lm.tasks.pretrain.settings import MaskingSettings
 from tests.data.pretrain.corpora import IDS_ONLY, MASK, SEP, original
 
 STRATEGIES = ["token", "whole_word", "ngram", "unit"]

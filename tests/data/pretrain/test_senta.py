@@ -5,11 +5,11 @@ from collections import Counter
 
 import pytest
 
-from ipu_lm.data.pretrain.corpus import sentence_tasks
-from ipu_lm.data.pretrain.example import SentenceTask
-from ipu_lm.data.pretrain.settings import CorpusSettings, MaskingSettings
-from ipu_lm.data.pretrain.task_groups import read_file_list
-from ipu_lm.errors import UserError
+from ipu_lm.core.errors import UserError
+from ipu_lm.tasks.pretrain.data.corpus import sentence_tasks
+from ipu_lm.tasks.pretrain.data.example import SentenceTask
+from ipu_lm.tasks.pretrain.data.task_groups import read_file_list
+from ipu_lm.tasks.pretrain.settings import CorpusSettings, MaskingSettings
 from tests.data.pretrain.corpora import (
     CLS,
     IDS_ONLY,

@@ -6,10 +6,10 @@ from collections import Counter
 
 import pytest
 
-from ipu_lm.data.pretrain import synthetic
-from ipu_lm.data.pretrain.corpus import most_rows
-from ipu_lm.data.pretrain.settings import CorpusSettings
-from ipu_lm.errors import UserError
+from ipu_lm.core.errors import UserError
+from ipu_lm.tasks.pretrain.data import synthetic
+from ipu_lm.tasks.pretrain.data.corpus import most_rows
+from ipu_lm.tasks.pretrain.settings import CorpusSettings
 from tests.data.pretrain.corpora import (
     epoch,
     halves,

@@ -7,12 +7,12 @@ import shutil
 import numpy as np
 import pytest
 
-from ipu_lm import limits
-from ipu_lm.data.pretrain.documents import DocumentEncoder
-from ipu_lm.data.pretrain.file_shards import FileShard, detect_format, find_files
-from ipu_lm.data.pretrain.records import START, Cursor, Sentence
-from ipu_lm.data.pretrain.text import UNKNOWN_WORD, split_sentences
-from ipu_lm.errors import UserError
+from ipu_lm.core import limits
+from ipu_lm.core.errors import UserError
+from ipu_lm.tasks.pretrain.data.documents import DocumentEncoder
+from ipu_lm.tasks.pretrain.data.file_shards import FileShard, detect_format, find_files
+from ipu_lm.tasks.pretrain.data.records import START, Cursor, Sentence
+from ipu_lm.tasks.pretrain.data.text import UNKNOWN_WORD, split_sentences
 from tests.data.pretrain.corpora import (
     epoch,
     halves,

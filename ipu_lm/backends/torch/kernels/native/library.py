@@ -18,7 +18,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ipu_lm.caches import cache_folder
+from ipu_lm.core.caches import cache_folder
 
 logger = logging.getLogger(__name__)
 

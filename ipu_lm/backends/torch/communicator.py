@@ -1,0 +1,192 @@
+"""Which part of a program this process plays, and how it reaches the other parts."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from typing import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+from torch import distributed as dist
+
+from ipu_lm.backends.torch.channel import Channel
+from ipu_lm.backends.torch.interleave import interleave
+from ipu_lm.backends.torch.store import Store, boundary_key
+from ipu_lm.core import distributed
+from ipu_lm.core.errors import UserError
+from ipu_lm.program.instructions import Operation, Receive, Send
+from ipu_lm.program.program import Program
+
+
+class Communicator(ABC):
+    """Methods that involve the others are collective."""
+
+    devices: Sequence[int]  # those that this process plays
+    operations: Sequence[Operation]  # theirs, in the order to run them
+    survives_failed_step: bool
+
+    @abstractmethod
+    def replicas(self, rows: int) -> Sequence[int]:
+        """Those that this process plays in a step of so many rows."""
+
+    @abstractmethod
+    def owns(self, parameter: str) -> bool:
+        """True in exactly one of the processes that hold the parameter."""
+
+    @abstractmethod
+    def send(self, send: Send) -> None:
+        """Start moving a boundary tensor out of this process's store."""
+
+    @abstractmethod
+    def receive(self, receive: Receive) -> None:
+        """Wait until a boundary tensor is in this process's store."""
+
+    @abstractmethod
+    def sum_gradients(self, gradients: Mapping[str, Tensor]) -> None:
+        """Sum each parameter's, in place, over all who hold it."""
+
+    @abstractmethod
+    def total(self, value: float) -> float:
+        """The sum over all processes."""
+
+    @abstractmethod
+    def end_step(self, outputs: Mapping[str, Tensor]) -> None:
+        """Fill in, on the host, the rows that others computed. They hold zeros until then."""
+
+    @abstractmethod
+    def fetch(self, parameter: str, shape: Sequence[int], read: Callable[[], Tensor]) -> Tensor:
+        """Give every process what `read` returns in the parameter's owner."""
+
+
+class SingleProcess(Communicator):
+    """One process plays everything. Its blocks share one store, so nothing has to travel."""
+
+    survives_failed_step = True
+
+    def __init__(self, program: Program) -> None:
+        self._batch = program.batch
+        self.devices = range(len(program.devices))
+        self.operations = interleave(program)
+
+    def replicas(self, rows: int) -> Sequence[int]:
+        return range(min(self._batch.replicas, math.ceil(rows / self._batch.micro_batch_size)))
+
+    def owns(self, parameter: str) -> bool:
+        return True
+
+    def send(self, send: Send) -> None:
+        pass
+
+    def receive(self, receive: Receive) -> None:
+        pass
+
+    def sum_gradients(self, gradients: Mapping[str, Tensor]) -> None:
+        """Replicas and tied blocks have been adding to the same tensors."""
+
+    def total(self, value: float) -> float:
+        return value
+
+    def end_step(self, outputs: Mapping[str, Tensor]) -> None:
+        pass
+
+    def fetch(self, parameter: str, shape: Sequence[int], read: Callable[[], Tensor]) -> Tensor:
+        return read()
+
+
+class ProcessGroupCommunicator(Communicator):
+    """A replica's devices are consecutive processes, so a pipeline tends to stay on one machine."""
+
+    survives_failed_step = False  # Messages may be left on their way.
+
+    @distributed.peer_errors()
+    def __init__(self, program: Program, store: Store) -> None:
+        _check_fit(program)
+        self._store = store
+        length, count = len(program.devices), distributed.world_size()
+        self._index = distributed.rank()
+        self._replica, self._device = divmod(self._index, length)
+        self.devices = [self._device]
+        self.operations = list(program.operations(self._device))
+        # One-forward-one-backward has up to `length` micro-batches under way.
+        self._channels = {
+            ends: Channel(*ends, store.processor, capacity=length)
+            for process in range(count)
+            if process % length
+            for ends in [(process - 1, process), (process, process - 1)]
+        }
+        self._holders: dict[str, list[int]] = defaultdict(list)
+        for device in range(length):
+            blocks = (block for block in program.blocks if block.device == device)
+            for name in dict.fromkeys(name for block in blocks for name in block.parameters):
+                self._holders[name] += range(device, count, length)
+        self._groups = {
+            name: distributed.group_of(holders, store.processor.transport, "gradients")
+            for name, holders in self._holders.items()
+            if len(holders) > 1
+        }
+
+    def replicas(self, rows: int) -> Sequence[int]:
+        """Even with no rows, a replica takes part in the sums and the update."""
+        return [self._replica]
+
+    def owns(self, parameter: str) -> bool:
+        return self._holders[parameter][0] == self._index
+
+    def send(self, send: Send) -> None:
+        tensor = self._store.take(boundary_key(send.payload, send.block, send.micro_batch))
+        with distributed.peer_errors():
+            self._channels[self._index, self._process_of(send.peer)].send(tensor)
+
+    def receive(self, receive: Receive) -> None:
+        with distributed.peer_errors():
+            tensor = self._channels[self._process_of(receive.peer), self._index].receive()
+        self._store.put(boundary_key(receive.payload, receive.block, receive.micro_batch), tensor)
+
+    @distributed.peer_errors()
+    def sum_gradients(self, gradients: Mapping[str, Tensor]) -> None:
+        # In the graph's order, since devices that share parameters may each list them otherwise.
+        sums = [
+            dist.all_reduce(gradients[name], group=group, async_op=True)
+            for name, group in self._groups.items()
+            if name in gradients
+        ]
+        for work in sums:
+            work.wait()
+
+    @distributed.peer_errors()
+    def total(self, value: float) -> float:
+        tensor = torch.tensor([value], dtype=torch.float64)
+        dist.all_reduce(tensor, group=distributed.everyone())
+        return tensor.item()
+
+    @distributed.peer_errors()
+    def end_step(self, outputs: Mapping[str, Tensor]) -> None:
+        for channel in self._channels.values():
+            channel.finish()
+        for tensor in outputs.values():
+            # Only one process wrote each byte, so adding bytes is exact for every dtype.
+            dist.all_reduce(tensor.view(-1).view(torch.uint8), group=distributed.everyone())
+
+    def fetch(self, parameter: str, shape: Sequence[int], read: Callable[[], Tensor]) -> Tensor:
+        tensor = read() if self.owns(parameter) else torch.empty(tuple(shape), dtype=torch.float32)
+        with distributed.peer_errors():
+            dist.broadcast(tensor, self._holders[parameter][0], distributed.everyone())
+        return tensor
+
+    def _process_of(self, device: int) -> int:
+        return self._index - self._device + device
+
+
+def _check_fit(program: Program) -> None:
+    length, replicas = len(program.devices), program.batch.replicas
+    if length * replicas != distributed.world_size():
+        raise UserError(
+            f"{replicas} replica(s) of {length} device(s) need {length * replicas} processes or "
+            f"just one, and there are {distributed.world_size()}: change torchrun's "
+            "--nproc_per_node, --data_parallel or --layers_per_ipu"
+        )
+    # Channels have no tags: with one block a device, both ends list the messages in one order.
+    if length > 1 and [block.device for block in program.blocks] != list(range(length)):
+        raise ValueError("a pipeline over several processes needs one block on each, in order")

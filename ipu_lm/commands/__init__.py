@@ -1,1 +1,0 @@
-"""`ipu-lm answer` and `ipu-lm classify`, which use a trained model."""

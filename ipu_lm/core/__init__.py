@@ -1,0 +1,1 @@
+"""What every layer uses: errors, limits, state, storage, logging and the group of processes."""

@@ -1,0 +1,194 @@
+"""The processes that `torchrun` or `poprun` started. A lone process can call all of this too.
+
+What needs the others is collective: every process makes the same calls in the same order.
+"""
+
+from __future__ import annotations
+
+import atexit
+import importlib
+import os
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, Iterator, Sequence, TypeVar
+
+import torch
+from torch import distributed as dist
+
+from ipu_lm.core.errors import Stopped, UserError
+from ipu_lm.core.watchdog import Watchdog, defer_to_first_process, lost_contact
+
+Value = TypeVar("Value")
+
+_TIME_TO_JOIN = timedelta(minutes=5)
+# A peer may be slow for any length of time. It is the watchdog that notices a dead one.
+_PATIENCE = timedelta(days=20)
+_groups: dict[tuple[tuple[int, ...], str, str], Any] = {}
+_instances: Any = None  # the MPI communicator of poprun's instances, while they are joined
+_inside_join = False
+_owns_group = False  # A script may have made the default group itself.
+
+
+def world_size() -> int:
+    return int(os.environ.get("WORLD_SIZE", "1"))
+
+
+def local_world_size() -> int:
+    """The processes on this machine."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", world_size()))
+
+
+def rank() -> int:
+    return int(os.environ.get("RANK", "0")) if _instances is None else _instances.Get_rank()
+
+
+@contextmanager
+def join_instances(count: int) -> Iterator[None]:
+    """Connect the `count` instances that poprun started. It ends them all if one fails."""
+    global _instances
+    if count > 1:
+        try:
+            _instances = importlib.import_module("mpi4py.MPI").COMM_WORLD
+        except ImportError as error:
+            raise UserError(
+                "poprun's instances need mpi4py to agree on checkpoints: pip install mpi4py"
+            ) from error
+    try:
+        yield
+    finally:
+        _instances = None
+
+
+@contextmanager
+def join_processes(backend: str) -> Iterator[None]:
+    """Connect to the other processes, if any, and for `cuda` take this one's GPU.
+
+    Leaving without an error waits for the others. If one dies, the rest raise a UserError when
+    they next need it, or are ended with the same message if they don't get that far.
+    """
+    global _inside_join
+    if world_size() == 1 or _inside_join:
+        yield
+        return
+    if backend == "cuda":
+        _take_local_gpu()
+    watchdog = Watchdog(rank(), world_size())
+    _inside_join, finished = True, False
+    try:
+        _connect(watchdog)
+        yield
+        barrier()
+        finished = True
+    except Stopped:
+        barrier()
+        finished = True
+        raise
+    except UserError:
+        # While still connected: the others would fail for want of this one, and hide its cause.
+        defer_to_first_process()
+        raise
+    finally:
+        _inside_join = False
+        watchdog.close()
+        if not finished and _owns_group:
+            atexit.unregister(_disconnect)
+            # NCCL would wait for ever for transfers that a failure left unfinished.
+            if backend != "cuda":
+                _disconnect()
+
+
+def _connect(watchdog: Watchdog) -> None:
+    global _owns_group
+    try:
+        # The group lasts until exit: a second one would find the first's addresses in the store.
+        if not dist.is_initialized():
+            dist.init_process_group("gloo", timeout=_TIME_TO_JOIN)
+            atexit.register(_disconnect)
+            _owns_group = True
+        watchdog.connect(_first_machine(), broadcast)
+    except (RuntimeError, ValueError, OSError) as error:
+        raise UserError(f"cannot join the other processes: {_first_line(error)}") from error
+
+
+def _disconnect() -> None:
+    global _owns_group
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    _owns_group = False
+    _groups.clear()
+
+
+def barrier() -> None:
+    """Wait until every process is here."""
+    if _instances is not None:
+        _instances.barrier()
+    elif world_size() > 1:
+        with peer_errors():
+            dist.barrier(everyone())
+
+
+def broadcast(value: Value) -> Value:
+    """Process 0's value, which should be small and plain, like JSON."""
+    if _instances is not None:
+        return _instances.bcast(value)
+    values = [value]
+    if world_size() > 1:
+        with peer_errors():
+            dist.broadcast_object_list(values, 0, everyone())
+    return values[0]
+
+
+def gather(value: Value) -> list[Value]:
+    """Every process's value, in their order."""
+    if _instances is not None:
+        return _instances.allgather(value)
+    values = [value] * world_size()
+    if world_size() > 1:
+        with peer_errors():
+            dist.all_gather_object(values, value, everyone())
+    return values
+
+
+def everyone() -> Any:
+    """The group of all processes, for tensors on the CPU."""
+    return group_of(range(world_size()), "gloo")
+
+
+def group_of(members: Sequence[int], transport: str, purpose: str = "") -> Any:
+    """A process group, which outsiders must ask for too. Each purpose has a queue of its own."""
+    if not dist.is_initialized():
+        raise ValueError("several processes work together only inside `with join_processes(...)`")
+    key = (tuple(sorted(members)), transport, purpose)
+    if key not in _groups:
+        _groups[key] = dist.new_group(list(key[0]), _PATIENCE, transport)
+    return _groups[key]
+
+
+@contextmanager
+def peer_errors() -> Iterator[None]:
+    """Put this round calls to `torch.distributed`, whose errors mean that a peer has gone."""
+    try:
+        yield
+    except torch.cuda.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise UserError(f"{lost_contact(rank())} ({_first_line(error)})") from error
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
+def _first_machine() -> str:
+    alone = local_world_size() == world_size()
+    return "127.0.0.1" if alone else os.environ["MASTER_ADDR"]
+
+
+def _take_local_gpu() -> None:
+    gpus = torch.cuda.device_count()
+    if local_world_size() > gpus:
+        raise UserError(
+            f"{local_world_size()} processes on this machine need a GPU each, and it has "
+            f"{gpus}: lower torchrun's --nproc_per_node, or use --backend cpu"
+        )
+    torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", rank())))

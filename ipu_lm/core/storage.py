@@ -1,0 +1,177 @@
+"""Tensor files that pass through in bounded memory, and folders that appear whole or not at all."""
+
+from __future__ import annotations
+
+import errno
+import os
+import re
+import shutil
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Iterable, Iterator, Mapping
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from ipu_lm.core.errors import UserError
+from ipu_lm.core.state import LazyTensors
+
+_LEFTOVER = re.compile(r"\.(.+)\.(partial|replaced)")
+
+
+class StoredTensors(LazyTensors):
+    """Tensors in safetensors files. Their shapes come from the headers, and no file stays open."""
+
+    def __init__(self, paths: Iterable[Path]) -> None:
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._paths: dict[str, Path] = {}
+        for path in paths:
+            with _opened(path) as file:
+                for name in file.keys():  # noqa: SIM118 - not a dict
+                    self.shapes[name] = tuple(file.get_slice(name).get_shape())
+                    self._paths[name] = path
+        super().__init__(self.shapes, self._read)
+
+    def _read(self, name: str) -> Tensor:
+        # A view would keep the file mapped, with every page that was ever read from it.
+        with _opened(self._paths[name]) as file:
+            return file.get_tensor(name).clone()
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(str(path), framework="pt") as file:
+            yield file
+    except (OSError, RuntimeError, SafetensorError) as error:  # torch maps the file.
+        raise UserError(f"{path}: cannot read it as safetensors ({describe(error)})") from error
+
+
+def write_shards(
+    folder: Path, stem: str, tensors: Iterable[tuple[str, Tensor]], shard_bytes: int
+) -> dict[str, list[str]]:
+    """Write `STEM-00001.safetensors` and so on, and return each file's tensor names.
+
+    Only one shard is in memory at a time. A tensor larger than `shard_bytes` gets its own.
+    """
+    files: dict[str, list[str]] = {}
+    shard: dict[str, Tensor] = {}
+
+    def flush() -> None:
+        filename = f"{stem}-{len(files) + 1:05d}.safetensors"
+        save_file(shard, str(folder / filename), metadata={"format": "pt"})
+        # Some releases of safetensors make the file private, whatever the user's umask.
+        with suppress(OSError):
+            (folder / filename).chmod(folder.stat().st_mode & 0o666)
+        files[filename] = list(shard)
+        shard.clear()
+
+    size = 0
+    for name, tensor in tensors:
+        tensor_bytes = tensor.numel() * tensor.element_size()
+        if shard and size + tensor_bytes > shard_bytes:
+            flush()
+            size = 0
+        # safetensors refuses strided tensors, and those that share memory.
+        shard[name] = tensor.detach().clone(memory_format=torch.contiguous_format)
+        size += tensor_bytes
+    if shard:
+        flush()
+    return files
+
+
+def read_through(tensors: Mapping[str, Tensor]) -> None:
+    """Fetch each tensor and drop it, to keep pace with the process that writes them."""
+    for name in tensors:
+        tensors[name]
+
+
+@contextmanager
+def staged_folder(target: Path, own_files: re.Pattern[str]) -> Iterator[Path]:
+    """Yield an empty folder, then make it durable and rename it to `target`.
+
+    Of an earlier `target`, only the files whose names match `own_files` are deleted. The others are
+    the user's, and move to the new folder.
+    """
+    try:
+        target = target.resolve()
+        if target.exists() and not target.is_dir():
+            raise NotADirectoryError(errno.ENOTDIR, "a file of that name is in the way")
+        staging = _staging_path(target)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        clear_leftovers(target, own_files)
+        try:
+            staging.mkdir()
+            yield staging
+            for path in [*staging.iterdir(), staging]:
+                sync(path)
+            if target.exists():
+                os.replace(target, replaced_path(target))
+            os.replace(staging, target)
+            sync(target.parent)
+        finally:
+            with suppress(OSError):  # The next write tries again.
+                clear_leftovers(target, own_files)
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"Cannot write {target}: {describe(error)}") from error
+
+
+def replaced_path(target: Path) -> Path:
+    """Where the earlier `target` is if a process died just before its successor took the name."""
+    return target.with_name(f".{target.name}.replaced")
+
+
+def intended_path(path: Path) -> Path:
+    """The target of the write that left `path` behind, or else `path` itself."""
+    leftover = _LEFTOVER.fullmatch(path.name)
+    return path.with_name(leftover[1]) if leftover else path
+
+
+def clear_leftovers(target: Path, own_files: re.Pattern[str]) -> None:
+    """Undo an interrupted write of `target`, or finish it if the new folder is in place."""
+    staging, replaced = _staging_path(target), replaced_path(target)
+    if replaced.exists() and not target.exists():
+        os.replace(replaced, target)
+    elif replaced.exists():
+        for path in list(replaced.iterdir()):
+            if own_files.fullmatch(path.name):
+                path.unlink()
+            else:
+                os.replace(path, target / path.name)
+        replaced.rmdir()
+    if staging.exists():
+        shutil.rmtree(staging)
+
+
+def describe(error: Exception) -> str:
+    """An error's cause in one line."""
+    text = getattr(error, "strerror", None) or str(error)
+    return text.strip().partition("\n")[0] or type(error).__name__
+
+
+def _staging_path(target: Path) -> Path:
+    return target.with_name(f".{target.name}.partial")
+
+
+def sync(path: Path) -> None:
+    """Make a file or folder last through a power cut."""
+    is_folder = path.is_dir()
+    if is_folder and os.name == "nt":  # Windows cannot open a folder.
+        return
+    descriptor = os.open(path, os.O_RDONLY if is_folder else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some network mounts have no sync.
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def write_folder(folder: str | Path, files: Mapping[str, bytes]) -> None:
+    """Write all of the files or none, even if killed. Other files in the folder stay."""
+    with staged_folder(Path(folder), re.compile("|".join(map(re.escape, files)))) as staging:
+        for name, content in files.items():
+            (staging / name).write_bytes(content)

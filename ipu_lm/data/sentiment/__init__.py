@@ -1,1 +1,0 @@
-"""Labelled texts and word vectors: reading them, and laying texts out in rows."""

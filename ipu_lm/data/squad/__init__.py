@@ -1,1 +1,0 @@
-"""Extractive question answering, from files to packed rows and from logits to answers."""

@@ -1,0 +1,118 @@
+"""Writes a model as a folder that Transformers opens."""
+
+from __future__ import annotations
+
+import json
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Iterator, Mapping
+
+import torch
+from torch import Tensor
+
+from graphs.encoder import EncoderConfig
+from ipu_lm.core import storage
+from ipu_lm.core.state import LazyTensors
+from ipu_lm.interop.families import FAMILIES, OUTPUT_BIAS, Family
+from ipu_lm.interop.tokenizer import TOKENIZER_FILES
+from ipu_lm.interop.transformers_config import write_config
+
+SHARD_BYTES = 500_000_000  # One shard is held in memory. A base-sized model still fits in one.
+
+_INDEX = "model.safetensors.index.json"
+_FIXED_NAMES = ("config.json", "chat_template.jinja", _INDEX, *TOKENIZER_FILES)
+_OWN_FILES = re.compile(
+    "|".join([r"model(-[0-9]+-of-[0-9]+)?\.safetensors", *map(re.escape, _FIXED_NAMES)])
+)
+
+
+def export_model(
+    folder: str | Path,
+    family: str,
+    encoder: EncoderConfig,
+    weights: Mapping[str, Tensor],
+    tokenizer: Any,
+    *,
+    write: bool = True,
+    extra_config: Mapping[str, Any] | None = None,
+) -> None:
+    """Write the model atomically. An earlier export is replaced; other files in `folder` stay.
+
+    With `write=False` it only reads the tensors, in the order in which the writer does.
+    `tokenizer` may be None.
+    """
+    kind, encoder, weights = _equivalent(FAMILIES[family], encoder, weights)
+    if not write:
+        storage.read_through(weights)
+        return
+    config = {
+        "architectures": [kind.architecture(weights)],
+        "pad_token_id": 0 if tokenizer is None else tokenizer.pad_token_id,
+        **write_config(kind, encoder),
+        **(extra_config or {}),
+    }
+    with storage.staged_folder(Path(folder), _OWN_FILES) as staging:
+        _write_weights(staging, kind, encoder, weights)
+        (staging / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+        try:
+            if tokenizer is not None:
+                tokenizer.save_pretrained(str(staging))
+        except Exception as error:  # On a full disk, the tokenizers library raises a bare one.
+            raise OSError(storage.describe(error)) from error
+
+
+def _equivalent(
+    family: Family, encoder: EncoderConfig, weights: Mapping[str, Tensor]
+) -> tuple[Family, EncoderConfig, Mapping[str, Tensor]]:
+    """Google's and Baidu's configs allow forms that Transformers lacks. This one computes alike."""
+    width, changed = encoder.embedding_size or encoder.hidden_size, {}
+    names = list(weights)
+    if encoder.embedding_size or encoder.layer_groups:
+        family = FAMILIES["albert"]
+        if not encoder.embedding_size:
+            changed["embeddings.projection.weight"] = torch.eye(width)
+            changed["embeddings.projection.bias"] = torch.zeros(width)
+        if encoder.task_types:  # Fine-tuning uses the first task's alone.
+            first_task, positions = (
+                weights["embeddings.task.weight"][0],
+                "embeddings.position.weight",
+            )
+            changed[positions] = weights[positions] + first_task
+            names.remove("embeddings.task.weight")
+        groups = encoder.layer_groups or encoder.layers
+        encoder = replace(encoder, embedding_size=width, layer_groups=groups, task_types=0)
+    if not encoder.token_types and "token_types" in family.settings:
+        changed["embeddings.token_type.weight"] = torch.zeros(1, width)
+        encoder = replace(encoder, token_types=1)
+    equivalent = LazyTensors(
+        [*names, *changed], lambda name: (changed if name in changed else weights)[name]
+    )
+    return family, encoder, equivalent
+
+
+def _write_weights(
+    folder: Path, family: Family, encoder: EncoderConfig, weights: Mapping[str, Tensor]
+) -> None:
+    total_size = 0
+
+    def renamed() -> Iterator[tuple[str, Tensor]]:
+        nonlocal total_size
+        for name, tensor in weights.items():
+            parts = family.tensor_names(name, encoder)
+            if name == OUTPUT_BIAS and family.output_bias not in parts:
+                parts, tensor = family.output_bias_names(), tensor.repeat(2)
+            total_size += tensor.numel() * tensor.element_size()
+            yield from zip(parts, tensor.chunk(len(parts)))
+
+    shards = storage.write_shards(folder, "model", renamed(), SHARD_BYTES)
+    if len(shards) == 1:
+        (folder / next(iter(shards))).rename(folder / "model.safetensors")
+        return
+    weight_map = {}
+    for number, (written, names) in enumerate(shards.items(), start=1):
+        filename = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
+        (folder / written).rename(folder / filename)
+        weight_map.update(dict.fromkeys(names, filename))
+    index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
+    (folder / _INDEX).write_text(json.dumps(index, indent=2) + "\n")

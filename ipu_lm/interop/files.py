@@ -1,0 +1,120 @@
+"""Finds a model's files in a folder, on the Hugging Face hub, or in the hub's cache."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors as hub_errors
+
+from ipu_lm.core import limits
+from ipu_lm.core.errors import UserError
+from ipu_lm.core.storage import describe
+from ipu_lm.core.timeouts import call_with_timeout
+
+FIRST_ANSWER_SECONDS = 5.0
+LATER_ANSWER_SECONDS = 60.0
+
+
+class ModelFiles:
+    """A model's files. Those on the hub are downloaded when first asked for."""
+
+    def __init__(self, name_or_folder: str | Path) -> None:
+        self.name = str(name_or_folder)
+        path = os.path.expanduser(self.name)
+        self._folder = Path(path) if os.path.isdir(path) else None
+        self._hub_answered = False
+        self._hub_problem: str | None = None
+        if os.path.isfile(path):
+            raise UserError(f"{self.name} is a file: give the folder that holds the model")
+
+    def find(self, filename: str) -> Path | None:
+        """The file's place on disk, or None if the model has no such file."""
+        if self._folder is not None:
+            path = self._folder / filename
+            return path if path.is_file() else None
+        if self._hub_problem is None:
+            answer = self._ask_hub(filename)
+            if not isinstance(answer, Exception):
+                self._hub_answered = True
+                return self._cached(filename, answer.commit_hash) or self._download(filename)
+            if _status(answer) == 404 and not _is_unknown_model(answer):
+                self._hub_answered = True
+                return None
+            if isinstance(answer, hub_errors.HFValidationError):
+                raise UserError(f"Cannot load the model {self.name}: there is no such folder")
+            if self._hub_answered:  # Taking the file for absent could change the model silently.
+                raise self._download_error(filename, answer)
+            self._hub_problem = _explain(answer)
+        return self._cached(filename, "main")
+
+    def missing(self, what: str) -> UserError:
+        """The error to raise when `find` gave None for something that is needed."""
+        if self._hub_problem is None:
+            return UserError(f"The model {self.name} has no {what}")
+        return UserError(
+            f"Cannot load the model {self.name}: it is not a folder, {self._hub_problem}, "
+            f"and the cache has no {what}. Without the hub, give --hf_model a folder and "
+            "--train_file and --validation_file local files, or try --config demo"
+        )
+
+    def _ask_hub(self, filename: str) -> Any:
+        """The file's metadata, or the exception that came instead."""
+        seconds = LATER_ANSWER_SECONDS if self._hub_answered else FIRST_ANSWER_SECONDS
+
+        def ask() -> Any:
+            url = huggingface_hub.hf_hub_url(self.name, filename)
+            return huggingface_hub.get_hf_file_metadata(url, timeout=2 * seconds)
+
+        return call_with_timeout(seconds, ask)
+
+    def _cached(self, filename: str, revision: str | None) -> Path | None:
+        path = huggingface_hub.try_to_load_from_cache(self.name, filename, revision=revision)
+        return Path(path) if isinstance(path, str) else None
+
+    def _download(self, filename: str) -> Path:
+        try:
+            return Path(huggingface_hub.hf_hub_download(self.name, filename))
+        except Exception as error:
+            raise self._download_error(filename, error) from error
+
+    def _download_error(self, filename: str, error: Exception) -> UserError:
+        return UserError(f"Cannot download {filename} of {self.name}: {describe(error)}")
+
+
+def within_limit(path: Path) -> Path:
+    """`path`, unless it is too large for a config or vocabulary, as a model's weights would be."""
+    limits.check_size(path.stat().st_size, path, limits.SIDE_FILE_BYTES)
+    return path
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(within_limit(path).read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise UserError(f"{path}: cannot read it as JSON ({describe(error)})") from None
+    if not isinstance(value, dict):
+        raise UserError(f"{path}: expected a JSON object")
+    return value
+
+
+def _status(error: Exception) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
+def _is_unknown_model(error: Exception) -> bool:
+    return isinstance(error, hub_errors.RepositoryNotFoundError) or _status(error) in (401, 403)
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, hub_errors.OfflineModeIsEnabled):
+        return "offline mode is on"
+    if _is_unknown_model(error):
+        return f"the Hugging Face hub has no such model that you may read (HTTP {_status(error)})"
+    if _status(error):
+        return f"the Hugging Face hub answered HTTP {_status(error)}"
+    cause = str(error) if isinstance(error, TimeoutError) else type(error).__name__
+    return f"the Hugging Face hub is unreachable ({cause})"

@@ -1,0 +1,112 @@
+"""Fast tokenizers, from a model's files, from a vocabulary file or from a list of tokens."""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any, Mapping, Sequence
+
+from ipu_lm.core.errors import UserError
+from ipu_lm.core.storage import describe
+from ipu_lm.interop.files import ModelFiles, read_json
+from ipu_lm.interop.vocabulary_files import has_capitals, read_sentencepieces, read_wordpieces
+
+# The first of these that a model has decides its tokenizer.
+_VOCABULARIES = ("tokenizer.json", "vocab.txt", "spiece.model", "vocab.json")
+_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+TOKENIZER_FILES = (*_VOCABULARIES, "merges.txt", *_SETTINGS)
+_USUAL_CLASSES = {"spiece.model": "AlbertTokenizerFast", "vocab.json": "RobertaTokenizerFast"}
+_SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
+
+
+def load_tokenizer(name_or_path: str | Path) -> Any:
+    """The fast tokenizer of a hub model, a folder or a file, with the casing that it shows."""
+    path = Path(name_or_path).expanduser()
+    if not path.is_file():
+        return read_tokenizer(ModelFiles(name_or_path))
+    kinds = {".model": "spiece.model", ".json": "tokenizer.json"}
+    kind = path.name if path.name in _VOCABULARIES else kinds.get(path.suffix.lower(), "vocab.txt")
+    # Beside a file with its usual name, the other files belong to it.
+    others = (*_SETTINGS, "merges.txt") if path.name == kind else ()
+    beside = {name: path.with_name(name) for name in others if path.with_name(name).is_file()}
+    return _load(kind, {kind: path, **beside}, str(name_or_path))
+
+
+def tokenizer_from_vocabulary(tokens: Sequence[str]) -> Any:
+    """An uncased WordPiece tokenizer. BERT's special tokens go first, unless `tokens` has them."""
+    absent = [token for token in _SPECIAL_TOKENS if token not in tokens]
+    from transformers import BertTokenizerFast
+
+    with tempfile.TemporaryDirectory() as folder:
+        _write_wordpieces(Path(folder), list(dict.fromkeys([*absent, *tokens])))
+        tokenizer = BertTokenizerFast.from_pretrained(folder, do_lower_case=True)
+    tokenizer.name_or_path = ""
+    return tokenizer
+
+
+def find_vocabulary(files: ModelFiles) -> Path | None:
+    return next(filter(None, map(files.find, _VOCABULARIES)), None)
+
+
+def read_tokenizer(files: ModelFiles) -> Any:
+    vocabulary = find_vocabulary(files)
+    if vocabulary is None:  # Transformers 5 would make a tokenizer that knows no words.
+        raise files.missing(f"tokenizer ({', '.join(_VOCABULARIES)})")
+    kind = vocabulary.name
+    others = (*_SETTINGS, "config.json", *(["merges.txt"] if kind == "vocab.json" else []))
+    paths = {name: path for name in others if (path := files.find(name))}
+    return _load(kind, {kind: vocabulary, **paths}, files.name)
+
+
+def _load(kind: str, paths: Mapping[str, Path], name: str) -> Any:
+    """`paths` has each file under the name that Transformers looks for, `kind` among them."""
+    vocabulary = paths[kind]
+    settings = read_json(paths["tokenizer_config.json"]) if "tokenizer_config.json" in paths else {}
+    casing = {key: value for key, value in _casing(kind, vocabulary).items() if key not in settings}
+    import transformers
+
+    says_its_kind = "tokenizer_class" in settings or (
+        kind == "tokenizer.json" and "config.json" in paths
+    )
+    loader = "AutoTokenizer" if says_its_kind else _USUAL_CLASSES.get(kind, "BertTokenizerFast")
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            for filename, path in paths.items():
+                shutil.copyfile(path, Path(folder, filename))
+            if kind == "vocab.txt":
+                _write_wordpieces(Path(folder), read_wordpieces(vocabulary))
+            tokenizer = getattr(transformers, loader).from_pretrained(
+                folder, local_files_only=True, trust_remote_code=False, **casing
+            )
+        except Exception as error:  # The tokenizers library raises bare Exceptions.
+            raise UserError(f"Cannot load the tokenizer of {name}: {describe(error)}") from error
+    tokenizer.name_or_path = name
+    if not tokenizer.is_fast:
+        raise UserError(
+            f"The tokenizer of {name}, a {type(tokenizer).__name__}, has no fast form, "
+            "which is needed to find answers in the text"
+        )
+    # Transformers quietly appends special tokens that a vocabulary lacks.
+    model = tokenizer.backend_tokenizer.model
+    for token in (tokenizer.unk_token, tokenizer.cls_token, tokenizer.sep_token):
+        if token and model.token_to_id(token) is None:
+            raise UserError(f"{vocabulary}: the vocabulary has no {token} token")
+    return tokenizer
+
+
+def _write_wordpieces(folder: Path, tokens: Sequence[str]) -> None:
+    (folder / "vocab.txt").write_bytes("".join(f"{token}\n" for token in tokens).encode())
+
+
+def _casing(kind: str, vocabulary: Path) -> Mapping[str, Any]:
+    """Transformers lower-cases unless tokenizer_config.json says not to, even for a cased model."""
+    if kind == "vocab.txt":
+        return {"do_lower_case": not has_capitals(read_wordpieces(vocabulary))}
+    if kind == "spiece.model":
+        return {"do_lower_case": not has_capitals(read_sentencepieces(vocabulary))}
+    normalizer = read_json(vocabulary).get("normalizer")
+    if not isinstance(normalizer, dict) or normalizer.get("type") != "BertNormalizer":
+        return {}
+    names = {"do_lower_case": "lowercase", "strip_accents": "strip_accents"}
+    return {setting: normalizer[key] for setting, key in names.items() if key in normalizer}

@@ -1,0 +1,94 @@
+"""Reads an encoder's settings from Transformers' config.json, and writes them to one."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, replace
+from typing import Any, Mapping
+
+from graphs.encoder import EncoderConfig
+from ipu_lm.core.errors import UserError
+from ipu_lm.interop.families import FAMILIES, Family
+
+# The first name of each activation is the one exported.
+_ACTIVATIONS = {
+    "gelu": "gelu",
+    "gelu_python": "gelu",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "relu": "relu",
+}
+# Settings that change what a model computes, with the only value that the encoder has.
+_REQUIRED = {
+    "position_embedding_type": "absolute",
+    "is_decoder": False,
+    "add_cross_attention": False,
+    "quantization_config": None,
+}
+
+
+def family_named(name: Any, source: str) -> Family:
+    if not isinstance(name, str) or name not in FAMILIES:
+        problem = "there is no model_type" if name is None else f"model_type is {name!r}"
+        raise UserError(f"{source}: {problem}; the supported types are {', '.join(FAMILIES)}")
+    return FAMILIES[name]
+
+
+def read_config(family: Family, config: Mapping[str, Any], source: str) -> EncoderConfig:
+    for key, supported in _REQUIRED.items():
+        if config.get(key) not in (supported, None):
+            raise UserError(f"{source}: {key} {config[key]!r} is not supported")
+    values = {}
+    for field, key in family.settings.items():
+        default = getattr(family.defaults, field)
+        if field == "position_offset":  # positions are counted from after the padding's id
+            pad_id = config.get(key, default - 1)
+            values[field] = _checked(pad_id, int, f"{source}: {key}", least=0) + 1
+        elif field == "task_types":
+            used = _checked(config.get("use_task_id", False), bool, f"{source}: use_task_id")
+            values[field] = _checked(config.get(key, 3), int, f"{source}: {key}") if used else 0
+        elif key in config:
+            values[field] = _checked(config[key], type(default), f"{source}: {key}")
+    encoder = replace(family.defaults, **values)
+    if encoder.hidden_size % encoder.heads:
+        raise UserError(
+            f"{source}: {family.settings['hidden_size']} {encoder.hidden_size} is not a "
+            f"multiple of {family.settings['heads']} {encoder.heads}"
+        )
+    return encoder
+
+
+def write_config(family: Family, encoder: EncoderConfig) -> dict[str, Any]:
+    values = asdict(encoder)
+    for field, value in values.items():
+        if field not in family.settings and value != getattr(family.defaults, field):
+            raise ValueError(f"a {family.name} model cannot have {field} = {value}")
+    values["activation"] = next(
+        theirs for theirs, ours in _ACTIVATIONS.items() if ours == encoder.activation
+    )
+    values["position_offset"] -= 1
+    config = {key: values[field] for field, key in family.settings.items()}
+    if "task_types" in family.settings:
+        config["use_task_id"] = encoder.task_types > 0
+    return {"model_type": family.name, **config}
+
+
+def _checked(value: Any, kind: type, setting: str, least: int = 1) -> Any:
+    """Among the settings, the string is the activation, ints are sizes and floats are fractions."""
+    if kind is str:
+        if isinstance(value, str) and value in _ACTIVATIONS:
+            return _ACTIVATIONS[value]
+        expected = f"one of {', '.join(_ACTIVATIONS)}"
+    elif kind is bool:
+        if isinstance(value, bool):
+            return value
+        expected = "true or false"
+    elif kind is int:
+        if type(value) is int and value >= least:
+            return value
+        expected = "a positive whole number" if least else "a whole number"
+    else:
+        if type(value) in (int, float) and 0 <= value < 1:
+            return float(value)
+        expected = "a number from 0 to below 1"
+    raise UserError(f"{setting} must be {expected}, not {value!r}")

@@ -1,0 +1,140 @@
+"""What readers yield, and the checks that they share."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Iterator, NamedTuple, Protocol, Sequence, Union
+
+import numpy as np
+
+from ipu_lm.core.errors import UserError
+from ipu_lm.tasks.pretrain.data.example import Example
+from ipu_lm.tasks.pretrain.data.vocabulary import Vocabulary
+
+# A token's place in its word or unit. The values are those of Senta's seg_labels.
+SPECIAL, START, INSIDE = -1, 0, 1
+
+
+class Sentence(NamedTuple):
+    text: str  # with the space before it, which byte-level tokenizers keep
+    starts_document: bool
+
+
+@dataclass(frozen=True)
+class Unmasked:
+    """An example before masking."""
+
+    ids: np.ndarray
+    types: np.ndarray
+    positions: np.ndarray
+    units: np.ndarray  # SPECIAL, START or INSIDE
+    label: int | None = None
+    strategy: str | None = None  # of masking, where its file list overrules the settings
+    place: str = ""  # file and line, for errors
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def words(self) -> list[range]:
+        """The positions of each word or unit."""
+        edges = [*np.flatnonzero(self.units != INSIDE).tolist(), len(self)]
+        units = self.units.tolist()
+        return [range(start, end) for start, end in zip(edges, edges[1:]) if units[start] == START]
+
+
+class Cursor(NamedTuple):
+    """Where a reader continues."""
+
+    offset: int = 0  # in bytes after decompression, or in rows
+    number: int = 0  # of the lines or records before `offset`
+    sentences: int = 0  # already read of the line at `offset`
+
+
+class Record(NamedTuple):
+    items: Sequence[Union[Sentence, Unmasked, Example]]  # none, for a line dropped for its length
+    size: int  # roughly in bytes
+    after: Cursor
+
+
+class Shard(Protocol):
+    """A file, or a range of a data set's rows."""
+
+    @property
+    def size(self) -> int:
+        """In bytes, as stored."""
+
+    def sample(self) -> bytes:
+        """A little of the content, to tell whether it has changed."""
+
+    def read(self, start: Cursor) -> Iterator[Record]: ...
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What the model can take. `place` names a file and a record."""
+
+    vocabulary: Vocabulary
+    length: int
+    slots: int
+    num_labels: int  # of the sentence task; with 0, labels are ignored
+
+    def ids(self, ids: np.ndarray, place: str) -> np.ndarray:
+        return check_range(ids, self.vocabulary.size, f"{place}: token id", "the vocabulary")
+
+    def types(self, types: np.ndarray, place: str) -> np.ndarray:
+        count = self.vocabulary.token_types
+        if count < 2:
+            return np.zeros(len(types), np.int32)
+        return check_range(types, count, f"{place}: segment id", "the model's segment types")
+
+    def label(self, label: int | None, place: str) -> int | None:
+        if not self.num_labels:
+            return None
+        if label is None:
+            raise UserError(f"{place}: has no sentence label; use --sentence_task none")
+        check_range(np.array([label]), self.num_labels, f"{place}: label", "the task's labels")
+        return int(label)
+
+    def stored_example(
+        self,
+        place: str,
+        *,
+        ids: np.ndarray,
+        types: np.ndarray,
+        visible: np.ndarray,
+        masked_positions: np.ndarray,
+        masked_ids: np.ndarray,
+        weights: np.ndarray,
+        label: int | None,
+    ) -> Example:
+        """An example that comes masked, without its padding and its unused label slots."""
+        if not (np.isfinite(weights) & (weights >= 0)).all():
+            raise UserError(f"{place}: a masked-LM weight is negative or not finite")
+        used = weights > 0
+        positions = check_range(
+            masked_positions[used], len(ids), f"{place}: masked position", "the record"
+        )
+        length = 1 + max(np.flatnonzero(visible).max(initial=0), positions.max(initial=0))
+        if length > self.length:
+            raise UserError(f"{place}: has {length} tokens, but --sequence_length is {self.length}")
+        if len(positions) > self.slots:
+            raise UserError(
+                f"{place}: has {len(positions)} masked tokens; --mask_tokens allows {self.slots}"
+            )
+        return Example(
+            input_ids=self.ids(ids[:length], place),
+            token_type_ids=self.types(types[:length], place),
+            position_ids=np.arange(length, dtype=np.int32),
+            visible=visible[:length] != 0,
+            masked_positions=positions,
+            masked_ids=self.ids(masked_ids[used], place),
+            masked_weights=weights[used].astype(np.float32),
+            sentence_label=self.label(label, place),
+        )
+
+
+def check_range(values: np.ndarray, count: int, subject: str, holder: str) -> np.ndarray:
+    outside = values[(values < 0) | (values >= count)]
+    if len(outside):
+        raise UserError(f"{subject} {outside[0]} is outside {holder} (0 to {count - 1})")
+    return np.array(values, np.int32)

@@ -1,0 +1,119 @@
+"""SKEP's choice of what to mask: aspect-sentiment pairs, sentiment words, then any tokens."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from random import Random
+from typing import Any, Mapping, Sequence
+
+from ipu_lm.tasks.pretrain.data.example import NO_POLARITY
+from ipu_lm.tasks.pretrain.data.records import Unmasked
+
+PAIR_TOKENS = 12  # room for the pairs, beside the budget
+
+_MOST_PAIRS = 2
+_ASPECT_REACH = 3  # in words
+_SENTENCE_ENDS = frozenset(".!?;。！？")
+_DETERMINER_LIST = "a an the this that these those my your his her its our their"
+_FUNCTION_LIST = """
+    about above after again against all almost also although always among and another any anyone
+    anything are aren around because been before being below between both but can could couldn did
+    didn does doesn doing don down during each either else enough even ever every everyone
+    everything few for from had has have having here hers herself him himself how however into isn
+    itself just least less many may might mine more most much must myself neither never none nor not
+    nothing now off often once one only onto other others out over own quite rather same several
+    shall she should since some someone something still such than them themselves then there they
+    though through too under until upon very was wasn were weren what when where whether which while
+    who whom whose why will with within without would wouldn yet you yourself
+"""
+_DETERMINERS = frozenset(_DETERMINER_LIST.split())
+_FUNCTION_WORDS = _DETERMINERS.union(_FUNCTION_LIST.split())
+
+
+class Speller:
+    """Spells a sequence's words, in lower case."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        decode = tokenizer.backend_tokenizer.decode
+        self._normalizer = tokenizer.backend_tokenizer.normalizer
+        # Chinese characters of one unit come back with spaces between them.
+        self._spell = functools.lru_cache(2**16)(lambda ids: "".join(decode(ids).lower().split()))
+
+    def __call__(self, sequence: Unmasked, words: Sequence[range]) -> list[str]:
+        ids = tuple(sequence.ids.tolist())
+        return [self._spell(ids[word.start : word.stop]) for word in words]
+
+    def respell(self, word: str) -> str:
+        """As it would be spelt from text, which may have lost its accents to the tokenizer."""
+        normal = self._normalizer.normalize_str(word) if self._normalizer else word
+        return "".join(normal.lower().split())
+
+
+@dataclass(frozen=True)
+class Choice:
+    polarities: dict[int, int]  # of every position to mask
+    paired: set[int]
+
+
+@dataclass(frozen=True)
+class SentimentWords:
+    lexicon: Mapping[str, int]
+    spell: Speller
+
+    def choose(self, sequence: Unmasked, budget: int, most: int, random: Random) -> Choice:
+        """Pairs, and beside them `budget` tokens; at most `most` in all."""
+        words = sequence.words()
+        spelt = self.spell(sequence, words)
+        sentiments = [index for index, word in enumerate(spelt) if word in self.lexicon]
+        random.shuffle(sentiments)
+        masked: dict[int, int] = {}
+
+        def add(indices: Sequence[int], limit: int) -> bool:
+            new = {p: self.lexicon.get(spelt[i], NO_POLARITY) for i in indices for p in words[i]}
+            fits = len(masked) + len(new) <= limit and masked.keys().isdisjoint(new)
+            masked.update(new if fits else {})
+            return fits
+
+        pairs = 0
+        for index in sentiments:
+            if pairs < _MOST_PAIRS and (aspect := self._aspect(words, spelt, index)) is not None:
+                pairs += add([index, aspect], min(PAIR_TOKENS, most - 1))
+        paired = set(masked)
+        limit = min(most, len(paired) + budget)
+
+        random.shuffle(sentiments)  # again, or those that found no aspect would come first
+        for index in sentiments:
+            add([index], limit)
+        ordinary = [p for word, text in zip(words, spelt) if text not in self.lexicon for p in word]
+        free = [position for position in ordinary if position not in masked]
+        if not masked and not free:  # Its only words are sentiment words longer than the budget.
+            free = [position for word in words for position in word]
+        filling = random.sample(free, min(len(free), limit - len(masked)))
+        return Choice({**masked, **dict.fromkeys(filling, NO_POLARITY)}, paired)
+
+    def _aspect(self, words: Sequence[range], spelt: Sequence[str], index: int) -> int | None:
+        """The nearest likely noun in the same sentence; of two as near, the later."""
+        found = []
+        for direction in (1, -1):
+            for distance in range(1, _ASPECT_REACH + 1):
+                other = index + direction * distance
+                if not 0 <= other < len(words) or spelt[other] in _SENTENCE_ENDS:
+                    break
+                left, right = sorted((other, other - direction))
+                if words[left].stop != words[right].start:  # A separator lies between.
+                    break
+                if self._is_likely_noun(spelt, other):
+                    found.append((distance, -other))
+        return -min(found)[1] if found else None
+
+    def _is_likely_noun(self, spelt: Sequence[str], index: int) -> bool:
+        """A content word after a determiner ("the plot") or a sentiment word ("great acting")."""
+        word, before = spelt[index], spelt[max(0, index - 2) : index]
+        if not is_content_word(word) or word in self.lexicon or word.endswith("ly"):
+            return False
+        return not _DETERMINERS.isdisjoint(before) or any(w in self.lexicon for w in before[-1:])
+
+
+def is_content_word(word: str) -> bool:
+    return word.isalpha() and (len(word) > 2 or not word.isascii()) and word not in _FUNCTION_WORDS

@@ -1,0 +1,184 @@
+"""One task's examples: endless resumable steps to train on, and fixed ones to validate."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Callable, Iterable, Iterator, Mapping, TypeVar
+
+from ipu_lm.core.errors import UserError
+from ipu_lm.tasks.pretrain.data.example import Example
+from ipu_lm.tasks.pretrain.data.masking import Masker, shuffle_units
+from ipu_lm.tasks.pretrain.data.pools import Item, Pool, PoolMaker, seeded
+from ipu_lm.tasks.pretrain.data.records import Cursor
+from ipu_lm.tasks.pretrain.data.sources import Source, Split
+from ipu_lm.tasks.pretrain.data.windows import Place, Runs, Window, hold_out, read_windows
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_LEAST_LM_WEIGHT = 0.01  # Below it, ERNIE masks nothing.
+_FIXED = "validation"  # takes the place of seed and epoch
+
+
+@dataclass(frozen=True)
+class StepSize:
+    examples: int
+    tokens: int | None
+
+    def divide(self, entries: Iterable[T], length: Callable[[T], int]) -> Iterator[list[T]]:
+        step: list[T] = []
+        tokens = 0
+        for entry in entries:
+            if self.tokens and tokens + length(entry) > self.tokens:
+                yield step
+                step, tokens = [], 0
+            step.append(entry)
+            tokens += length(entry)
+            if len(step) == self.examples:
+                yield step
+                step, tokens = [], 0
+        if step:
+            yield step
+
+
+@dataclass
+class TaskStream:
+    index: int
+    source: Source
+    maker: PoolMaker
+    masker: Masker
+    step_size: StepSize
+    seed: int
+
+    def steps(
+        self, position: Mapping[str, Any] | None
+    ) -> Iterator[tuple[list[Example], dict[str, Any]]]:
+        by_epoch = itertools.groupby(self._items(position), lambda entry: entry[1]["epoch"])
+        for _, entries in by_epoch:
+            for step in self.step_size.divide(entries, lambda entry: len(entry[0])):
+                examples = [
+                    self._mask(item, self._key(at["epoch"]), at["window"][0], at["taken"])
+                    for item, at in step
+                ]
+                yield examples, step[-1][1]
+
+    def epoch_steps(self) -> int:
+        items = (item for pool in self._pools(self._key(0), Place()) for item in pool.items)
+        count = sum(1 for _ in self.step_size.divide(items, len))
+        if not count:
+            raise self._nothing_to_train_on()
+        return count
+
+    def validation_examples(self, most: int) -> list[Example]:
+        examples: list[Example] = []
+        split = self.source.validation or self.source.train
+        dropped = 0
+        for pool in self._validation_pools():
+            if not examples:
+                self.maker.review_validation(pool)
+            dropped += pool.dropped_lines
+            for item in pool.items[: most - len(examples)]:
+                examples.append(self._mask(item, _FIXED, len(examples)))
+            if len(examples) == most:
+                break
+        self._report_dropped(split, dropped, "for validation")
+        if not examples:
+            raise UserError(f"Nothing to validate on in {split.name}")
+        return examples
+
+    def sample(self, windows: int) -> Iterator[Item]:
+        """The start of the data, whatever the seed."""
+        has_training = bool(self.source.train.shards)
+        pools = self._pools(_FIXED, Place()) if has_training else self._validation_pools()
+        return (item for pool in itertools.islice(pools, windows) for item in pool.items)
+
+    def _items(self, position: Mapping[str, Any] | None) -> Iterator[tuple[Item, dict[str, Any]]]:
+        """Each sequence to train on, with the position after it."""
+        epoch, place = (position["epoch"], Place(*position["window"])) if position else (0, Place())
+        taken = position["taken"] if position else 0
+        counts = Counter(position["counts"] if position else {})
+        for number, (now, pool) in enumerate(_ahead(self._endless_pools(epoch, place))):
+            # A position's counts include its own window.
+            if now == 0 and not taken:
+                if number == 0:
+                    self.maker.review(pool)
+                if not counts["dropped_lines"]:
+                    self._report_dropped(self.source.train, pool.dropped_lines, "so far")
+                counts.update(documents=pool.documents, dropped_lines=pool.dropped_lines)
+            if (epoch, now) == (0, 1):
+                self._report_dropped(self.source.train, counts["dropped_lines"], "in each epoch")
+            epoch = now
+            at = {"epoch": epoch, "window": list(pool.place), "counts": dict(counts)}
+            for index in range(taken, len(pool.items)):
+                yield pool.items[index], {**at, "taken": index + 1}
+            taken = 0
+
+    def _endless_pools(self, first_epoch: int, place: Place) -> Iterator[tuple[int, Pool]]:
+        for epoch in itertools.count(first_epoch):
+            is_empty = True
+            for pool in self._pools(self._key(epoch), place):
+                is_empty = is_empty and not pool.items
+                yield epoch, pool
+            if is_empty:
+                raise self._nothing_to_train_on()
+            place = Place()
+
+    def _pools(self, key: object, place: Place) -> Iterator[Pool]:
+        starts = {shard: records[-1].after for shard, records in self._held_out.items()}
+        return self._read(self.source.train, starts, key, place)
+
+    def _validation_pools(self) -> Iterable[Pool]:
+        if self.source.validation:
+            return self._read(self.source.validation, {}, _FIXED, Place())
+        return [self.maker.make(Window(Place(), self._held_out), self.source.train, _FIXED)]
+
+    def _read(
+        self, split: Split, starts: Mapping[int, Cursor], key: object, place: Place
+    ) -> Iterator[Pool]:
+        windows = read_windows(split.shards, starts, seeded(key, "order"), place)
+        return (self.maker.make(window, split, key) for window in windows)
+
+    @cached_property
+    def _held_out(self) -> Runs:
+        return {} if self.source.validation else hold_out(self.source.train.shards)
+
+    def _key(self, epoch: int) -> object:
+        return self.seed, self.index, epoch
+
+    def _mask(self, item: Item, *key: object) -> Example:
+        if isinstance(item, Example):
+            return item
+        if self.source.task.lm_weight < _LEAST_LM_WEIGHT:
+            return shuffle_units(item, self.index, seeded(*key))
+        return self.masker.mask(item, self.index, seeded(*key))
+
+    def _report_dropped(self, split: Split, count: int, when: str) -> None:
+        if count:
+            logger.warning(
+                f"{split.name}: lines dropped {when} for being longer than "
+                f"--sequence_length {self.source.limits.length}: {count}"
+            )
+
+    def _nothing_to_train_on(self) -> UserError:
+        has_slice = any(record.items for run in self._held_out.values() for record in run)
+        beside = " beside the held-out slice; add data or validation files" * has_slice
+        return UserError(f"Nothing to train on in {self.source.train.name}{beside}")
+
+
+def _ahead(endless: Iterator[T]) -> Iterator[T]:
+    """Make each value while the one before is in use, so that no step waits for a whole window."""
+    worker = ThreadPoolExecutor(1, "corpus")
+    try:
+        value = next(endless)
+        while True:
+            upcoming = worker.submit(next, endless)
+            yield value
+            value = upcoming.result()
+    finally:
+        worker.shutdown(wait=False)

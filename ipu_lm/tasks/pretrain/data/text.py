@@ -1,0 +1,131 @@
+"""Finds the documents and sentences in lines of raw text."""
+
+from __future__ import annotations
+
+import json
+import re
+import reprlib
+from typing import Callable, Iterable, Iterator, Sequence
+
+from ipu_lm.core.errors import UserError
+from ipu_lm.data.lines import Line
+from ipu_lm.tasks.pretrain.data.records import Cursor, Record, Sentence
+
+# Stands for WikiText's <unk> until tokenising. As text, it would be four easily guessed tokens.
+UNKNOWN_WORD = "\ufffc"
+
+_SAMPLE_CHARACTERS, _SAMPLE_LINES = 2**16, 1000
+# A longer run without a full stop is cut, so that the tokenizer never gets a whole book.
+_MOST_SENTENCE_CHARACTERS = 2000
+_SENTENCE_END = re.compile(
+    r"""
+    \. (?<!\b[^\W\d]\.) (?<!\b(?:Mr|Ms|Dr|St|No|Jr|vs)\.) (?<!\bMrs\.) ["')\]”’]* (?=\s)
+    | [!?؟।] ["')\]”’]* (?=\s+[^\sa-z])
+    | [。！？]+ [”」』]?
+    | \S (?=[^\S\n]*\n)
+    """,
+    re.VERBOSE,
+)
+_WIKITEXT_HEADING = re.compile(r"((?:= )+)[^=].*?(?: =)+")
+_WIKITEXT_JOINER = re.compile(r" @(.)@ ")
+_WIKIEXTRACTOR_TAG = re.compile(r"<doc id=.*>|</doc>")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def first_texts(lines: Iterable[Line]) -> list[str]:
+    """Enough lines to tell a layout by."""
+    texts, size = [], 0
+    for line in lines:
+        texts.append(line.text[:_SAMPLE_CHARACTERS])
+        size += len(line.text)
+        if size >= _SAMPLE_CHARACTERS or len(texts) == _SAMPLE_LINES:
+            break
+    return texts
+
+
+def detect_layout(lines: Sequence[str]) -> str:
+    """`wikitext`, `paragraphs` or `sentences`, from a text's first lines."""
+    filled = [line for line in lines if line]
+    if any(_WIKITEXT_HEADING.fullmatch(line) for line in filled[:3]):
+        return "wikitext"
+    breaks = sum(_is_break(before) and bool(line) for before, line in zip(lines[1:], lines[2:]))
+    with_several = sum(next(split_sentences(line)) != line for line in filled)
+    # A stray blank line does not make the rest one document.
+    is_divided = breaks * 200 > len(filled)
+    return "paragraphs" if not is_divided and with_several * 4 > len(filled) else "sentences"
+
+
+def split_sentences(text: str) -> Iterator[str]:
+    """Pieces that join up to `text`, which must not end in a space."""
+    start = 0
+    while start < len(text):
+        limit = start + _MOST_SENTENCE_CHARACTERS
+        if match := _SENTENCE_END.search(text, start, limit):
+            end = match.end()
+        elif limit < len(text) and (space := text.rfind(" ", start + 1, limit)) > 0:
+            end = space
+        else:
+            end = limit
+        yield text[start:end]
+        start = end
+
+
+def read_sentences(
+    lines: Iterable[Line], layout: str, start: Cursor, place: Callable[[int], str]
+) -> Iterator[Record]:
+    """A record for each sentence. `lines` begin at `start`; `place` names a line by its number."""
+    before, after_break, after_blank = start, start == Cursor(), True
+    for line in lines:
+        text, is_break = line.text, False
+        if layout == "wikitext":
+            text, is_break = _from_wikitext(text, after_blank)
+        elif layout == "sentences" and _is_break(text):
+            text, is_break = "", True
+        elif layout == "jsonl" and text:
+            text = _json_text(text, place(line.number))
+        after_break = after_break or is_break or layout in ("paragraphs", "jsonl")
+
+        for index, piece in enumerate(split_sentences(text)):
+            if index >= before.sentences:
+                is_spaced = not after_break and (index == 0 or piece[0].isspace())
+                sentence = Sentence(" " * is_spaced + " ".join(piece.split()), after_break)
+                yield Record([sentence], len(piece), Cursor(*before[:2], index + 1))
+            after_break = False
+        before, after_blank = Cursor(line.end, line.number), not line.text
+
+
+def _is_break(line: str) -> bool:
+    return not line or _WIKIEXTRACTOR_TAG.fullmatch(line) is not None
+
+
+def _from_wikitext(line: str, after_blank: bool) -> tuple[str, bool]:
+    """The line's running text, and whether it is an article's title."""
+    if heading := _WIKITEXT_HEADING.fullmatch(line):
+        # Parts of formulas can look like titles, but follow text.
+        return "", heading[1] == "= " and after_blank
+    return _WIKITEXT_JOINER.sub(r"\1", line).replace("<unk>", UNKNOWN_WORD), False
+
+
+def _json_text(line: str, place: str) -> str:
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        raise UserError(
+            f"{place}: not valid JSON ({getattr(error, 'msg', error)}); "
+            'each line must be one whole object, such as {"text": "..."}'
+        ) from None
+    if not isinstance(record, dict):
+        raise UserError(f"{place}: expected an object with a 'text' field, one on each line")
+    if "text" not in record:
+        raise UserError(f"{place}: no 'text' field among {reprlib.repr(list(record))}")
+    return field_text(record["text"], place)
+
+
+def field_text(value: object, place: str) -> str:
+    """The value of a `text` field or column."""
+    if value is None:
+        return ""
+    if not isinstance(value, str):
+        raise UserError(f"{place}: 'text' must be text, not {reprlib.repr(value)}")
+    # JSON can escape half an emoji. Tokenizers fail on it, and it is not worth stopping a run for.
+    return _SURROGATE.sub("", value).strip()

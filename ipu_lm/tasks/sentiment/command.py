@@ -1,0 +1,48 @@
+"""`ipu-lm classify`."""
+
+# Annotations here are read at run time, also on Python 3.8, and `--help` must not import torch.
+from dataclasses import dataclass
+from typing import Any, Dict, Optional, Sequence
+
+import ipu_lm
+from ipu_lm.core.errors import UserError
+from ipu_lm.core.options import option
+from ipu_lm.tasks.commands import MODEL, log_to_stderr, print_json_lines, read_flags
+from ipu_lm.tasks.sentiment.reviews import read_texts
+
+SUMMARY = "Classify texts with a trained model."
+
+
+@dataclass(frozen=True)
+class Request:
+    model: Optional[str] = option(None, MODEL)
+    text: Optional[str] = option(None, "one text")
+    input_file: Optional[str] = option(None, "CSV, TSV or JSON lines, or else a text on each line")
+    text_column: Optional[str] = option(None, "by default text, review, sentence or text_a")
+
+
+def classify(arguments: Sequence[str]) -> int:
+    """Print a line of JSON for each text."""
+    request, execution = read_flags("classify", SUMMARY, Request, arguments, ("text",))
+    texts = _texts(request)
+    with log_to_stderr():
+        found = ipu_lm.Classifier(str(request.model), **execution).predict(texts)
+    print_json_lines(map(_line, texts, found))
+    return 0
+
+
+def _texts(request: Request) -> Sequence[str]:
+    if request.input_file and request.text is None:
+        if texts := read_texts(request.input_file, request.text_column):
+            return texts
+        raise UserError(f"{request.input_file}: there are no texts in it")
+    if request.input_file or request.text is None:
+        raise UserError("give either --text or --input_file")
+    if request.text_column:
+        raise UserError("--text_column goes with --input_file")
+    return [request.text]
+
+
+def _line(text: str, found: "ipu_lm.Classification") -> Dict[str, Any]:
+    scores = {label: round(score, 4) for label, score in found.scores.items()}
+    return {"label": found.label, "score": scores[found.label], "scores": scores, "text": text}

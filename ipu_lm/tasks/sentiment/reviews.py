@@ -1,0 +1,134 @@
+"""Labelled texts from a user's table or the hub, and the part of them that is held out."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import re
+from pathlib import Path
+from typing import Any, Iterable, NamedTuple, Sequence
+
+from ipu_lm.core import limits
+from ipu_lm.core.errors import UserError
+from ipu_lm.data.hub import load_split
+from ipu_lm.data.lines import check_text, read_lines
+from ipu_lm.data.tables import find_columns, is_table, read_table
+
+_TEXT_NAMES = ("text", "review", "sentence", "text_a")
+_LABEL_NAMES = ("label", "sentiment", "polarity", "class", "target")
+_SYNONYMS = {"neg": "negative", "pos": "positive"}
+
+
+class Review(NamedTuple):
+    text: str
+    label: int
+
+
+class Labels:
+    """The classes. A label is a class's name in any case, or its number from 0."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self.names = tuple(names)
+        self._numbers = {_spelling(name): number for number, name in enumerate(names)}
+        if len(names) < 2 or len(self._numbers) < len(names):
+            raise UserError(f"--labels needs two or more different names, not {' '.join(names)}")
+        # With classes called 1 and 2, a 1 can only be the name.
+        if not any(name.lstrip("-").isdigit() for name in self._numbers):
+            self._numbers.update({str(number): number for number in range(len(names))})
+        if list(self._numbers)[:3] == ["negative", "positive", "0"]:
+            self._numbers.update({"false": 0, "true": 1})
+
+    def number(self, label: Any, place: str) -> int:
+        spelling = _spelling(str(label))
+        if spelling not in self._numbers:
+            raise UserError(
+                f"{place}: the label {str(label)[:40]!r} is not one of {', '.join(self._numbers)}; "
+                "--labels names other classes"
+            )
+        return self._numbers[spelling]
+
+    def contradicts(self, names: Sequence[str]) -> bool:
+        """Whether these are more or fewer classes, or give one of ours another number."""
+        numbers = (self._numbers.get(_spelling(name), own) for own, name in enumerate(names))
+        return list(numbers) != list(range(len(self.names)))
+
+
+def read_reviews(
+    path: str | Path,
+    labels: Labels,
+    text_column: str | None = None,
+    label_column: str | None = None,
+) -> list[Review]:
+    records = read_table(Path(path), _columns(text_column, label_column))
+    return _reviews(records, labels, str(path))
+
+
+def load_hub_reviews(
+    name: str,
+    split: str,
+    labels: Labels,
+    text_column: str | None = None,
+    label_column: str | None = None,
+) -> list[Review]:
+    remedy = "Give --aclimdb_path, or --train_file and --validation_file, or try --config demo."
+    data = load_split(name, split, remedy=remedy)
+    indices = find_columns(data.column_names, _columns(text_column, label_column), name)
+    text, label = (data.column_names[index] for index in indices)
+    # The data set's own names for its numbers hold, if they are the names of our classes.
+    names = getattr(data.features[label], "names", [])
+    is_named = set(map(_spelling, names)) == set(map(_spelling, labels.names))
+    meanings = dict(enumerate(names)) if is_named else {}
+    records = (
+        (f"{name}, {split} record {number}", [row[text], meanings.get(row[label], row[label])])
+        for number, row in enumerate(data, 1)
+    )
+    return _reviews(records, labels, f"{name}, {split}")
+
+
+def read_texts(path: str | Path, text_column: str | None = None) -> list[str]:
+    """The text column of a table, or each line of any other file that isn't blank."""
+    if not is_table(Path(path)):
+        texts = (line.text.strip() for line in read_lines(Path(path), limits.DATA_BYTES))
+        return list(filter(None, texts))
+    records = read_table(Path(path), _columns(text_column, None)[:1])
+    return [checked_text(text, place) for place, (text,) in records]
+
+
+def hold_out(reviews: Sequence[Review], share: float) -> tuple[list[Review], list[Review]]:
+    """The reviews to train on, and the rest. A text's hash decides, so copies stay together."""
+    texts = sorted({r.text for r in reviews}, key=lambda t: hashlib.sha256(t.encode()).digest())
+    held = set(texts[: max(1, round(share * len(texts)))] if share else ())
+    if len(held) == len(texts):
+        raise UserError(
+            f"--held_out {share} leaves none of the {len(reviews)} reviews to train on; lower it"
+        )
+    return [r for r in reviews if r.text not in held], [r for r in reviews if r.text in held]
+
+
+def _columns(text: str | None, label: str | None) -> list[Sequence[str]]:
+    return [[text] if text else _TEXT_NAMES, [label] if label else _LABEL_NAMES]
+
+
+def _reviews(records: Iterable[tuple[str, list[Any]]], labels: Labels, name: str) -> list[Review]:
+    reviews = [
+        Review(checked_text(text, place), labels.number(label, place))
+        for place, (text, label) in records
+    ]
+    if not any(review.text for review in reviews):
+        raise UserError(f"{name}: there are no reviews in it, or only empty ones")
+    return reviews
+
+
+def checked_text(value: Any, place: str) -> str:
+    if isinstance(value, (dict, list, tuple, bytes)):
+        raise UserError(f"{place}: the text must be a string, not {str(value)[:40]}")
+    # pandas holds an empty review as NaN, and writes it as null.
+    is_empty = value is None or (isinstance(value, float) and math.isnan(value))
+    text = "" if is_empty else str(value)
+    check_text(text, place)
+    return text.strip()
+
+
+def _spelling(label: str) -> str:
+    word = re.sub(r"^\+?(-?[0-9]+)([.,]0+)?$", r"\1", label.strip().casefold())
+    return _SYNONYMS.get(word, word)

@@ -1,0 +1,65 @@
+"""`ipu-lm answer`."""
+
+# Annotations here are read at run time, also on Python 3.8, and `--help` must not import torch.
+import logging
+import os
+from dataclasses import dataclass
+from typing import Any, Dict, List, Optional, Sequence
+
+import ipu_lm
+from ipu_lm.core.errors import UserError
+from ipu_lm.core.options import option
+from ipu_lm.tasks.commands import MODEL, log_to_stderr, print_json_lines, read_flags
+from ipu_lm.tasks.squad.questions import Question
+from ipu_lm.tasks.squad.reader import read_unanswered
+
+SUMMARY = "Answer questions about passages with a trained model."
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Request:
+    model: Optional[str] = option(None, MODEL)
+    question: Optional[str] = option(None, "one question, which goes with --passage")
+    passage: Optional[str] = option(None, "the text that holds its answer")
+    input_file: Optional[str] = option(
+        None, "questions with their passages, as SQuAD JSON, JSON lines, CSV or TSV"
+    )
+    sequence_length: Optional[int] = option(
+        None, "tokens in a window; by default 384, or the most that the model takes", minimum=8
+    )
+    allow_no_answer: bool = option(False, "let a SQuAD 2.0 model give an empty answer")
+
+
+def answer(arguments: Sequence[str]) -> int:
+    """Print a line of JSON for each question."""
+    request, execution = read_flags("answer", SUMMARY, Request, arguments, ("question", "passage"))
+    questions = _questions(request)
+    with log_to_stderr():
+        if os.path.isfile(request.passage or ""):
+            logger.warning(
+                '--passage is the text itself. For a file, write --passage "$(cat FILE)"'
+            )
+        found = ipu_lm.QuestionAnswerer(
+            str(request.model),
+            sequence_length=request.sequence_length,
+            allow_no_answer=request.allow_no_answer,
+            **execution,
+        ).answer_all((question.question, question.context) for question in questions)
+
+    def line(question: Question, best: "ipu_lm.AnswerSpan") -> Dict[str, Any]:
+        asked = {"id": question.id, "question": question.question} if request.input_file else {}
+        score = round(best.score, 4)
+        return {**asked, "answer": best.text, "score": score, "start": best.start, "end": best.end}
+
+    print_json_lines(map(line, questions, found))
+    return 0
+
+
+def _questions(request: Request) -> List[Question]:
+    if request.input_file and not (request.question or request.passage):
+        return read_unanswered(request.input_file)
+    if request.question and request.passage and not request.input_file:
+        return [Question("", request.question, request.passage, ())]
+    raise UserError("give either --question and --passage, or --input_file")

@@ -1,0 +1,79 @@
+"""Answering new questions with a trained model."""
+
+from __future__ import annotations
+
+from functools import partial
+from pathlib import Path
+from typing import Any, Iterable
+
+from graphs.span import span_graph
+from ipu_lm.api.trained import Inference, find_model
+from ipu_lm.core.console import logger
+from ipu_lm.core.errors import UserError
+from ipu_lm.core.meta_init import meta_init
+from ipu_lm.data.lines import check_text
+from ipu_lm.interop.source import open_pretrained
+from ipu_lm.tasks.dimensions import check_length, longest_sequence
+from ipu_lm.tasks.squad.decoding import AnswerDecoder, AnswerSpan
+from ipu_lm.tasks.squad.evaluation import LOGITS, decode_windows, slots_in_row
+from ipu_lm.tasks.squad.questions import Question
+from ipu_lm.tasks.squad.windows import make_windows
+from ipu_lm.training.inference import infer
+
+_USUAL_LENGTH = 384
+
+
+class QuestionAnswerer:
+    """A model for extractive question answering: a hub name, a model's folder or a run's.
+
+    It compiles once, and holds its devices only while it answers. `allow_no_answer` suits models
+    trained in the style of SQuAD 2.0. `execution` takes the command line's execution settings.
+    """
+
+    def __init__(
+        self,
+        model: str | Path,
+        *,
+        sequence_length: int | None = None,
+        allow_no_answer: bool = False,
+        **execution: Any,
+    ) -> None:
+        source = open_pretrained(find_model(model))
+        self._length = sequence_length or min(_USUAL_LENGTH, longest_sequence(source.encoder))
+        check_length(source.encoder, self._length)
+        with meta_init():
+            graph = span_graph(source.encoder, self._length, slots_in_row(self._length))
+        weights, untrained = source.weights(graph, seed=0)
+        if untrained:
+            raise UserError(
+                f"{model} has not been trained to answer questions; fine-tune it first, with "
+                f"ipu-lm squad --hf_model {model}"
+            )
+        self._tokenizer, self._allow_no_answer = source.tokenizer(), allow_no_answer
+        self._inference = Inference(graph, weights, LOGITS, execution)
+
+    def answer(self, question: str, passage: str) -> AnswerSpan:
+        """The best span of a passage of any length."""
+        return self.answer_all([(question, passage)])[0]
+
+    def answer_all(self, pairs: Iterable[tuple[str, str]]) -> list[AnswerSpan]:
+        """An answer for each question and passage. They are packed, so this is the quicker way."""
+        questions = [_question(number, pair) for number, pair in enumerate(pairs, 1)]
+        if not questions:
+            return []
+        windows = make_windows(questions, self._tokenizer, sequence_length=self._length)
+        if windows.truncated_questions:
+            logger.warning(f"Questions cut to fit the model: {windows.truncated_questions}")
+        decoder = AnswerDecoder(questions, windows, allow_no_answer=self._allow_no_answer)
+        with self._inference.open() as session:
+            decode_windows(partial(infer, session), windows, decoder)
+        return decoder.answers()
+
+
+def _question(number: int, pair: tuple[str, str]) -> Question:
+    is_pair = isinstance(pair, (tuple, list)) and len(pair) == 2
+    if not is_pair or not all(isinstance(text, str) for text in pair) or not pair[0].strip():
+        raise UserError(f"question {number}: expected a question and its passage, both as text")
+    for text in pair:
+        check_text(text, f"question {number}")
+    return Question(str(number), pair[0], pair[1], ())
