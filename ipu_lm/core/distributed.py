@@ -15,7 +15,7 @@ from typing import Any, Iterator, Sequence, TypeVar
 import torch
 from torch import distributed as dist
 
-from ipu_lm.core.errors import Stopped, UserError
+from ipu_lm.core.errors import Stopped, UserError, describe
 from ipu_lm.core.watchdog import Watchdog, defer_to_first_process, lost_contact
 
 Value = TypeVar("Value")
@@ -107,7 +107,7 @@ def _connect(watchdog: Watchdog) -> None:
             _owns_group = True
         watchdog.connect(_first_machine(), broadcast)
     except (RuntimeError, ValueError, OSError) as error:
-        raise UserError(f"cannot join the other processes: {_first_line(error)}") from error
+        raise UserError(f"cannot join the other processes: {describe(error)}") from error
 
 
 def _disconnect() -> None:
@@ -172,11 +172,7 @@ def peer_errors() -> Iterator[None]:
     except torch.cuda.OutOfMemoryError:
         raise
     except RuntimeError as error:
-        raise UserError(f"{lost_contact(rank())} ({_first_line(error)})") from error
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
+        raise UserError(f"{lost_contact(rank())} ({describe(error)})") from error
 
 
 def _first_machine() -> str:

@@ -28,6 +28,12 @@ class Stopped(KeyboardInterrupt):
         self.exit_status = 128 + signal_number if signal_number else 0
 
 
+def describe(error: Exception) -> str:
+    """The cause of another library's error, in one line."""
+    text = getattr(error, "strerror", None) or str(error)
+    return text.strip().partition("\n")[0] or type(error).__name__
+
+
 def without_secrets(text: str) -> str:
     """Other libraries' messages may quote a signed address, a proxy's password or a header."""
     for name in _KEY_VARIABLES:

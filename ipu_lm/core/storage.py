@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ipu_lm.core.errors import UserError
+from ipu_lm.core.errors import UserError, describe
 from ipu_lm.core.state import LazyTensors
 
 _LEFTOVER = re.compile(r"\.(.+)\.(partial|replaced)")
@@ -143,12 +143,6 @@ def clear_leftovers(target: Path, own_files: re.Pattern[str]) -> None:
         replaced.rmdir()
     if staging.exists():
         shutil.rmtree(staging)
-
-
-def describe(error: Exception) -> str:
-    """An error's cause in one line."""
-    text = getattr(error, "strerror", None) or str(error)
-    return text.strip().partition("\n")[0] or type(error).__name__
 
 
 def _staging_path(target: Path) -> Path:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from graphs.encoder import EncoderConfig
 from ipu_lm.core import storage
+from ipu_lm.core.errors import describe
 from ipu_lm.core.state import LazyTensors
 from ipu_lm.interop.families import FAMILIES, OUTPUT_BIAS, Family
 from ipu_lm.interop.tokenizer import TOKENIZER_FILES
@@ -59,7 +60,7 @@ def export_model(
             if tokenizer is not None:
                 tokenizer.save_pretrained(str(staging))
         except Exception as error:  # On a full disk, the tokenizers library raises a bare one.
-            raise OSError(storage.describe(error)) from error
+            raise OSError(describe(error)) from error
 
 
 def _equivalent(

@@ -11,8 +11,7 @@ import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
 from ipu_lm.core import limits
-from ipu_lm.core.errors import UserError
-from ipu_lm.core.storage import describe
+from ipu_lm.core.errors import UserError, describe
 from ipu_lm.core.timeouts import call_with_timeout
 
 FIRST_ANSWER_SECONDS = 5.0

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ipu_lm.core import storage
-from ipu_lm.core.errors import UserError
+from ipu_lm.core.errors import UserError, describe
 from ipu_lm.core.state import LazyTensors
 
 # Versions from late 2022 spell a file's name with underscores for dots.
@@ -95,7 +95,7 @@ def write_arrays(folder: Path, arrays: Iterable[tuple[str, np.ndarray]], steps: 
             os.fsync(file.fileno())
         os.replace(partial, folder / "session_info.json")
     except OSError as error:
-        raise UserError(f"Cannot write {folder}: {storage.describe(error)}") from error
+        raise UserError(f"Cannot write {folder}: {describe(error)}") from error
 
 
 def _closeness(path: Path, name: str) -> tuple[bool, bool]:
@@ -119,4 +119,4 @@ def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
     except UserError:
         raise
     except Exception as error:  # zipfile, each decompressor and NumPy's parser have their own.
-        raise UserError(f"{path}: cannot read it as npz ({storage.describe(error)})") from error
+        raise UserError(f"{path}: cannot read it as npz ({describe(error)})") from error

@@ -7,8 +7,7 @@ import tempfile
 from pathlib import Path
 from typing import Any, Mapping, Sequence
 
-from ipu_lm.core.errors import UserError
-from ipu_lm.core.storage import describe
+from ipu_lm.core.errors import UserError, describe
 from ipu_lm.interop.files import ModelFiles, read_json
 from ipu_lm.interop.vocabulary_files import has_capitals, read_sentencepieces, read_wordpieces
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-from ipu_lm.core.errors import UserError
-from ipu_lm.core.storage import describe
+from ipu_lm.core.errors import UserError, describe
 from ipu_lm.interop.files import within_limit
 
 _NUMBERED = re.compile(r"(.*)\t *([0-9]{1,9})\s*")

@@ -12,7 +12,7 @@ from torch import Tensor
 from graphs import Graph
 from ipu_lm.core import storage
 from ipu_lm.core.console import logger
-from ipu_lm.core.errors import UserError
+from ipu_lm.core.errors import UserError, describe
 from ipu_lm.core.state import LossScale, State
 from ipu_lm.training.manifest import (
     MANIFEST,
@@ -179,7 +179,7 @@ def _entries(folder: Path) -> list[Path]:
     except (FileNotFoundError, NotADirectoryError):
         return []
     except OSError as error:
-        raise UserError(f"Cannot read {folder}: {storage.describe(error)}") from error
+        raise UserError(f"Cannot read {folder}: {describe(error)}") from error
 
 
 def _step_paths(directory: Path) -> list[Path]:
@@ -203,4 +203,4 @@ def _delete(path: Path) -> None:
         if not _entries(path):
             path.rmdir()
     except OSError as error:
-        logger.warning("Cannot delete the old checkpoint %s: %s", path, storage.describe(error))
+        logger.warning("Cannot delete the old checkpoint %s: %s", path, describe(error))

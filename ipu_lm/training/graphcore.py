@@ -12,7 +12,7 @@ from torch import Tensor
 from graphs import Graph
 from ipu_lm.core import distributed, storage
 from ipu_lm.core.console import logger
-from ipu_lm.core.errors import UserError
+from ipu_lm.core.errors import UserError, describe
 from ipu_lm.core.state import State
 from ipu_lm.interop import graphcore, graphcore_files
 from ipu_lm.interop.initial import random_weights
@@ -120,11 +120,11 @@ def _download(name: str) -> Path:
         except UserError:
             raise
         except Exception as error:  # They vary by release.
-            failures.append(f"{full_name} ({storage.describe(error)})")
+            failures.append(f"{full_name} ({describe(error)})")
             continue
         logger.info(f"Downloading the artifact {full_name}")
         try:
             return Path(artifact.download())
         except Exception as error:
-            raise UserError(f"{flag}: the download failed ({storage.describe(error)})") from error
+            raise UserError(f"{flag}: the download failed ({describe(error)})") from error
     raise UserError(f"{flag}: cannot get {' or '.join(failures)}")

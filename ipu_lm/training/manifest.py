@@ -9,8 +9,7 @@ import zlib
 from pathlib import Path
 from typing import Any, Mapping
 
-from ipu_lm.core import storage
-from ipu_lm.core.errors import UserError
+from ipu_lm.core.errors import UserError, describe
 from ipu_lm.core.state import State
 
 FORMAT_VERSION = 1
@@ -57,7 +56,7 @@ def verified_manifest(path: Path, *, checksums: bool) -> dict[str, Any]:
     except FileNotFoundError as error:
         raise DamageError(path, f"{Path(error.filename).name} is missing") from None
     except OSError as error:  # Perhaps only for now, so no reason to fall back on older work.
-        raise UserError(f"Cannot read the checkpoint {path}: {storage.describe(error)}") from error
+        raise UserError(f"Cannot read the checkpoint {path}: {describe(error)}") from error
     return manifest
 
 
