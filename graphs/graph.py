@@ -6,12 +6,34 @@ import copy
 import inspect
 import numbers
 from dataclasses import dataclass
-from typing import Any, Callable, Mapping
+from typing import Any, Callable, Mapping, Sequence, Tuple, Union
 
 import torch
 from torch import Tensor, nn
 
 _STREAM_TYPES = ("float32", "float16", "int64", "int32", "int16", "int8", "uint8", "bool")
+
+# What one stage hands to the next. Gradients flow back through its floating-point tensors alone.
+Boundary = Union[Tensor, Tuple[Tensor, ...]]
+
+
+def flatten_boundary(boundary: Boundary | None) -> tuple[Tensor, ...]:
+    """Return a boundary's tensors. The first stage's boundary, None, has none."""
+    if boundary is None:
+        return ()
+    return boundary if isinstance(boundary, tuple) else (boundary,)
+
+
+def unflatten_boundary(tensors: Sequence[Tensor], like: Boundary | None) -> Boundary | None:
+    """Give `tensors` the form of the boundary `like`: None, one tensor or a tuple."""
+    if like is None:
+        return None
+    return tuple(tensors) if isinstance(like, tuple) else tensors[0]
+
+
+def map_boundary(convert: Callable[[Tensor], Tensor], boundary: Boundary | None) -> Boundary | None:
+    """Apply `convert` to each tensor of a boundary."""
+    return unflatten_boundary([convert(tensor) for tensor in flatten_boundary(boundary)], boundary)
 
 
 @dataclass(frozen=True)
@@ -38,9 +60,10 @@ class Stream:
 class Graph(nn.Module):
     """Ordered stages with named input and output streams. Calling it runs the unsplit model.
 
-    Each stage but the first takes the previous stage's result as its first argument. Its other
-    arguments are the input streams of the same name. The last stage returns a dict of the output
-    streams. Every tensor has rows as its first dimension, and rows never mix.
+    Each stage but the first takes the previous stage's result, a tensor or a flat tuple of tensors,
+    as its first argument. Its other arguments are the input streams of the same name. The last
+    stage returns a dict of the output streams. Every tensor has rows as its first dimension, and
+    rows never mix.
 
     The output `loss` has a value for each row or label, and `ipu_lm.train` minimises their mean.
     A `Task` weights its own labels instead: its sessions minimise the sum of `loss`, and a row of
@@ -89,7 +112,9 @@ class Graph(nn.Module):
             result = self.run_stage(index, result, streams)
         return result
 
-    def run_stage(self, index: int, previous: Tensor | None, streams: Mapping[str, Tensor]) -> Any:
+    def run_stage(
+        self, index: int, previous: Boundary | None, streams: Mapping[str, Tensor]
+    ) -> Any:
         stage = self.get_submodule(self.stage_names[index])
         named = {name: streams[name] for name in self.stage_streams[index]}
         return stage(previous, **named) if index else stage(**named)

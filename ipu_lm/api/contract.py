@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from graphs import Graph
+from graphs.graph import Boundary, flatten_boundary, map_boundary
 from ipu_lm.api.examples import Streams, filled
 from ipu_lm.core.errors import UserError
 
@@ -24,7 +25,7 @@ _PER_ROW = 'return one loss for each row or label (reduction="none"), and ipu_lm
 
 
 def check_shapes(graph: Graph, batch: Mapping[str, np.ndarray]) -> None:
-    """Each stage passes on one tensor of rows, and the last gives the declared outputs."""
+    """Each stage passes on tensors of rows, and the last gives the declared outputs."""
     for rows in (range(_ROWS), [0]):
         for probe in _probes(graph, batch, rows):
             probe.check_shape(len(rows))
@@ -100,7 +101,7 @@ class _Probe:
     """One stage with its inputs."""
 
     def __init__(
-        self, model: Graph, index: int, previous: Tensor | None, streams: Mapping[str, Tensor]
+        self, model: Graph, index: int, previous: Boundary | None, streams: Mapping[str, Tensor]
     ) -> None:
         self._model, self._index, self._previous, self._streams = model, index, previous, streams
         self._is_last = index == len(model.stage_names) - 1
@@ -109,11 +110,15 @@ class _Probe:
 
     def check_shape(self, rows: int) -> None:
         if not self._is_last:
-            if not isinstance(self.result, Tensor):
-                raise self._fault(f"must return one tensor, not {type(self.result).__name__}")
-            if self.result.shape[:1] != (rows,):
-                shape = list(self.result.shape)
-                raise self._fault(f"must return rows first, but gives {shape} for {rows} row(s)")
+            for tensor in flatten_boundary(self.result) or [self.result]:
+                if not isinstance(tensor, Tensor):
+                    kind = type(tensor).__name__
+                    raise self._fault(f"must return a tensor or a flat tuple of them, not {kind}")
+                if tensor.shape[:1] != (rows,):
+                    shape = list(tensor.shape)
+                    raise self._fault(
+                        f"must return rows first, but gives {shape} for {rows} row(s)"
+                    )
             return
         declared = self._model.outputs
         if not isinstance(self.result, dict) or not declared.keys() <= self.result.keys():
@@ -171,7 +176,7 @@ class _Probe:
 
     def _run(self, rows: Sequence[int], training: bool) -> Any:
         chosen = list(rows)
-        previous = None if self._previous is None else self._previous[chosen]
+        previous = map_boundary(lambda tensor: tensor[chosen], self._previous)
         streams = {name: stream[chosen] for name, stream in self._streams.items()}
         with torch.no_grad(), torch.random.fork_rng(devices=[]), self._reads:
             before = torch.default_generator.manual_seed(0).get_state()
@@ -180,9 +185,12 @@ class _Probe:
         return result
 
     def _differing(self, first: Any, second: Any, row: int, tolerance: float) -> set[str]:
-        names = self._model.outputs if self._is_last else ["result"]
         if not self._is_last:
-            first, second = {"result": first}, {"result": second}
+            first, second = (
+                {str(place): tensor for place, tensor in enumerate(flatten_boundary(result))}
+                for result in (first, second)
+            )
+        names = self._model.outputs if self._is_last else first
         return {
             name for name in names if not _close(first[name][row], second[name][row], tolerance)
         }
