@@ -64,7 +64,7 @@ ROW_FAULTS = {
     "earlier rows": (lambda: with_middle(lambda h: h.cumsum(0)), "'middle' mixes rows"),
     "row count": (lambda: with_middle(lambda h: h / len(h)), "'middle' mixes rows"),
     "squeeze": (lambda: with_middle(torch.squeeze), "'middle' must return rows first"),
-    "tuple": (lambda: with_middle(lambda h: (h, h)), "'middle' must return one tensor"),
+    "list": (lambda: with_middle(lambda h: [h, h]), "'middle' must return a tensor or a flat"),
     "buffer": (lambda: with_middle(Counting()), "'middle' changes its buffer 'after.calls'"),
     "noise": (lambda: with_middle(lambda h: h + torch.rand_like(h)), "'middle' draws random"),
     "mean": (lambda: classifier(head=Head(torch.mean)), "'head' takes a mean"),
