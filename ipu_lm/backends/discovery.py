@@ -11,7 +11,7 @@ from typing import Iterator
 import psutil
 import torch
 
-from ipu_lm.backends.popxl.devices import count_ipus, instance_position
+from ipu_lm.backends.popxl.builder import count_ipus, instance_position
 from ipu_lm.backends.sdk import import_sdk
 from ipu_lm.core import distributed
 from ipu_lm.core.errors import UserError

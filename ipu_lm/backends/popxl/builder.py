@@ -1,4 +1,4 @@
-"""An Ir under construction, and the few idioms that every part of a program is built from."""
+"""Finds the IPUs, builds an Ir from a few shared idioms, and compiles it."""
 
 from __future__ import annotations
 
@@ -8,8 +8,10 @@ from typing import Any, Callable, Collection, Dict, Iterator, Mapping
 
 import numpy as np
 
-from ipu_lm.backends.popxl.devices import instance_position
+from ipu_lm.backends.cache import make_cache_folder
 from ipu_lm.backends.sdk import import_sdk
+from ipu_lm.core.errors import UserError
+from ipu_lm.program.program import Program
 from ipu_lm.program.target import Target
 
 # The SDK is imported at run time, so its classes cannot be named in annotations.
@@ -18,7 +20,10 @@ Tensors = Dict[str, DeviceTensor]
 
 
 class Builder:
-    """`replication` is a number of replicas, or "popdist" to take it from `poprun`."""
+    """A PopXL Ir under construction, with the idioms that every part of a program is built from.
+
+    `replication` is a number of replicas, or "popdist" to take it from `poprun`.
+    """
 
     def __init__(self, target: Target, replication: int | str = 1) -> None:
         self.target = target
@@ -124,3 +129,63 @@ class Builder:
 def identifier(name: str) -> str:
     """A name without the separators that PopXL reads as scopes."""
     return "".join(character if character.isalnum() else "_" for character in name)
+
+
+def make_builder(program: Program, target: Target) -> Builder:
+    """Start an Ir with the program's replicas and the compiler's options."""
+    replicas = program.batch.replicas
+    under_poprun = import_sdk("popdist", target.emulated).isPopdistEnvSet()
+    builder = Builder(target, "popdist" if under_poprun else replicas)
+    if builder.replicas != replicas:
+        raise UserError(
+            f"poprun started {builder.replicas} replicas, but the program has {replicas}: "
+            "give --data_parallel the same number, or auto"
+        )
+
+    # PopXL has no public way to set these; its own examples reach them like this.
+    options = builder.ir._pb_ir.getSessionOptions()
+    options.numIOTiles = target.ipu.io_tiles
+    options.enableStableNorm = True
+    if program.training and target.precision == "float16":
+        options.enableStochasticRounding = target.ipu.stochastic_rounding
+        # By default an IPU saturates float16, which would hide an overflow from the gradient norm.
+        options.engineOptions = {**options.engineOptions, "debug.nanOverflowMode": "true"}
+    options.enableEngineCaching = target.ipu.cache_dir is not None
+    if target.ipu.cache_dir is not None:
+        options.cachePath = make_cache_folder(target.ipu.cache_dir)
+    return builder
+
+
+def compile_session(builder: Builder, program: Program) -> Any:
+    """A `popxl.Session`. It compiles for the IPUs that it finds, without attaching to them."""
+    try:
+        return builder.popxl.Session(builder.ir, "ipu_hw", weights_to_host_on_exit=program.training)
+    except Exception as error:
+        if type(error).__name__ == "OutOfMemoryException":
+            raise UserError(
+                "the program does not fit in an IPU's memory: lower --micro_batch_size, "
+                "--layers_per_phase or --available_memory_proportion"
+            ) from error
+        # The SDK has no class of its own for this one.
+        if isinstance(error, RuntimeError) and "IPUs" in str(error):
+            raise UserError(
+                f"found no device of {builder.replicas} IPU(s) to compile for. Check `gc-monitor`; "
+                "on a host without IPUs, name Poplar's target system in POPXL_OFFLINE_DEVICE"
+            ) from error
+        raise
+
+
+def instance_position(emulated: bool) -> tuple[int, int]:
+    """This process's index among `poprun`'s instances, and their number; alone, (0, 1)."""
+    popdist = import_sdk("popdist", emulated)
+    if not popdist.isPopdistEnvSet():
+        return 0, 1
+    return popdist.getInstanceIndex(), popdist.getNumInstances()
+
+
+def count_ipus(emulated: bool) -> int:
+    """The IPUs that `poprun` gave to all instances together, or else all that the host can see."""
+    popdist = import_sdk("popdist", emulated)
+    if popdist.isPopdistEnvSet():
+        return popdist.getNumTotalReplicas() * popdist.getNumIpusPerReplica()
+    return len(import_sdk("popart", emulated).DeviceManager().enumerateDevices(numIpus=1))

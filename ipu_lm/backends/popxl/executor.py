@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from dataclasses import dataclass
 from typing import Any, Mapping, Sequence
 
 import numpy as np
@@ -11,19 +12,64 @@ from torch import Tensor
 
 from graphs import Graph
 from ipu_lm.backends.executor import Executor, Outputs, Step
-from ipu_lm.backends.popxl.compilation import compile_session, make_builder
-from ipu_lm.backends.popxl.devices import instance_position
-from ipu_lm.backends.popxl.host import HostLayout
+from ipu_lm.backends.popxl.builder import compile_session, instance_position, make_builder
 from ipu_lm.backends.popxl.parameters import WEIGHTS
 from ipu_lm.backends.popxl.stages import SEED
 from ipu_lm.backends.popxl.step import CONTROLS, REPORTS, DeviceProgram
 from ipu_lm.core.errors import UserError
 from ipu_lm.core.state import LazyTensors, State
-from ipu_lm.program.program import Program
+from ipu_lm.program.program import Batch, Program
 from ipu_lm.program.target import Target
 
 
+@dataclass(frozen=True)
+class HostLayout:
+    """The layout of one call's arrays on the host.
+
+    PopXL's arrays are `[transfers, this instance's replicas, ...]`, less any axis of one.
+    A transfer is a micro-batch. A stream that is used once a step takes the first rows.
+    """
+
+    batch: Batch
+    instance: int = 0
+    instances: int = 1
+
+    def rows_in(self, stream: Any, steps: Sequence[np.ndarray]) -> np.ndarray:
+        """From each step's data for all replicas, in the order of `Batch.rows_of`."""
+        data = np.stack(steps).reshape(-1, self.batch.replicas, *stream.shape)
+        start = self.instance * self._local_replicas
+        return self._padded(stream, data[:, start : start + self._local_replicas])
+
+    def rows_out(self, array: np.ndarray, row_shape: Sequence[int]) -> np.ndarray:
+        """`[device iterations, rows, ...]`. With several instances, each replica sent all rows."""
+        if self.instances > 1:
+            array = array.reshape(self._transfers, self._local_replicas, -1)[:, 0]
+        return array.reshape(self.batch.device_iterations, self.batch.rows, *row_shape)
+
+    def per_step_in(self, stream: Any, steps: Sequence[Sequence[float]]) -> np.ndarray:
+        return self._padded(stream, np.asarray(steps)[:, None])
+
+    def per_step_out(self, array: np.ndarray) -> np.ndarray:
+        return array.reshape(self._transfers, self._local_replicas, -1)[:, 0]
+
+    @property
+    def _transfers(self) -> int:
+        return self.batch.device_iterations * self.batch.micro_batches
+
+    @property
+    def _local_replicas(self) -> int:
+        return self.batch.replicas // self.instances
+
+    def _padded(self, stream: Any, data: np.ndarray) -> np.ndarray:
+        leading = (self._transfers, self._local_replicas)
+        array = np.zeros((*leading, *stream.shape), stream.dtype.as_numpy())
+        array[: len(data)] = data
+        return array.reshape(*(size for size in leading if size > 1), *stream.shape)
+
+
 class PopxlExecutor(Executor):
+    """An executor that compiles a whole phased program into one PopXL session."""
+
     def __init__(self, graph: Graph, program: Program, target: Target, state: State) -> None:
         self._graph, self._program, self._target = graph, program, target
         self._seed, self._step, self._updates = state.seed, state.step, state.updates
@@ -56,7 +102,7 @@ class PopxlExecutor(Executor):
         device, layout = self._device, self._layout
         inputs = {
             stream: layout.rows_in(stream, self._stream_data(name, steps))
-            for name, stream in device.traffic.inputs.items()
+            for name, stream in device.transfers.inputs.items()
         }
         if self._program.training:
             inputs[device.controls] = layout.per_step_in(device.controls, self._controls(steps))
@@ -64,7 +110,7 @@ class PopxlExecutor(Executor):
         arrays = self._session.run(inputs)
 
         results: list[Outputs] = [{} for _ in steps]
-        for name, stream in device.traffic.outputs.items():
+        for name, stream in device.transfers.outputs.items():
             declared = self._graph.outputs[name]
             dtype = torch.empty(0, dtype=declared.dtype).numpy().dtype
             rows = layout.rows_out(arrays[stream], declared.shape)

@@ -25,7 +25,7 @@ WEIGHTS, GRADIENTS = "weights", "gradients"
 LARGEST_SHARD = 2**21
 
 
-class Shelf:
+class ShardedBuffer:
     """Remote buffers for all parameters of one shape, so that an offset alone tells them apart.
 
     A parameter's slices lie in consecutive entries, at the same offset in each buffer.
@@ -40,7 +40,7 @@ class Shelf:
         self.slices = math.ceil(self.size / (builder.replicas * LARGEST_SHARD))
         self.shard = math.ceil(self.size / (builder.replicas * self.slices))
         dtypes = {WEIGHTS: builder.precision, **dict.fromkeys(kinds, builder.popxl.float32)}
-        self.buffers = {
+        self.remote = {
             kind: builder.popxl.remote_buffer((self.shard,), dtype, count * self.slices)
             for kind, dtype in dtypes.items()
         }
@@ -71,14 +71,14 @@ class Shelf:
         """The data of a tensor's variables, or zeros for None. A lone replica has no axis."""
         replicas = self._builder.replicas
         shape = (self.slices, replicas, self.shard) if replicas > 1 else (self.slices, self.shard)
-        data = np.zeros(shape, self.buffers[kind].tensor_dtype.as_numpy())
+        data = np.zeros(shape, self.remote[kind].tensor_dtype.as_numpy())
         if tensor is not None:
             torch.from_numpy(data).view(-1)[: self.size] = tensor.detach().reshape(-1)
         return data
 
 
 class ParameterStore:
-    """Every parameter's place on a shelf, and the variables through which the host reaches it."""
+    """The place of every parameter in a ShardedBuffer, and the host's variables for it."""
 
     def __init__(self, builder: Builder, graph: Graph, program: Program, state: State) -> None:
         self._builder = builder
@@ -86,17 +86,17 @@ class ParameterStore:
         for name, tensor in graph.named_parameters():
             key = (tuple(tensor.shape), program.training and tensor.requires_grad)
             alike.setdefault(key, []).append(name)
-        self.shelves: dict[str, Shelf] = {}
+        self.buffers: dict[str, ShardedBuffer] = {}
         self.offsets: dict[str, int] = {}
         for (shape, trained), names in alike.items():
-            shelf = Shelf(
+            buffer = ShardedBuffer(
                 builder, shape, len(names), (GRADIENTS, *program.moments) if trained else ()
             )
             for position, name in enumerate(names):
-                self.shelves[name], self.offsets[name] = shelf, position * shelf.slices
+                self.buffers[name], self.offsets[name] = buffer, position * buffer.slices
 
         self.names = [name for name, _ in graph.named_parameters()]
-        self.trained = [name for name in self.names if self.shelves[name].trained]
+        self.trained = [name for name in self.names if self.buffers[name].trained]
         self._variables: dict[tuple[str, str], list[Any]] = {}
         for name in self.names:
             self._add_variables(WEIGHTS, name, state.weights[name])
@@ -106,39 +106,39 @@ class ParameterStore:
                 self._add_variables(moment, name, saved)
 
     def load_weights(self, offsets: Mapping[str, DeviceTensor]) -> Tensors:
-        """Whole weights, for the parameters on the same shelves as those named."""
-        builder, shelves = self._builder, self.shelves
-        entries = {name: shelves[name].entries(offset) for name, offset in offsets.items()}
+        """Whole weights, for the parameters that share buffers with those named."""
+        builder, buffers = self._builder, self.buffers
+        entries = {name: buffers[name].entries(offset) for name, offset in offsets.items()}
         if not entries:
             return {}
         with builder.one_exchange():
             shards = {
-                name: [builder.ops.remote_load(shelves[name].buffers[WEIGHTS], at) for at in places]
+                name: [builder.ops.remote_load(buffers[name].remote[WEIGHTS], at) for at in places]
                 for name, places in entries.items()
             }
-        return {name: shelves[name].assemble(shards[name]) for name in offsets}
+        return {name: buffers[name].assemble(shards[name]) for name in offsets}
 
     def read(self, session: Any, kind: str, name: str) -> Tensor:
-        variables, shelf = self._variables[kind, name], self.shelves[name]
+        variables, buffer = self._variables[kind, name], self.buffers[name]
         flat = np.concatenate([session.get_tensor_data(each).reshape(-1) for each in variables])
-        return torch.from_numpy(flat[: shelf.size]).reshape(shelf.shape).float()
+        return torch.from_numpy(flat[: buffer.size]).reshape(buffer.shape).float()
 
     def write_weights(self, session: Any, weights: Mapping[str, Tensor]) -> None:
         data: dict[Any, np.ndarray] = {}
         for name in self.names:
-            slices = self.shelves[name].to_host_slices(WEIGHTS, weights[name])
+            slices = self.buffers[name].to_host_slices(WEIGHTS, weights[name])
             data.update(zip(self._variables[WEIGHTS, name], slices))
         session.write_variables_data(data)
 
     def _add_variables(self, kind: str, name: str, tensor: Tensor | None) -> None:
-        builder, shelf = self._builder, self.shelves[name]
+        builder, buffer = self._builder, self.buffers[name]
         self._variables[kind, name] = [
             builder.popxl.remote_variable(
                 data,
-                shelf.buffers[kind],
+                buffer.remote[kind],
                 self.offsets[name] + index,
                 name=identifier(f"{kind}_{name}_{index}"),
                 replica_grouping=builder.ir.replica_grouping(group_size=1),
             )
-            for index, data in enumerate(shelf.to_host_slices(kind, tensor))
+            for index, data in enumerate(buffer.to_host_slices(kind, tensor))
         ]

@@ -8,11 +8,10 @@ from typing import Any, Iterator, Sequence
 from graphs import Graph
 from ipu_lm.backends.popxl.builder import Builder, DeviceTensor, Tensors, identifier
 from ipu_lm.backends.popxl.parameters import ParameterStore
-from ipu_lm.backends.popxl.phases import Phase
+from ipu_lm.backends.popxl.phases import Phase, PhaseStep, phase_steps
 from ipu_lm.backends.popxl.stages import SEED, lower_stages, stream_specs, stream_type
-from ipu_lm.backends.popxl.traffic import Traffic
+from ipu_lm.backends.popxl.transfers import Transfers
 from ipu_lm.backends.popxl.updates import BlockUpdate, Updater
-from ipu_lm.backends.popxl.visits import Visit, visits
 from ipu_lm.core.state import State
 from ipu_lm.program.instructions import Clip
 from ipu_lm.program.program import Program
@@ -23,7 +22,7 @@ REPORTS = ("grad_norm", "applies")
 
 
 class DeviceProgram:
-    """Builds the Ir. The host then needs `store`, `traffic` and, to train, the two streams."""
+    """Builds the Ir. The host then needs `store`, `transfers` and, to train, the two streams."""
 
     controls: Any
     reports: Any
@@ -35,12 +34,12 @@ class DeviceProgram:
         builder.ir.num_host_transfers = batch.device_iterations * batch.micro_batches
         with builder.ir.main_graph, popxl.in_sequence():
             self.store = ParameterStore(builder, graph, program, state)
-            self.traffic = Traffic(builder, batch.micro_batches)
+            self.transfers = Transfers(builder, batch.micro_batches)
             for name, spec in stream_specs(graph, program).items():
                 if any(name in stage.graph.streams for stage in self._stages):
-                    self.traffic.add_input(name, spec.shape, stream_type(builder, spec))
+                    self.transfers.add_input(name, spec.shape, stream_type(builder, spec))
             if any(SEED in stage.graph.inputs for stage in self._stages):
-                self.traffic.add_input(SEED, (2,), popxl.uint32)
+                self.transfers.add_input(SEED, (2,), popxl.uint32)
             carried = {}
             if program.optimizer:
                 self._updater = Updater(builder, program.optimizer)
@@ -53,7 +52,7 @@ class DeviceProgram:
 
     def _step(self, _: DeviceTensor, tensors: Tensors) -> Tensors:
         builder, ops = self._builder, self._builder.ops
-        self.traffic.fetch_inputs()
+        self.transfers.fetch_inputs()
         if self._program.training:
             tensors.update(self._unpack(CONTROLS, ops.host_load(self.controls)))
             tensors["squared_norm"] = ops.init((), builder.popxl.float32, init_type="zero")
@@ -67,33 +66,33 @@ class DeviceProgram:
         return tensors
 
     def _runs(self) -> Iterator[list[Phase | BlockUpdate] | None]:
-        """Consecutive visits that one graph can serve, and None for the Clip."""
+        """Consecutive steps that one graph can serve, and None for the Clip."""
         parts = (
-            None if isinstance(visit, Clip) else self._part(visit)
-            for visit in visits(self._program)
-            if isinstance(visit, Clip) or self._is_needed(visit)
+            None if isinstance(step, Clip) else self._part(step)
+            for step in phase_steps(self._program)
+            if isinstance(step, Clip) or self._is_needed(step)
         )
         for signature, run in itertools.groupby(parts, lambda part: part and part.signature()):
             yield None if signature is None else [part for part in run if part]
 
-    def _is_needed(self, visit: Visit) -> bool:
+    def _is_needed(self, step: PhaseStep) -> bool:
         """Frozen blocks need no update, and no gradient unless an earlier block learns."""
         blocks = self._program.blocks
-        if visit.update:
-            return bool(blocks[visit.block].updates)
-        return visit.forward or any(block.updates for block in blocks[: visit.block + 1])
+        if step.update:
+            return bool(blocks[step.block].updates)
+        return step.forward or any(block.updates for block in blocks[: step.block + 1])
 
-    def _part(self, visit: Visit) -> Phase | BlockUpdate:
-        if visit.update:
-            return BlockUpdate(self._updater, self.store, self._program.blocks[visit.block])
-        return Phase(self._builder, self._program, self._stages, self.store, self.traffic, visit)
+    def _part(self, step: PhaseStep) -> Phase | BlockUpdate:
+        if step.update:
+            return BlockUpdate(self._updater, self.store, self._program.blocks[step.block])
+        return Phase(self._builder, self._program, self._stages, self.store, self.transfers, step)
 
     def _loop_over(self, run: Sequence[Phase | BlockUpdate], tensors: Tensors) -> Tensors:
         """The first part's graph, repeated with each part's row of a constant table."""
         builder, first = self._builder, run[0]
         table = [list(part.numbers().values()) for part in run]
 
-        def visit(index: DeviceTensor, inputs: Tensors) -> Tensors:
+        def iteration(index: DeviceTensor, inputs: Tensors) -> Tensors:
             if table[0]:
                 row = builder.ops.gather(builder.int32(table), index)
                 inputs.update(self._unpack(list(first.numbers()), row))
@@ -101,7 +100,7 @@ class DeviceProgram:
 
         shared = {name: tensors[name] for name in first.controls}
         carried = {name: tensors[name] for name in first.carried}
-        return builder.loop(identifier(first.name), len(run), visit, shared, carried=carried)
+        return builder.loop(identifier(first.name), len(run), iteration, shared, carried=carried)
 
     def _unpack(self, names: Sequence[str], vector: DeviceTensor) -> Tensors:
         builder = self._builder

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, Callable, Hashable
 
 from ipu_lm.backends.popxl.builder import Builder, DeviceTensor, Tensors
-from ipu_lm.backends.popxl.parameters import GRADIENTS, WEIGHTS, ParameterStore, Shelf
+from ipu_lm.backends.popxl.parameters import GRADIENTS, WEIGHTS, ParameterStore, ShardedBuffer
 from ipu_lm.program.optimizer import Optimizer
 from ipu_lm.program.program import Block
 
@@ -14,9 +14,11 @@ _FACTORS = ("applies", "gradient_factor", "learning_rate", "first_correction", "
 
 
 class Updater:
+    """Builds the clipping of gradients and the optimiser's update of each ShardedBuffer."""
+
     def __init__(self, builder: Builder, optimizer: Optimizer) -> None:
         self._builder, self._optimizer = builder, optimizer
-        self._graphs: dict[tuple[str, Shelf], Any] = {}
+        self._graphs: dict[tuple[str, ShardedBuffer], Any] = {}
 
     def clip(self, tensors: Tensors) -> Tensors:
         """From `squared_norm` and the controls: `grad_norm`, the new `updates` and the factors."""
@@ -38,46 +40,46 @@ class Updater:
             "second_correction": one - ops.pow(number(optimizer.beta2), count),
         }
 
-    def update(self, shelf: Shelf, offset: DeviceTensor, tensors: Tensors) -> None:
+    def update(self, buffer: ShardedBuffer, offset: DeviceTensor, tensors: Tensors) -> None:
         factors = {name: tensors[name] for name in _FACTORS}
-        entries = shelf.entries(offset)
-        if self._optimizer.rescales(shelf.shape):
+        entries = buffer.entries(offset)
+        if self._optimizer.rescales(buffer.shape):
             # The norms span every slice and replica, so measuring is a pass of its own.
-            parts = [self._call(self._measure, shelf, entry, factors) for entry in entries]
+            parts = [self._call(self._measure, buffer, entry, factors) for entry in entries]
             weight, step = (
                 self._builder.sum_over_replicas(sum(rest, first)) for first, *rest in zip(*parts)
             )
             factors["learning_rate"] = factors["learning_rate"] * self._trust(weight, step)
         for entry in entries:
-            self._call(self._apply, shelf, entry, factors)
+            self._call(self._apply, buffer, entry, factors)
 
     def _call(
         self,
-        body: Callable[[Shelf, Tensors], list[DeviceTensor]],
-        shelf: Shelf,
+        body: Callable[[ShardedBuffer, Tensors], list[DeviceTensor]],
+        buffer: ShardedBuffer,
         entry: DeviceTensor,
         factors: Tensors,
     ) -> tuple[DeviceTensor, ...]:
-        """All slices on a shelf share one graph."""
+        """All slices in a buffer share one graph."""
         name, inputs = f"{self._optimizer.name}{body.__name__}", {"entry": entry, **factors}
-        if (name, shelf) not in self._graphs:
-            self._graphs[name, shelf] = self._builder.subgraph(name, partial(body, shelf), inputs)
-        return self._builder.ops.call(self._graphs[name, shelf], *inputs.values())
+        if (name, buffer) not in self._graphs:
+            self._graphs[name, buffer] = self._builder.subgraph(name, partial(body, buffer), inputs)
+        return self._builder.ops.call(self._graphs[name, buffer], *inputs.values())
 
     def _trust(self, weight_squares: DeviceTensor, step_squares: DeviceTensor) -> DeviceTensor:
         ops, number = self._builder.ops, self._builder.float32
         defined = ops.greater(weight_squares, number(0)) & ops.greater(step_squares, number(0))
         return ops.where(defined, ops.sqrt(weight_squares) / ops.sqrt(step_squares), number(1))
 
-    def _measure(self, shelf: Shelf, tensors: Tensors) -> list[DeviceTensor]:
-        old = self._load(shelf, tensors["entry"])
-        weight, step, _ = self._step(shelf, old, tensors)
+    def _measure(self, buffer: ShardedBuffer, tensors: Tensors) -> list[DeviceTensor]:
+        old = self._load(buffer, tensors["entry"])
+        weight, step, _ = self._step(buffer, old, tensors)
         return [self._builder.ops.sum(each * each) for each in (weight, step)]
 
-    def _apply(self, shelf: Shelf, tensors: Tensors) -> list[DeviceTensor]:
+    def _apply(self, buffer: ShardedBuffer, tensors: Tensors) -> list[DeviceTensor]:
         builder, entry = self._builder, tensors["entry"]
-        old = self._load(shelf, entry)
-        weight, step, moments = self._step(shelf, old, tensors)
+        old = self._load(buffer, entry)
+        weight, step, moments = self._step(buffer, old, tensors)
         weight = builder.ops.scaled_add(weight, step, b=-tensors["learning_rate"])
         # In float16 this cast is where stochastic rounding keeps small steps from being lost.
         weight = builder.cast(weight, builder.precision)
@@ -88,16 +90,16 @@ class Updater:
         }
         with builder.one_exchange():
             for kind, value in new.items():
-                builder.ops.remote_store(shelf.buffers[kind], entry, value)
+                builder.ops.remote_store(buffer.remote[kind], entry, value)
         return []
 
-    def _load(self, shelf: Shelf, entry: DeviceTensor) -> Tensors:
+    def _load(self, buffer: ShardedBuffer, entry: DeviceTensor) -> Tensors:
         with self._builder.one_exchange():
             load = self._builder.ops.remote_load
-            return {kind: load(buffer, entry) for kind, buffer in shelf.buffers.items()}
+            return {kind: load(remote, entry) for kind, remote in buffer.remote.items()}
 
     def _step(
-        self, shelf: Shelf, old: Tensors, tensors: Tensors
+        self, buffer: ShardedBuffer, old: Tensors, tensors: Tensors
     ) -> tuple[DeviceTensor, DeviceTensor, list[DeviceTensor]]:
         """The float32 weight, what a rate of 1 would take from it, and the new moments."""
         builder, optimizer, number = self._builder, self._optimizer, self._builder.float32
@@ -105,7 +107,7 @@ class Updater:
         scaled_add = builder.ops.scaled_add
         weight = builder.cast(old[WEIGHTS], builder.popxl.float32)
         gradient = old[GRADIENTS] * tensors["gradient_factor"]
-        decay = optimizer.decay_for(shelf.shape)
+        decay = optimizer.decay_for(buffer.shape)
         if decay and optimizer.decays_gradient:
             gradient = scaled_add(gradient, weight, b=number(decay))
         moments = [old[moment] for moment in optimizer.moments]
@@ -130,7 +132,7 @@ class Updater:
 
 
 class BlockUpdate:
-    """A Visit that updates its block. It offers what a Phase offers."""
+    """Builds the update of one block's parameters. It has the same interface as a Phase."""
 
     controls = _FACTORS
     carried = ()
@@ -140,12 +142,12 @@ class BlockUpdate:
         self.name = f"{block.name}_update"
 
     def signature(self) -> Hashable:
-        return tuple(self._store.shelves[name] for name in self._names)
+        return tuple(self._store.buffers[name] for name in self._names)
 
     def numbers(self) -> dict[str, int]:
         return {f"offset {name}": self._store.offsets[name] for name in self._names}
 
     def build(self, tensors: Tensors) -> Tensors:
         for name in self._names:
-            self._updater.update(self._store.shelves[name], tensors[f"offset {name}"], tensors)
+            self._updater.update(self._store.buffers[name], tensors[f"offset {name}"], tensors)
         return {}

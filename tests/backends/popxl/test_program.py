@@ -8,7 +8,7 @@ import pytest
 
 from ipu_lm.backends.popxl import count_ipus, instance_position
 from ipu_lm.backends.popxl.builder import Builder
-from ipu_lm.backends.popxl.host import HostLayout
+from ipu_lm.backends.popxl.executor import HostLayout
 from ipu_lm.core.errors import UserError
 from ipu_lm.core.state import State
 from ipu_lm.emulator import popxl

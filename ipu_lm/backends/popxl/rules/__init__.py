@@ -1,6 +1,6 @@
 """How each torch operation is written in PopXL. Importing a module here fills the table."""
 
-from ipu_lm.backends.popxl.rules import elementwise, indexing, layers, reductions, views
+from ipu_lm.backends.popxl.rules import elementwise, indexing, layers, reductions
 from ipu_lm.backends.popxl.rules.table import RULES, Lowering, Unsupported, rule
 
 __all__ = [
@@ -12,5 +12,4 @@ __all__ = [
     "layers",
     "reductions",
     "rule",
-    "views",
 ]

@@ -12,8 +12,8 @@ from ipu_lm.backends.popxl.stages import activation_type
 Place = Tuple[Any, DeviceTensor]  # a remote buffer and an offset
 
 
-class Traffic:
-    """Transfers go through the I/O tiles, if there are any."""
+class Transfers:
+    """The streams and remote buffers of a step. Transfers go through the I/O tiles, if any."""
 
     def __init__(self, builder: Builder, micro_batches: int) -> None:
         self._builder, self._ops, self._micro_batches = builder, builder.ops, micro_batches
