@@ -17,7 +17,7 @@ from benchmarks.support.data import wikipedia_files
 from benchmarks.support.processes import in_fresh_process, peak_memory
 from ipu_lm.interop.tokenizer import load_tokenizer
 from ipu_lm.tasks.pretrain.data.corpus import Corpus
-from ipu_lm.tasks.pretrain.data.vocabulary import Vocabulary
+from ipu_lm.tasks.pretrain.data.records import Vocabulary
 from ipu_lm.tasks.pretrain.settings import CorpusSettings, MaskingSettings, PretrainValidation
 
 

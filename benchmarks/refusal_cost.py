@@ -12,9 +12,9 @@ from pathlib import Path
 from benchmarks.support.arguments import SKIPPED, Parser
 from benchmarks.support.processes import in_fresh_process, peak_memory
 from ipu_lm import UserError
-from ipu_lm.data.lines import corpus_lines
+from ipu_lm.data.files import corpus_lines
 from ipu_lm.tasks.sentiment.reviews import Labels, read_reviews
-from ipu_lm.tasks.squad.reader import read_questions
+from ipu_lm.tasks.squad.questions import read_questions
 
 MIB = 2**20
 READERS = {

@@ -11,8 +11,8 @@ from benchmarks.support.arguments import BASE, Parser
 from benchmarks.support.data import SQUAD, cache_variables, read_paragraphs, write_paragraphs
 from benchmarks.support.processes import in_fresh_process, peak_memory, use_one_thread
 from ipu_lm.interop.tokenizer import load_tokenizer
-from ipu_lm.tasks.squad.preparation import prepare
-from ipu_lm.tasks.squad.reader import read_questions
+from ipu_lm.tasks.squad.questions import read_questions
+from ipu_lm.tasks.squad.windows import prepare
 
 
 def measure(path: str) -> str:

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from graphs.pretraining import Heads, pretraining_graph
-from ipu_lm.tasks.pretrain.data.example import NO_POLARITY, Example, SentenceTask
+from ipu_lm.tasks.pretrain.data.records import NO_POLARITY, Example, SentenceTask
 from ipu_lm.tasks.pretrain.objectives import Objectives, name_classifiers
 from tests.support import LENGTH, VOCABULARY, small_config
 

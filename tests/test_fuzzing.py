@@ -23,16 +23,15 @@ from tfrecord.writer import TFRecordWriter
 
 from ipu_lm.core.errors import UserError
 from ipu_lm.core.storage import StoredTensors
-from ipu_lm.interop.model_config import read_model_config
-from ipu_lm.interop.vocabulary_files import read_wordpieces
-from ipu_lm.tasks.pretrain.data.file_shards import FileShard
-from ipu_lm.tasks.pretrain.data.lexicon import read_lexicon
+from ipu_lm.interop.configs import read_model_config
+from ipu_lm.interop.tokenizer import read_wordpieces
 from ipu_lm.tasks.pretrain.data.records import Cursor, Limits
-from ipu_lm.tasks.pretrain.data.task_groups import read_file_list, read_task_group
-from ipu_lm.tasks.sentiment.glove import Glove
-from ipu_lm.tasks.sentiment.imdb import read_aclimdb
-from ipu_lm.tasks.sentiment.reviews import Labels, read_reviews
-from ipu_lm.tasks.squad.reader import read_questions
+from ipu_lm.tasks.pretrain.data.shards import FileShard
+from ipu_lm.tasks.pretrain.data.skep import read_lexicon
+from ipu_lm.tasks.pretrain.data.sources import read_file_list, read_task_group
+from ipu_lm.tasks.sentiment.reviews import Labels, read_aclimdb, read_reviews
+from ipu_lm.tasks.sentiment.words import Glove
+from ipu_lm.tasks.squad.questions import read_questions
 from ipu_lm.training.checkpoints import open_checkpoint
 from tests.data.pretrain.corpora import IDS_ONLY, senta_line
 

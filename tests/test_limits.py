@@ -11,13 +11,12 @@ import pytest
 
 from ipu_lm.core import limits
 from ipu_lm.core.errors import UserError
-from ipu_lm.interop.model_config import read_model_config
-from ipu_lm.interop.vocabulary_files import read_sentencepieces, read_wordpieces
-from ipu_lm.tasks.pretrain.data.lexicon import read_lexicon
-from ipu_lm.tasks.pretrain.data.task_groups import read_task_group
-from ipu_lm.tasks.sentiment.imdb import read_aclimdb
-from ipu_lm.tasks.sentiment.reviews import Labels, read_reviews
-from ipu_lm.tasks.squad.reader import read_questions
+from ipu_lm.interop.configs import read_model_config
+from ipu_lm.interop.tokenizer import read_sentencepieces, read_wordpieces
+from ipu_lm.tasks.pretrain.data.skep import read_lexicon
+from ipu_lm.tasks.pretrain.data.sources import read_task_group
+from ipu_lm.tasks.sentiment.reviews import Labels, read_aclimdb, read_reviews
+from ipu_lm.tasks.squad.questions import read_questions
 
 ROOT = Path(__file__).parents[1]
 LIMIT = 2**24
@@ -69,7 +68,7 @@ def test_a_passage_or_question_may_reach_the_limit_but_not_pass_it(field, tmp_pa
 UNDER_A_CAP = """
 import resource, sys
 from ipu_lm.core import limits
-from ipu_lm.tasks.squad.reader import UserError, read_questions
+from ipu_lm.tasks.squad.questions import UserError, read_questions
 
 in_use = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (in_use + 2**25,) * 2)

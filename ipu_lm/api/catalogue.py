@@ -79,7 +79,7 @@ def _check_data_exists(settings: Any) -> None:
     names = [*_TRAINING_DATA * actions.do_train, *["validation_file"] * actions.do_eval]
     for name in filter(given.get, names):
         if isinstance(given[name], tuple):  # pre-training's, which may be patterns
-            from ipu_lm.tasks.pretrain.data.file_shards import find_files
+            from ipu_lm.tasks.pretrain.data.shards import find_files
 
             find_files(given[name])
         elif not os.path.exists(given[name]):

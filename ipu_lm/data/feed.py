@@ -8,8 +8,7 @@ from typing import Any, Callable, Iterator, Mapping, Protocol, Sequence
 
 import numpy as np
 
-from ipu_lm.data.packing import pack_rows, row_ceiling
-from ipu_lm.data.steps import deal_epoch, longest_step
+from ipu_lm.data.packing import deal_epoch, longest_step, pack_rows, row_ceiling
 
 Rows = Sequence[Sequence[int]]  # the examples in each row
 

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import gzip
+import io
+import json
 import re
 import tarfile
 import zipfile
 import zlib
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Iterator
+from typing import IO, Any, Iterator, NamedTuple
 
+from ipu_lm.core import limits
 from ipu_lm.core.errors import UserError
 from ipu_lm.core.limits import check_size
 
@@ -74,3 +77,107 @@ def reading_archive(name: object) -> Iterator[None]:
 def _decompressed(path: Path) -> Iterator[Any]:
     with reading(path), open(path, "rb") as file:
         yield gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP_MAGIC) else file
+
+
+class Line(NamedTuple):
+    text: str  # without its line end
+    number: int  # from 1
+    end: int  # the offset of the next line
+
+
+def read_lines(path: Path, most_bytes: int) -> Iterator[Line]:
+    """For a file that will be held in memory, and so is measured first."""
+    check_file_size(path, most_bytes)
+    with open_bytes(path) as file:
+        yield from decode_lines(file, path, most_bytes=most_bytes)
+
+
+def corpus_lines(path: Path, offset: int = 0, number: int = 0) -> Iterator[Line]:
+    """Stripped lines of a file of any size, from the start or after a line's `end` and `number`."""
+    with open_bytes(path) as file:
+        file.seek(offset)
+        longest = limits.CORPUS_LINE_CHARACTERS
+        for line in decode_lines(file, path, longest=longest, offset=offset, number=number):
+            yield Line(line.text.strip(), line.number, line.end)
+
+
+def decode_lines(
+    file: IO[bytes],
+    name: object,
+    *,
+    most_bytes: int | None = None,
+    longest: int = limits.TEXT_CHARACTERS,
+    offset: int = 0,
+    number: int = 0,
+) -> Iterator[Line]:
+    """The lines of an open file, which stands `offset` bytes and `number` lines from its start."""
+    # Bad bytes pass here and fail below, where their line is known.
+    with io.TextIOWrapper(file, "utf-8", "surrogateescape", newline="") as lines:
+        while text := lines.readline(longest + 1):
+            number += 1
+            offset += len(check_text(text, f"{name}, line {number}", longest))
+            if most_bytes:
+                limits.check_size(offset, name, most_bytes)
+            # Files joined with `cat` keep each part's byte order mark.
+            yield Line(text.lstrip("\ufeff").rstrip("\r\n"), number, offset)
+
+
+def check_text(text: str, place: str, longest: int = limits.TEXT_CHARACTERS) -> bytes:
+    """The text as UTF-8. Bytes that were no UTF-8 have become surrogates, which don't encode."""
+    if len(text) > longest:
+        raise UserError(f"{place}: over {longest:,} characters long")
+    if "\0" in text:
+        raise UserError(f"{place}: not UTF-8 text, since it has a zero byte; save it as UTF-8")
+    try:
+        return text.encode()
+    except UnicodeEncodeError:
+        raise UserError(f"{place}: not UTF-8 text; save it as UTF-8") from None
+
+
+_NOT_BLANK = re.compile(r"[^\s\ufeff]")  # Files joined with `cat` keep each part's byte order mark.
+_BLOCK_BYTES = 2**20
+_MOST_BYTES_A_CHARACTER = 12  # an emoji, as two escapes
+
+
+def read_json_values(path: Path) -> Iterator[tuple[int, Any]]:
+    """Yield each top-level value of a UTF-8 file, gzipped or not, with the line it starts on."""
+    text = _read_text(path)
+    decoder = json.JSONDecoder()
+    line, start, end = 1, 0, 0
+    while match := _NOT_BLANK.search(text, end):
+        line += text.count("\n", start, match.start())
+        start = match.start()
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            record = f", in the record that starts on line {line}" if error.lineno != line else ""
+            raise UserError(
+                f"{path}, line {error.lineno}, column {error.colno}: "
+                f"not valid JSON ({error.msg}){record}"
+            ) from None
+        except (RecursionError, ValueError) as error:
+            raise UserError(f"{path}, line {line}: cannot read this JSON ({error})") from None
+        yield line, value
+
+
+def _read_text(path: Path) -> str:
+    check_file_size(path, limits.DATA_BYTES)
+    try:
+        return _read_bytes(path).decode("utf-8")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise UserError(f"{path}, line {line}: not UTF-8 text; save it as UTF-8 JSON") from None
+
+
+def _read_bytes(path: Path) -> bytearray:
+    """Stops early in a text that must be too long, since parsing would copy it twice more."""
+    content, quote, most = bytearray(), -1, limits.TEXT_CHARACTERS
+    with open_bytes(path) as file:
+        while block := file.read(_BLOCK_BYTES):
+            content += block
+            limits.check_size(len(content), path, limits.DATA_BYTES)  # A pipe wasn't measured.
+            quote = max(quote, content.rfind(b'"', -len(block)))
+            if 0 <= quote < len(content) - 1 - _MOST_BYTES_A_CHARACTER * most:
+                line = content.count(b"\n", 0, quote) + 1
+                raise UserError(f"{path}, line {line}: a value is over {most:,} characters long")
+    return content

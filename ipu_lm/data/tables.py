@@ -8,8 +8,7 @@ from typing import Any, Iterable, Iterator, Sequence
 
 from ipu_lm.core import limits
 from ipu_lm.core.errors import UserError
-from ipu_lm.data.json_files import read_json_values
-from ipu_lm.data.lines import read_lines
+from ipu_lm.data.files import read_json_values, read_lines
 
 Column = Sequence[str]  # the names that it may have
 

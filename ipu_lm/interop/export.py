@@ -15,9 +15,9 @@ from graphs.encoder import EncoderConfig
 from ipu_lm.core import storage
 from ipu_lm.core.errors import describe
 from ipu_lm.core.state import LazyTensors
+from ipu_lm.interop.configs import write_config
 from ipu_lm.interop.families import FAMILIES, OUTPUT_BIAS, Family
 from ipu_lm.interop.tokenizer import TOKENIZER_FILES
-from ipu_lm.interop.transformers_config import write_config
 
 SHARD_BYTES = 500_000_000  # One shard is held in memory. A base-sized model still fits in one.
 

@@ -8,9 +8,9 @@ from typing import Any, Callable, Mapping
 from graphs import Graph
 from graphs.encoder import EncoderConfig
 from ipu_lm.core.errors import UserError
+from ipu_lm.interop.configs import read_model_config
 from ipu_lm.interop.families import FAMILIES, OUTPUT_BIAS, Family
-from ipu_lm.interop.model_config import read_model_config
-from ipu_lm.interop.source import Pretrained
+from ipu_lm.interop.pretrained import Pretrained
 from ipu_lm.tasks.model_settings import ModelSettings
 
 # Flags, and the fields of EncoderConfig that they set.

@@ -17,7 +17,7 @@ from ipu_lm.core.errors import UserError
 from ipu_lm.core.state import LazyTensors, State
 from ipu_lm.interop.export import export_model
 from ipu_lm.interop.initial import head_part, new_head_parameters, random_weights
-from ipu_lm.interop.source import open_pretrained
+from ipu_lm.interop.pretrained import open_pretrained
 from ipu_lm.interop.tokenizer import load_tokenizer, tokenizer_from_vocabulary
 from ipu_lm.tasks.dimensions import check_alike, choose_dimensions
 from ipu_lm.tasks.model_settings import ModelSettings

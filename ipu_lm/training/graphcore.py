@@ -14,7 +14,7 @@ from ipu_lm.core import distributed, storage
 from ipu_lm.core.console import logger
 from ipu_lm.core.errors import UserError, describe
 from ipu_lm.core.state import State
-from ipu_lm.interop import graphcore, graphcore_files
+from ipu_lm.interop import graphcore
 from ipu_lm.interop.initial import random_weights
 from ipu_lm.program.target import Target
 from ipu_lm.training.run_folder import RunFolder
@@ -31,18 +31,18 @@ def is_checkpoint(source: str) -> bool:
     if os.path.isfile(Path(source, "config.json")):
         return False
     named_so = source.startswith(_ARTIFACT) or Path(source).suffix.lower() == ".npz"
-    return named_so or bool(graphcore_files.find_array_files(Path(source)))
+    return named_so or bool(graphcore.find_array_files(Path(source)))
 
 
 def load_weights(source: str, graph: Graph, seed: int) -> Mapping[str, Tensor]:
     flag = f"--load {source}"
     graphcore.check_encoder(graph, flag)
     path = _fetch(source[len(_ARTIFACT) :]) if source.startswith(_ARTIFACT) else Path(source)
-    files = graphcore_files.find_array_files(path)
+    files = graphcore.find_array_files(path)
     if not files:
         problem = "it has no model/*.npz" if os.path.exists(path) else "there is no such folder"
         raise UserError(f"{flag}: {problem}")
-    stored = graphcore_files.NpzTensors(files)
+    stored = graphcore.NpzTensors(files)
     weights, new_parts = graphcore.read_weights(stored, graph, random_weights(graph, seed), flag)
     new = f"; the head is new and starts at random in {', '.join(new_parts)}" if new_parts else ""
     logger.info(f"Starting from {source}, in Graphcore's format{new}")
@@ -69,7 +69,7 @@ class Saver:
         self._precision = automatic if output.save_precision == "auto" else output.save_precision
         self._is_writer = folder.is_writer
         if self._is_writer:
-            graphcore_files.check_writable(self._path)
+            graphcore.check_writable(self._path)
             if any((self._path / "model").glob("*.npz")):
                 logger.warning(f"--save will replace the checkpoint in {self._path}")
 
@@ -78,7 +78,7 @@ class Saver:
             storage.read_through(state.weights)
         else:
             arrays = graphcore.their_arrays(state.weights, self._precision)
-            graphcore_files.write_arrays(self._path, arrays, state.step)
+            graphcore.write_arrays(self._path, arrays, state.step)
             logger.info(
                 f"Saved {self._path} for Graphcore's scripts, with --precision {self._precision}"
             )

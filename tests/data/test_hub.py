@@ -10,9 +10,8 @@ import datasets
 import pytest
 
 from ipu_lm.core.errors import UserError
-from ipu_lm.data import hub
-from ipu_lm.tasks.squad.questions import Answer, Question
-from ipu_lm.tasks.squad.reader import load_hub_questions
+from ipu_lm.interop import hub
+from ipu_lm.tasks.squad.questions import Answer, Question, load_hub_questions
 
 EXPECTED = [Question("a", "Who?", " The fox.", (Answer("fox", 5),))]
 

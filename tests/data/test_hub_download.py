@@ -33,7 +33,7 @@ configs:
 # The endpoint is read on import, so this needs a process of its own.
 LOAD_TWICE = f"""
 import datasets
-from ipu_lm.tasks.squad.reader import load_hub_questions
+from ipu_lm.tasks.squad.questions import load_hub_questions
 
 datasets.config.USE_PARQUET_EXPORT = False  # It would ask a host other than the endpoint.
 for _ in range(2):

@@ -6,8 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ipu_lm.data.feed import PackedFeed
-from ipu_lm.data.packing import pack_rows
-from ipu_lm.data.steps import deal_epoch
+from ipu_lm.data.packing import deal_epoch, pack_rows
 
 LENGTHS = np.random.RandomState(0).gamma(6, 28, 5000).clip(20, 384).astype(int)
 

@@ -9,19 +9,18 @@ import pytest
 
 from ipu_lm.core import limits
 from ipu_lm.core.errors import UserError
-from ipu_lm.data import lines
-from ipu_lm.tasks.sentiment.glove import Glove
-from ipu_lm.tasks.sentiment.imdb import read_aclimdb
+from ipu_lm.data import files
+from ipu_lm.tasks.sentiment.model import shorten
 from ipu_lm.tasks.sentiment.reviews import (
     Labels,
     Review,
     hold_out,
     load_hub_reviews,
+    read_aclimdb,
     read_reviews,
     read_texts,
 )
-from ipu_lm.tasks.sentiment.rows import shorten
-from ipu_lm.tasks.sentiment.words import build_vocabulary, split_words
+from ipu_lm.tasks.sentiment.words import Glove, build_vocabulary, split_words
 
 LABELS = Labels(["negative", "positive"])
 REVIEWS = [Review('Good, "very"; 好 🙂', 1), Review("", 0), Review("bad", 0)]
@@ -175,7 +174,7 @@ def test_limits_stop_the_reading(tmp_path):
     with pytest.raises(UserError, match="line 2: over 1,048,576 characters"):
         read_texts(saved(tmp_path, "a.txt.gz", gzip.compress(b"a\n" + b"a" * 2**21)))
     with pytest.raises(UserError, match="limit of 5 bytes"):
-        list(lines.decode_lines(io.BytesIO(b"a\n" * 3), "a", most_bytes=5))
+        list(files.decode_lines(io.BytesIO(b"a\n" * 3), "a", most_bytes=5))
 
 
 def vectors_of(glove):

@@ -7,9 +7,9 @@ import pytest
 from ipu_lm.data import cache
 from ipu_lm.interop.tokenizer import tokenizer_from_vocabulary
 from ipu_lm.tasks.squad import windows
-from ipu_lm.tasks.squad.preparation import prepare
 from ipu_lm.tasks.squad.questions import Answer
 from ipu_lm.tasks.squad.synthetic import generate_questions, vocabulary
+from ipu_lm.tasks.squad.windows import prepare
 from tests.runs import squad, weights_of
 from tests.support import assert_same_tensors
 

@@ -6,8 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ipu_lm.core.errors import UserError
-from ipu_lm.tasks.squad.questions import Answer, Question, has_unanswerable
-from ipu_lm.tasks.squad.reader import read_questions
+from ipu_lm.tasks.squad.questions import Answer, Question, has_unanswerable, read_questions
 
 # Leading blanks, a carriage return and a line separator all count in offsets.
 CONTEXT = "  Foxes 🦊\r\nlive\u2028in dens."

@@ -6,11 +6,9 @@ import pytest
 from ipu_lm.core.errors import UserError
 from ipu_lm.data.packing import pack_rows
 from ipu_lm.tasks.squad.decoding import AnswerDecoder
-from ipu_lm.tasks.squad.questions import Answer, Question
-from ipu_lm.tasks.squad.reader import read_questions
-from ipu_lm.tasks.squad.rows import fill_rows
+from ipu_lm.tasks.squad.questions import Answer, Question, read_questions
 from ipu_lm.tasks.squad.synthetic import generate_questions
-from ipu_lm.tasks.squad.windows import make_windows
+from ipu_lm.tasks.squad.windows import fill_rows, make_windows
 
 
 def words(first, last):

@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForQuestionAnswering
 
 from ipu_lm.interop.export import export_model
-from ipu_lm.interop.source import open_pretrained
+from ipu_lm.interop.pretrained import open_pretrained
 from tests.pretrained.models import (
     TINY,
     meta_graph,

@@ -9,7 +9,7 @@ from ipu_lm.core.state import LazyTensors
 from ipu_lm.interop import export
 from ipu_lm.interop.export import export_model
 from ipu_lm.interop.initial import random_weights
-from ipu_lm.interop.source import open_pretrained
+from ipu_lm.interop.pretrained import open_pretrained
 from tests.pretrained.models import meta_graph, read_weights, small_tokenizer
 from tests.support import assert_same_tensors, small_config
 

@@ -18,8 +18,8 @@ from graphs.pretraining import Heads, pretraining_graph
 from graphs.span import span_graph
 from ipu_lm.core.errors import UserError
 from ipu_lm.interop import graphcore
-from ipu_lm.interop.graphcore_files import NpzTensors, write_arrays
-from ipu_lm.interop.source import open_pretrained
+from ipu_lm.interop.graphcore import NpzTensors, write_arrays
+from ipu_lm.interop.pretrained import open_pretrained
 from ipu_lm.training.graphcore import is_checkpoint, load_weights
 
 CONFIG = EncoderConfig(20, hidden_size=8, layers=2, heads=2, feed_forward_size=32, positions=12)

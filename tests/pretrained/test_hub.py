@@ -9,8 +9,8 @@ import pytest
 from huggingface_hub.errors import OfflineModeIsEnabled
 
 from ipu_lm.core.errors import UserError
-from ipu_lm.interop import files
-from ipu_lm.interop.source import open_pretrained
+from ipu_lm.interop import hub
+from ipu_lm.interop.pretrained import open_pretrained
 from tests.pretrained.models import read_weights, save_small_model
 
 NAME, COMMIT = "someone/small-bert", "a" * 40
@@ -67,7 +67,7 @@ def test_without_the_hub_only_a_cached_model_opens(monkeypatch, snapshot, error,
 def test_a_silent_hub_is_given_up_on(monkeypatch, snapshot):
     released = threading.Event()
     answer_with(monkeypatch, released.wait)
-    monkeypatch.setattr(files, "FIRST_ANSWER_SECONDS", 0.01)
+    monkeypatch.setattr(hub, "FIRST_ANSWER_SECONDS", 0.01)
     try:
         with pytest.raises(UserError, match="no answer in"):
             open_pretrained(NAME)

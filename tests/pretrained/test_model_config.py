@@ -5,8 +5,8 @@ import pytest
 
 from graphs.encoder import EncoderConfig
 from ipu_lm.core.errors import UserError
+from ipu_lm.interop.configs import read_model_config
 from ipu_lm.interop.initial import random_weights
-from ipu_lm.interop.model_config import read_model_config
 from tests.pretrained.models import meta_graph
 from tests.support import small_config
 

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from ipu_lm.interop.export import export_model
 from ipu_lm.interop.families import FAMILIES
-from ipu_lm.interop.source import open_pretrained
+from ipu_lm.interop.pretrained import open_pretrained
 from tests.pretrained.models import SMALL, small_tokenizer
 from tests.pretraining import PAIRS, objectives_for, random_examples, small_objectives
 from tests.support import (

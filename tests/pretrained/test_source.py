@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from graphs.encoder import EncoderConfig
 from ipu_lm.core.errors import UserError
 from ipu_lm.interop.initial import random_weights
-from ipu_lm.interop.source import open_pretrained
+from ipu_lm.interop.pretrained import open_pretrained
 from tests.pretrained.models import TINY, meta_graph, read_weights, save_small_model
 from tests.support import assert_same_tensors, small_config, tied_graph
 

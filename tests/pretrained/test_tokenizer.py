@@ -3,7 +3,7 @@ import json
 import pytest
 
 from ipu_lm.core.errors import UserError
-from ipu_lm.interop.source import open_pretrained
+from ipu_lm.interop.pretrained import open_pretrained
 from ipu_lm.interop.tokenizer import load_tokenizer, tokenizer_from_vocabulary
 from tests.pretrained.models import TINY
 

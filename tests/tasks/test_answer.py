@@ -10,8 +10,7 @@ from transformers import AutoModelForQuestionAnswering, AutoTokenizer
 import ipu_lm
 from ipu_lm.cli import main
 from ipu_lm.emulator import machine
-from ipu_lm.tasks.squad.questions import Question
-from ipu_lm.tasks.squad.reader import read_unanswered
+from ipu_lm.tasks.squad.questions import Question, read_unanswered
 from tests.runs import flags, only_error, write_questions
 
 QUESTION = "Where does the fox live?"

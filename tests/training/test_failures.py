@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from ipu_lm.cli import main
-from ipu_lm.data import json_files
+from ipu_lm.data import files
 from ipu_lm.data.feed import PackedFeed
 from ipu_lm.training import save_hook
 from ipu_lm.training.checkpoints import latest_checkpoint
@@ -167,6 +167,6 @@ def test_a_feed_that_ends_too_soon_gets_one_line(monkeypatch, capsys):
 
 
 def test_running_out_of_memory_gets_one_line(monkeypatch, capsys):
-    monkeypatch.setattr(json_files, "_read_bytes", lambda path: bytearray(2**62))
+    monkeypatch.setattr(files, "_read_bytes", lambda path: bytearray(2**62))
     assert squad() == 1
     assert "Out of memory" in only_error(capsys)

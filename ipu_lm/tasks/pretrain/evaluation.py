@@ -8,7 +8,7 @@ from typing import Sequence
 import numpy as np
 
 from ipu_lm.core.errors import UserError
-from ipu_lm.tasks.pretrain.data.example import Example
+from ipu_lm.tasks.pretrain.data.records import Example
 from ipu_lm.tasks.pretrain.objectives import Objectives
 from ipu_lm.training.inference import Infer
 from ipu_lm.training.task import Scores

@@ -10,7 +10,7 @@ from typing import Mapping, Sequence
 import numpy as np
 
 from graphs import Graph
-from ipu_lm.tasks.pretrain.data.example import NO_POLARITY, Example, SentenceTask
+from ipu_lm.tasks.pretrain.data.records import NO_POLARITY, Example, SentenceTask
 
 Streams = Mapping[str, np.ndarray]
 

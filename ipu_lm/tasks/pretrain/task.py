@@ -17,7 +17,7 @@ from ipu_lm.core.meta_init import meta_init
 from ipu_lm.data.feed import Feed, StepBatch
 from ipu_lm.tasks.encoder_model import EncoderModel
 from ipu_lm.tasks.pretrain.data import corpus, synthetic
-from ipu_lm.tasks.pretrain.data.vocabulary import Vocabulary
+from ipu_lm.tasks.pretrain.data.records import Vocabulary
 from ipu_lm.tasks.pretrain.evaluation import PretrainEvaluation
 from ipu_lm.tasks.pretrain.objectives import Objectives, name_classifiers
 from ipu_lm.tasks.pretrain.settings import PretrainSettings

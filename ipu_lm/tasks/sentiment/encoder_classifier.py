@@ -14,8 +14,8 @@ from ipu_lm.core.meta_init import meta_init
 from ipu_lm.tasks.dimensions import longest_sequence
 from ipu_lm.tasks.encoder_model import EncoderModel
 from ipu_lm.tasks.model_settings import ModelSettings
+from ipu_lm.tasks.sentiment.model import Rows, Texts, encode_pieces, fill_pieces
 from ipu_lm.tasks.sentiment.reviews import Labels
-from ipu_lm.tasks.sentiment.rows import Rows, Texts, encode_pieces, fill_pieces
 from ipu_lm.tasks.sentiment.settings import SentimentSettings
 
 # A row has one slot for this many tokens, which a short sentence fills.

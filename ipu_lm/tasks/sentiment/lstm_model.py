@@ -18,10 +18,9 @@ from graphs.classifier import lstm_classifier
 from graphs.lstm import LstmConfig
 from ipu_lm import UserError
 from ipu_lm.task_kit import write_folder
-from ipu_lm.tasks.sentiment.glove import Glove
-from ipu_lm.tasks.sentiment.rows import Rows, Texts, fill_words, shorten
+from ipu_lm.tasks.sentiment.model import Rows, Texts, fill_words, shorten
 from ipu_lm.tasks.sentiment.settings import SentimentSettings
-from ipu_lm.tasks.sentiment.words import Vocabulary, build_vocabulary
+from ipu_lm.tasks.sentiment.words import Glove, Vocabulary, build_vocabulary
 
 logger = logging.getLogger(__name__)
 

@@ -17,11 +17,16 @@ from ipu_lm import UserError
 from ipu_lm.task_kit import Infer, Monitor, PackedFeed, Scores, Task
 from ipu_lm.tasks.sentiment import synthetic
 from ipu_lm.tasks.sentiment.encoder_classifier import EncoderClassifier
-from ipu_lm.tasks.sentiment.imdb import read_aclimdb
 from ipu_lm.tasks.sentiment.lstm_model import lstm_model
-from ipu_lm.tasks.sentiment.model import TextModel, probabilities
-from ipu_lm.tasks.sentiment.reviews import Labels, Review, hold_out, load_hub_reviews, read_reviews
-from ipu_lm.tasks.sentiment.rows import Texts, fill_labels
+from ipu_lm.tasks.sentiment.model import TextModel, Texts, fill_labels, probabilities
+from ipu_lm.tasks.sentiment.reviews import (
+    Labels,
+    Review,
+    hold_out,
+    load_hub_reviews,
+    read_aclimdb,
+    read_reviews,
+)
 from ipu_lm.tasks.sentiment.settings import SentimentSettings
 
 logger = logging.getLogger(__name__)

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 import unicodedata
+import zipfile
 from collections import Counter
-from typing import Iterable, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Collection, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from ipu_lm.tasks.sentiment.glove import Glove
+from ipu_lm.core.errors import UserError
+from ipu_lm.core.limits import WORD_VECTOR_BYTES
+from ipu_lm.data.files import decode_lines, open_bytes, reading_archive
 
 _LINE_BREAK = re.compile(r"<br ?/?>", re.IGNORECASE)
 # Chinese and Japanese have no spaces, so each of their characters is a word.
@@ -63,3 +69,94 @@ def build_vocabulary(
 
 def _filled(words: list[str], size: int) -> list[str]:
     return words + [""] * (size - len(words))
+
+
+_HEADER = re.compile(r"[0-9]+ ([0-9]+)")  # word2vec's: the count of words, and their width
+_NUMBER = re.compile(r"[-+]?[0-9]*\.?[0-9]+(e[-+]?[0-9]+)?", re.IGNORECASE)
+
+
+class Glove:
+    """A text file, gzipped or not, or a folder or zip in which `width` picks one."""
+
+    def __init__(self, path: str | Path, width: int | None = None) -> None:
+        self._path, self._member = Path(path), None
+        with reading_archive(path):
+            if self._path.is_dir():
+                self._path /= _pick(path, [file.name for file in self._path.iterdir()], width)
+            elif self._path.suffix.lower() == ".zip":
+                with zipfile.ZipFile(path) as archive:
+                    self._member = _pick(path, archive.namelist(), width)
+        self._name = f"{self._path}: {self._member}" if self._member else str(self._path)
+        number, first = next(self._lines(), (0, ""))
+        header = _HEADER.fullmatch(first)
+        self._header_line = number if header else 0
+        self.width = int(header[1]) if header else first.count(" ")
+        if not self.width or next(self._entries(), None) is None:
+            raise UserError(f"{self._name}: expected a word and its numbers on each line")
+        if width not in (None, self.width):
+            raise UserError(f"--embed_size is {width}, but {self._name} is {self.width} wide")
+
+    def count(self, most: int) -> int:
+        """How many words it has, reading no further than `most`."""
+        return sum(1 for _ in itertools.islice(self._entries(), most))
+
+    def read(self, wanted: Collection[str], first: int) -> dict[str, np.ndarray]:
+        """The vectors of the `first` words and of those `wanted`, by the word in lower case.
+
+        Of a word's spellings the earliest counts, which in GloVe's files is the commonest.
+        """
+        vectors: dict[str, np.ndarray] = {}
+        for number, word, numbers in self._entries():
+            word = word.lower()
+            if word not in vectors and (word in wanted or len(vectors) < first):
+                vectors[word] = self._vector(number, numbers)
+        return vectors
+
+    def _lines(self) -> Iterator[tuple[int, str]]:
+        with self._open() as file:
+            for text, number, _ in decode_lines(file, self._name, most_bytes=WORD_VECTOR_BYTES):
+                # Not str.split: some of GloVe's words are other kinds of space.
+                if text := text.replace("\t", " ").strip(" "):
+                    yield number, re.sub(" +", " ", text) if "  " in text else text
+
+    @contextmanager
+    def _open(self) -> Iterator[IO[bytes]]:
+        if self._member is None:
+            with open_bytes(self._path) as file:
+                yield file
+        else:
+            with reading_archive(self._name), zipfile.ZipFile(self._path) as archive:
+                yield archive.open(self._member)
+
+    def _entries(self) -> Iterator[tuple[int, str, str]]:
+        for number, line in self._lines():
+            if number == self._header_line:
+                continue
+            spaces = line.count(" ")
+            # A few words of GloVe 840B hold spaces, such as ". . .".
+            *parts, numbers = line.split(" ", max(1, spaces - self.width + 1))
+            if spaces < self.width or any(map(_NUMBER.fullmatch, parts[1:])):
+                raise UserError(
+                    f"{self._name}, line {number}: {spaces} numbers, but the file's first line "
+                    f"makes the width {self.width}"
+                )
+            yield number, " ".join(parts), numbers
+
+    def _vector(self, number: int, numbers: str) -> np.ndarray:
+        try:
+            vector = np.array(numbers.split(" "), np.float64)
+        except ValueError as error:
+            raise UserError(f"{self._name}, line {number}: {str(error)[:100]}") from None
+        if not (np.abs(vector) <= np.finfo(np.float32).max).all():
+            raise UserError(f"{self._name}, line {number}: a number is not finite")
+        return vector.astype(np.float32)
+
+
+def _pick(place: str | Path, names: Sequence[str], width: int | None) -> str:
+    pattern = re.compile(rf"[^.].*\.{width or '[0-9]+'}d\b.*\.?txt(\.gz)?", re.IGNORECASE)
+    found = sorted(name for name in names if pattern.fullmatch(Path(name).name))
+    if not found:
+        raise UserError(f"{place}: there is no file like glove.6B.{width or 300}d.txt in it")
+    if len(found) > 1:
+        raise UserError(f"{place}: it holds {', '.join(found)}; name one, or give --embed_size")
+    return found[0]

@@ -10,8 +10,7 @@ import ipu_lm
 from ipu_lm.core.errors import UserError
 from ipu_lm.core.options import option
 from ipu_lm.tasks.commands import MODEL, log_to_stderr, print_json_lines, read_flags
-from ipu_lm.tasks.squad.questions import Question
-from ipu_lm.tasks.squad.reader import read_unanswered
+from ipu_lm.tasks.squad.questions import Question, read_unanswered
 
 SUMMARY = "Answer questions about passages with a trained model."
 

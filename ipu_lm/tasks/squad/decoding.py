@@ -9,8 +9,7 @@ from typing import Sequence
 import numpy as np
 
 from ipu_lm.tasks.squad.questions import Question
-from ipu_lm.tasks.squad.rows import placements
-from ipu_lm.tasks.squad.windows import Windows
+from ipu_lm.tasks.squad.windows import Windows, placements
 
 CANDIDATES = 20
 MAX_ANSWER_TOKENS = 30

@@ -10,8 +10,7 @@ from ipu_lm.data.packing import pack_rows
 from ipu_lm.tasks.squad import metric
 from ipu_lm.tasks.squad.decoding import AnswerDecoder
 from ipu_lm.tasks.squad.questions import Question, has_unanswerable
-from ipu_lm.tasks.squad.rows import fill_rows
-from ipu_lm.tasks.squad.windows import Windows
+from ipu_lm.tasks.squad.windows import Windows, fill_rows
 from ipu_lm.training.inference import Infer
 from ipu_lm.training.task import Scores
 

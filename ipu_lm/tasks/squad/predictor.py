@@ -11,8 +11,8 @@ from ipu_lm.api.trained import Inference, find_model
 from ipu_lm.core.console import logger
 from ipu_lm.core.errors import UserError
 from ipu_lm.core.meta_init import meta_init
-from ipu_lm.data.lines import check_text
-from ipu_lm.interop.source import open_pretrained
+from ipu_lm.data.files import check_text
+from ipu_lm.interop.pretrained import open_pretrained
 from ipu_lm.tasks.dimensions import check_length, longest_sequence
 from ipu_lm.tasks.squad.decoding import AnswerDecoder, AnswerSpan
 from ipu_lm.tasks.squad.evaluation import LOGITS, decode_windows, slots_in_row

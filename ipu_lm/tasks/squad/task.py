@@ -16,11 +16,14 @@ from ipu_lm.data.feed import PackedFeed, Rows
 from ipu_lm.tasks.encoder_model import EncoderModel
 from ipu_lm.tasks.squad import synthetic
 from ipu_lm.tasks.squad.evaluation import SquadEvaluation, slots_in_row
-from ipu_lm.tasks.squad.preparation import Prepared, prepare
-from ipu_lm.tasks.squad.questions import Question, has_unanswerable
-from ipu_lm.tasks.squad.reader import load_hub_questions, read_questions
-from ipu_lm.tasks.squad.rows import fill_rows
+from ipu_lm.tasks.squad.questions import (
+    Question,
+    has_unanswerable,
+    load_hub_questions,
+    read_questions,
+)
 from ipu_lm.tasks.squad.settings import SquadSettings
+from ipu_lm.tasks.squad.windows import Prepared, fill_rows, prepare
 from ipu_lm.training.checkpoints import Checkpoint
 from ipu_lm.training.task import Task
 

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import dataclasses
+import hashlib
+import inspect
+import json
 from dataclasses import dataclass
-from typing import Any, Sequence
+from pathlib import Path
+from typing import Any, Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
 from ipu_lm.core.errors import UserError
+from ipu_lm.data import cache
 from ipu_lm.data.tokens import PairLayout, TextEncoder, Tokens
 from ipu_lm.tasks.squad.questions import Question
 
@@ -161,3 +167,116 @@ def _answer_tokens(question: Question, begin: int, end: int, passages: Tokens) -
         (characters[:, 1] > first_character) & (characters[:, 0] < end_character)
     )
     return (begin + touching[0], begin + touching[-1]) if len(touching) else (-1, -1)
+
+
+_TOKEN_STREAMS = ("input_ids", "token_type_ids", "position_ids", "segment_ids")
+
+
+def placements(
+    windows: Windows, rows: Sequence[Sequence[int]]
+) -> Iterator[tuple[int, int, int, int]]:
+    """Yield (row, slot, window, its first position in the row) for every window of `rows`."""
+    for row, members in enumerate(rows):
+        offset = 0
+        for slot, window in enumerate(members):
+            yield row, slot, window, offset
+            offset += int(windows.lengths[window])
+
+
+def fill_rows(
+    windows: Windows, rows: Sequence[Sequence[int]], *, slots: int, label_weight: float
+) -> dict[str, np.ndarray]:
+    """The streams for `rows`, each a list of window indices. An empty list is a filler row.
+
+    Token streams are [rows, sequence_length] and zero at padding. Position ids restart in every
+    window, and `segment_ids` is its slot + 1. Label streams are [rows, slots], with positions
+    counted from the start of the row.
+    """
+    streams = {
+        name: np.zeros((len(rows), windows.sequence_length), np.int32) for name in _TOKEN_STREAMS
+    }
+    streams["start_positions"] = np.zeros((len(rows), slots), np.int32)
+    streams["end_positions"] = np.zeros((len(rows), slots), np.int32)
+    streams["label_weights"] = np.zeros((len(rows), slots), np.float32)
+
+    positions = np.arange(windows.sequence_length, dtype=np.int32)
+    for row, slot, window, offset in placements(windows, rows):
+        end = offset + windows.lengths[window]
+        passage = offset + windows.passage_positions[window]
+        streams["input_ids"][row, offset:end] = windows.input_ids(window)
+        streams["token_type_ids"][row, offset:passage] = windows.layout.first_type
+        streams["token_type_ids"][row, passage:end] = windows.layout.second_type
+        streams["position_ids"][row, offset:end] = positions[: end - offset]
+        streams["segment_ids"][row, offset:end] = slot + 1
+        streams["start_positions"][row, slot] = offset + windows.start_positions[window]
+        streams["end_positions"][row, slot] = offset + windows.end_positions[window]
+        streams["label_weights"][row, slot] = label_weight
+    return streams
+
+
+_PARTS = {"layout": PairLayout, "questions": Tokens, "passages": Tokens}
+_WINDOWS_PER_DIGEST = 1024
+
+
+class Prepared(NamedTuple):
+    windows: Windows
+    fingerprint: str  # of the very tokens and labels that the model sees
+    is_from_cache: bool
+
+
+def prepare(questions: Sequence[Question], tokenizer: Any, **settings: Any) -> Prepared:
+    """`settings` are those of `make_windows`."""
+    key = _key(questions, tokenizer, settings)
+    if arrays := cache.read_arrays(key):
+        return Prepared(_restored(Windows, arrays), arrays["fingerprint"].item(), True)
+    made = make_windows(questions, tokenizer, **settings)
+    fingerprint = _fingerprint(made)
+    cache.write_arrays(key, {**_arrays(made), "fingerprint": np.array(fingerprint)})
+    return Prepared(made, fingerprint, False)
+
+
+def _key(questions: Sequence[Question], tokenizer: Any, settings: Mapping[str, Any]) -> str:
+    digest = hashlib.sha256(
+        json.dumps([TextEncoder(tokenizer).definition(), settings], sort_keys=True).encode()
+    )
+    # With the code in the key, no release can take windows that another one cut differently.
+    code: list[Any] = [prepare, TextEncoder, Question]
+    for source in map(inspect.getfile, code):
+        digest.update(Path(source).read_bytes())
+    passage = None
+    for question in questions:
+        answers = [(answer.text, answer.start) for answer in question.answers[:1]]
+        new_passage = None if question.context == passage else question.context
+        digest.update(json.dumps([question.question, answers, new_passage]).encode())
+        passage = question.context
+    return f"squad-{digest.hexdigest()}"
+
+
+def _fingerprint(made: Windows) -> str:
+    digest = hashlib.sha256()
+    for first in range(0, len(made), _WINDOWS_PER_DIGEST):
+        alone = [[window] for window in range(len(made))[first : first + _WINDOWS_PER_DIGEST]]
+        streams = fill_rows(made, alone, slots=1, label_weight=1.0)
+        for name in ("input_ids", "start_positions", "end_positions"):
+            digest.update(streams[name].astype("<i4").tobytes())
+    return digest.hexdigest()
+
+
+def _arrays(record: Any, prefix: str = "") -> dict[str, np.ndarray]:
+    arrays = {}
+    for name, value in vars(record).items():
+        if name in _PARTS:
+            arrays.update(_arrays(value, f"{name}."))
+        else:
+            arrays[prefix + name] = np.asarray(value)
+    return arrays
+
+
+def _restored(kind: Any, arrays: Mapping[str, np.ndarray], prefix: str = "") -> Any:
+    def value(name: str) -> Any:
+        if name in _PARTS:
+            return _restored(_PARTS[name], arrays, f"{name}.")
+        array = arrays[prefix + name]
+        return array if array.ndim else array.item()
+
+    return kind(*(value(field.name) for field in dataclasses.fields(kind)))

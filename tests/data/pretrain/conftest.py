@@ -1,7 +1,7 @@
 import pytest
 
 from ipu_lm.interop.tokenizer import tokenizer_from_vocabulary
-from ipu_lm.tasks.pretrain.data import synthetic, windows
+from ipu_lm.tasks.pretrain.data import shards, synthetic
 
 
 @pytest.fixture(scope="session")
@@ -13,4 +13,4 @@ def tokenizer():
 
 @pytest.fixture
 def small_windows(monkeypatch):
-    monkeypatch.setattr(windows, "WINDOW_BYTES", 1000)
+    monkeypatch.setattr(shards, "WINDOW_BYTES", 1000)

@@ -6,7 +6,7 @@ import itertools
 import numpy as np
 
 from ipu_lm.tasks.pretrain.data.corpus import Corpus
-from ipu_lm.tasks.pretrain.data.vocabulary import Vocabulary
+from ipu_lm.tasks.pretrain.data.records import Vocabulary
 from ipu_lm.tasks.pretrain.settings import CorpusSettings, MaskingSettings, PretrainValidation
 
 CLS, SEP, MASK = 2, 3, 4

@@ -7,8 +7,8 @@ import pytest
 
 from ipu_lm.core.errors import UserError
 from ipu_lm.tasks.pretrain.data.corpus import sentence_tasks
-from ipu_lm.tasks.pretrain.data.example import SentenceTask
-from ipu_lm.tasks.pretrain.data.task_groups import read_file_list
+from ipu_lm.tasks.pretrain.data.records import SentenceTask
+from ipu_lm.tasks.pretrain.data.sources import read_file_list
 from ipu_lm.tasks.pretrain.settings import CorpusSettings, MaskingSettings
 from tests.data.pretrain.corpora import (
     CLS,

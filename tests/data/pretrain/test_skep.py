@@ -1,7 +1,7 @@
 import pytest
 
 from ipu_lm.core.errors import UserError
-from ipu_lm.tasks.pretrain.data.lexicon import mine_lexicon, read_lexicon
+from ipu_lm.tasks.pretrain.data.skep import mine_lexicon, read_lexicon
 from tests.data.pretrain.corpora import make_corpus, original, take, whole
 
 

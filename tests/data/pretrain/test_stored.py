@@ -9,7 +9,7 @@ from tfrecord.reader import example_loader
 from tfrecord.writer import TFRecordWriter
 
 from ipu_lm.core.errors import UserError
-from ipu_lm.tasks.pretrain.data.vocabulary import Vocabulary
+from ipu_lm.tasks.pretrain.data.records import Vocabulary
 from tests.data.pretrain.corpora import epoch, make_corpus, plain, take, whole
 
 SMALL, BERT = Vocabulary(100), Vocabulary(30522)

@@ -9,10 +9,9 @@ import pytest
 
 from ipu_lm.core import limits
 from ipu_lm.core.errors import UserError
-from ipu_lm.tasks.pretrain.data.documents import DocumentEncoder
-from ipu_lm.tasks.pretrain.data.file_shards import FileShard, detect_format, find_files
 from ipu_lm.tasks.pretrain.data.records import START, Cursor, Sentence
-from ipu_lm.tasks.pretrain.data.text import UNKNOWN_WORD, split_sentences
+from ipu_lm.tasks.pretrain.data.shards import FileShard, detect_format, find_files
+from ipu_lm.tasks.pretrain.data.text import UNKNOWN_WORD, DocumentEncoder, split_sentences
 from tests.data.pretrain.corpora import (
     epoch,
     halves,

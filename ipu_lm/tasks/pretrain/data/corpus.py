@@ -11,17 +11,17 @@ from pathlib import Path
 from typing import Any, Iterator, Mapping
 
 from ipu_lm.core.errors import UserError
-from ipu_lm.tasks.pretrain.data.example import Example, SentenceTask
-from ipu_lm.tasks.pretrain.data.file_shards import MASKED_FORMATS, detect_format, find_files
-from ipu_lm.tasks.pretrain.data.lexicon import mine_lexicon, read_lexicon
 from ipu_lm.tasks.pretrain.data.masking import Masker, most_predictions
-from ipu_lm.tasks.pretrain.data.pools import PoolMaker, seeded
-from ipu_lm.tasks.pretrain.data.records import Limits, Unmasked
-from ipu_lm.tasks.pretrain.data.skep import SentimentWords, Speller
-from ipu_lm.tasks.pretrain.data.sources import Source, grouped_sources, plain_source
-from ipu_lm.tasks.pretrain.data.stream import StepSize, TaskStream
-from ipu_lm.tasks.pretrain.data.task_groups import read_task_group
-from ipu_lm.tasks.pretrain.data.vocabulary import Vocabulary
+from ipu_lm.tasks.pretrain.data.records import Example, Limits, SentenceTask, Unmasked, Vocabulary
+from ipu_lm.tasks.pretrain.data.shards import MASKED_FORMATS, detect_format, find_files
+from ipu_lm.tasks.pretrain.data.skep import SentimentWords, Speller, mine_lexicon, read_lexicon
+from ipu_lm.tasks.pretrain.data.sources import (
+    Source,
+    grouped_sources,
+    plain_source,
+    read_task_group,
+)
+from ipu_lm.tasks.pretrain.data.stream import PoolMaker, StepSize, TaskStream, seeded
 from ipu_lm.tasks.pretrain.settings import CorpusSettings, MaskingSettings, PretrainValidation
 
 logger = logging.getLogger(__name__)

@@ -11,10 +11,8 @@ from typing import Callable, Sequence
 import numpy as np
 
 from ipu_lm.core.errors import UserError
-from ipu_lm.tasks.pretrain.data.example import Example
-from ipu_lm.tasks.pretrain.data.records import SPECIAL, Unmasked
+from ipu_lm.tasks.pretrain.data.records import SPECIAL, Example, Unmasked, Vocabulary
 from ipu_lm.tasks.pretrain.data.skep import PAIR_TOKENS, SentimentWords
-from ipu_lm.tasks.pretrain.data.vocabulary import Vocabulary
 from ipu_lm.tasks.pretrain.settings import MaskingSettings
 
 _UPSTREAM_PREDICTIONS = 20  # in stored records, whatever their length
