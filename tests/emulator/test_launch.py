@@ -68,8 +68,8 @@ def test_a_missing_module_is_not_emulated(name):
 
 def test_a_missing_name_is_not_emulated_however_it_is_reached():
     emulator.install()
-    assert not hasattr(__import__("popxl").ops, "conv")
-    with pytest.raises(ImportError, match=r"popxl\.ops\.conv is not emulated"):
-        from popxl.ops import conv  # noqa: F401
+    assert not hasattr(__import__("popxl").ops, "roi_align")
+    with pytest.raises(ImportError, match=r"popxl\.ops\.roi_align is not emulated"):
+        from popxl.ops import roi_align  # noqa: F401
     with pytest.raises(ImportError, match=r"poptorch\.for_loop is not emulated"):
         from poptorch import for_loop  # noqa: F401

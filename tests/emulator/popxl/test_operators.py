@@ -140,6 +140,31 @@ CASES = {
         lambda x: F.nll_loss(x, torch.tensor(LABELS), reduction="none"),
         [(4, 5)],
     ),
+    "conv_1d": (
+        lambda x, w: ops.conv(x, w, (2,), (3, 1), (2,), groups=2),
+        lambda x, w: F.conv1d(F.pad(x, (3, 1)), w, None, 2, 0, 2, 2),
+        [(2, 4, 8), (6, 2, 3)],
+    ),
+    "conv_2d": (
+        lambda x, w: ops.conv(x, w, (2, 1), (1, 0, 1, 0)),
+        lambda x, w: F.conv2d(x, w, None, (2, 1), (1, 0)),
+        [(2, 3, 6, 5), (4, 3, 3, 2)],
+    ),
+    "conv_same_lower": (
+        lambda x, w: ops.conv(x, w, pad_type="same_lower"),
+        lambda x, w: F.conv2d(F.pad(x, (1, 0, 1, 1)), w),
+        [(1, 2, 4, 5), (3, 2, 3, 2)],
+    ),
+    "average_pool": (
+        lambda x: ops.average_pool(x, (3, 2), (2, 2), (1, 0, 1, 0), ceil_mode=True),
+        lambda x: F.avg_pool2d(x, (3, 2), 2, (1, 0), ceil_mode=True, count_include_pad=False),
+        [(2, 3, 6, 5)],
+    ),
+    "max_pool": (
+        lambda x: ops.max_pool(-x, (3,), padding=(1, 1)),
+        lambda x: F.max_pool1d(-x, 3, 1, 1),
+        [(2, 3, 7)],
+    ),
     "called_graphs": (
         nested,
         lambda x, w: ((x @ w).tanh() @ w).tanh() + 2 * (x @ w).tanh(),
@@ -227,6 +252,27 @@ def test_nll_loss_floors_probabilities_and_survives_having_no_labels(evaluate):
     assert (
         evaluate(lambda p, y: ops.nll_loss(p, y, -100), np.float32([[0, 1]]), np.int32([-100])) == 0
     )
+
+
+def test_conv_transpose_matches_torch(evaluate):
+    torch.manual_seed(0)
+    x, w = torch.randn(2, 4, 3, 4), torch.randn(4, 3, 3, 2)
+    result = evaluate(
+        lambda a, b: ops.conv_transpose(
+            a, b, (2, 3), (1, 0, 1, 0), groups=2, output_padding=(1, 2)
+        ),
+        x,
+        w,
+    )
+    expected = F.conv_transpose2d(x, w, None, (2, 3), (1, 0), (1, 2), 2)
+    np.testing.assert_allclose(result, expected, atol=1e-5)
+
+
+def test_max_pool_gives_each_tied_element_the_whole_gradient(evaluate):
+    def build(seed, x):
+        return value_and_gradients(lambda t: ops.max_pool(t, (3,)), seed, [x])[1]
+
+    assert evaluate(build, np.float32([[[5]]]), np.float32([[[2, 1, 2]]])).tolist() == [[[5, 0, 5]]]
 
 
 def test_comparisons_and_positions(evaluate):

@@ -23,6 +23,10 @@ def half(x):
     return ops.cast(x, popxl.float16)
 
 
+def field(x):
+    return x.reshape((1, 2, 3))
+
+
 def buffer_for(x, entries=2):
     return popxl.remote_buffer(x.shape, x.dtype, entries)
 
@@ -164,8 +168,24 @@ BROKEN_RULES = [
     # Operators and optimisers
     *[
         (lambda x, name=name: getattr(ops, name), "not emulated")
-        for name in ("sigmoid", "erf", "log_softmax", "nll_loss_with_softmax", "conv")
+        for name in ("sigmoid", "erf", "log_softmax", "nll_loss_with_softmax", "roi_align")
     ],
+    (lambda x: ops.conv(field(x), field(x)), "needs 1 numbers as its stride"),
+    (lambda x: ops.conv(field(x), field(x), (), (-1, 1), ()), "negative padding"),
+    (lambda x: ops.conv(field(x), field(x)[:, :1], (), (), ()), "does not fit the channels"),
+    (lambda x: ops.conv(field(x), half(field(x)), (), (), ()), "cannot mix dtypes"),
+    (lambda x: ops.conv(field(x), field(x), (), (), (2,)), "larger than the padded field"),
+    (lambda x: ops.conv(field(x), field(x), (), (), (2,), 1, "same_upper"), "ignore dilation"),
+    (lambda x: ops.conv_transpose(field(x)[:, :1], field(x), dilation=(2,)), "no dilation"),
+    (
+        lambda x: differentiate(lambda a: ops.conv_transpose(a[:, :1], a), field(x)),
+        "no gradient for conv_transpose",
+    ),
+    (lambda x: ops.cumsum(constant([1, 2])), "needs floating-point"),
+    (lambda x: ops.max_pool(field(x), (2, 2)), "rank of the field"),
+    (lambda x: ops.max_pool(field(x), (2,), dilation=(2,)), "cannot compute them"),
+    (lambda x: ops.max_pool(field(x), (2,), storage_order="column"), "storage order"),
+    (lambda x: ops.average_pool(field(x), (1,), (3,), ceil_mode=True), "nothing but padding"),
     (lambda x: ops.layer_norm(x.reshape((1, 2, 3)), x[0], x[0]), "channels are axis 1"),
     (lambda x: ops.layer_norm(x[0], x[0], x[0]), "channels are axis 1"),
     (lambda x: ops.layer_norm(x, None, None), "Expected a popxl.Tensor"),

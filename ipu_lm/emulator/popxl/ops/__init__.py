@@ -33,6 +33,7 @@ from .arithmetic import (
 )
 from .call import CallSiteInfo, call, call_with_info
 from .conditional import conditional
+from .convolution import average_pool, conv, conv_transpose, max_pool
 from .indexing import (
     dynamic_slice,
     dynamic_update,

@@ -122,7 +122,8 @@ def lamb_square(t: Tensor) -> Tensor:
 
 
 def cumsum(t: Tensor, dim: int = 0) -> Tensor:
-    check_operands(t)
+    """The SDK multiplies by a triangular matrix, and PopLibs multiplies only floats."""
+    check_floats("cumsum", t)
     axis = axis_of(t, dim)
     gradient = Gradient(lambda grad: grad.flip(axis).cumsum(axis).flip(axis))
     return compute("cumsum", lambda x: x.cumsum(axis), [t], t.spec, [gradient])
