@@ -92,6 +92,8 @@ class Graph(nn.Module):
         self.inputs = dict(inputs)
         self.outputs = dict(outputs)
         self.segments = segments
+        # The names of parameters that half precision leaves alone, as their products overflow it.
+        self.float32_parameters: frozenset[str] = frozenset()
         for name, stage in stages.items():
             if hasattr(self, name) or name in ("stages", "stage_streams"):
                 raise ValueError(f"a stage cannot be called {name!r}, which a Graph uses itself")

@@ -19,6 +19,10 @@ class UserError(Exception):
         return without_secrets(super().__str__())
 
 
+class UnsupportedStage(UserError):
+    """A stage that an IPU back end cannot compile. The Session adds which back ends can."""
+
+
 class Stopped(KeyboardInterrupt):
     """Every process stopped training after the same step. As an interrupt, it stops a notebook."""
 
