@@ -6,14 +6,14 @@ import dataclasses
 from typing import Mapping, Sequence
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from graphs import Graph
 from ipu_lm.backends.executor import Executor, Outputs, Step
-from ipu_lm.backends.poptorch.model import CompiledModel
+from ipu_lm.backends.poptorch.compiler import CompiledModel
 from ipu_lm.backends.poptorch.optimizers import MomentNames
 from ipu_lm.backends.poptorch.pipeline import Pipeline
-from ipu_lm.backends.poptorch.rows import join_inputs, split_outputs
 from ipu_lm.backends.sdk import import_sdk
 from ipu_lm.core.errors import UserError
 from ipu_lm.core.state import LazyTensors, State
@@ -23,6 +23,8 @@ from ipu_lm.program.target import Target
 
 
 class PoptorchExecutor(Executor):
+    """An Executor that runs each call's steps as one call of a compiled PopTorch model."""
+
     def __init__(self, graph: Graph, program: Program, target: Target, state: State) -> None:
         poptorch = import_sdk("poptorch", target.emulated)
         if import_sdk("popdist", target.emulated).isPopdistEnvSet():
@@ -38,7 +40,7 @@ class PoptorchExecutor(Executor):
         self._moment_names = MomentNames(graph, program, target.precision, prefix="graph.")
         # The SDK takes an optimiser's state only once it is attached.
         self._unsent_moments = self._own_moments(state.moments) if program.training else None
-        example = join_inputs(graph, program, [])
+        example = _join_inputs(graph, program, [])
         self._model = CompiledModel(poptorch, self._pipeline, program, target, example)
 
     def attach(self) -> None:
@@ -52,10 +54,10 @@ class PoptorchExecutor(Executor):
 
     def run(self, steps: Sequence[Step]) -> list[Outputs]:
         self._check_intact()
-        inputs = join_inputs(self._graph, self._program, steps)
+        inputs = _join_inputs(self._graph, self._program, steps)
         training = self._program.training
         results = self._train(steps, inputs) if training else self._model.wrapped(inputs)
-        return split_outputs(self._graph, self._program, steps, results)
+        return _split_outputs(self._graph, self._program, steps, results)
 
     def read_state(self) -> State:
         self._check_intact()
@@ -144,3 +146,28 @@ class PoptorchExecutor(Executor):
 
 def _stopped(fault: str) -> UserError:
     return UserError(f"{fault}. The last checkpoint stands: resume from it")
+
+
+def _join_inputs(graph: Graph, program: Program, steps: Sequence[Step]) -> tuple[Tensor, ...]:
+    """Each step starts at a multiple of the program's rows. All other rows are filler."""
+    batch, inputs = program.batch, []
+    for name, stream in graph.inputs.items():
+        rows = torch.zeros(batch.device_iterations, batch.rows, *stream.shape, dtype=stream.dtype)
+        for own, step in zip(rows.numpy(), steps):
+            own[: step.rows] = step.streams[name]
+        inputs.append(rows.flatten(0, 1))
+    return tuple(inputs)
+
+
+def _split_outputs(
+    graph: Graph, program: Program, steps: Sequence[Step], results: Sequence[Tensor]
+) -> list[Outputs]:
+    arrays = {
+        name: result.to(graph.outputs[name].dtype).numpy()
+        for name, result in zip(program.outputs, results)
+    }
+    starts = range(0, len(steps) * program.batch.rows, program.batch.rows)
+    return [
+        {name: array[start : start + step.rows].copy() for name, array in arrays.items()}
+        for start, step in zip(starts, steps)
+    ]

@@ -9,14 +9,14 @@ from torch import Tensor, nn
 
 from graphs import Graph
 from ipu_lm.backends.custom import substitute_modules
-from ipu_lm.backends.poptorch.constants import Constants
-from ipu_lm.backends.poptorch.tracing import StageTracer
+from ipu_lm.backends.poptorch.tracing import Constants, StageTracer
 from ipu_lm.program.program import Block, Program
 
 
 class Pipeline(nn.Module):
-    """Takes one micro-batch of each input stream, in order, and returns the program's outputs.
+    """A copy of a graph, with each of the Program's blocks placed on its IPU.
 
+    It takes one micro-batch of each input stream, in order, and returns the program's outputs.
     In training, the micro-batch's total loss follows them.
     """
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import inspect
 import os
 import re
@@ -10,17 +11,20 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any, Iterable, Iterator
 
+import numpy as np
 import torch
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from graphs import Graph
 from ipu_lm.backends import custom
-from ipu_lm.backends.poptorch.constants import Constants
-from ipu_lm.backends.poptorch.substitutes import SUBSTITUTES
+from ipu_lm.backends.poptorch.rewrites import SUBSTITUTES
 from ipu_lm.core.errors import UserError
 
 
 class StageTracer(TorchFunctionMode):
+    """A mode that sees each torch call of a stage before PopTorch does, and may rewrite it."""
+
     def __init__(self, poptorch: Any, constants: Constants) -> None:
         super().__init__()
         self._constants = constants
@@ -70,3 +74,40 @@ def one_line(error: Exception) -> str:
 
 def _refusal(place: str, error: Exception) -> UserError:
     return UserError(f"poptorch cannot compile {place}: {one_line(error)}")
+
+
+class Constants:
+    """A digest of the values that a trace compiles in.
+
+    The executable cache hashes operations' names and shapes, but no values. Unless an operation is
+    named after them, changing `x * 0.5` to `x * 0.3` brings back the old program.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        """Parameters and buffers are uploaded; a module's other tensors are compiled in."""
+        self._attributes = hashlib.sha256()
+        for module in model.modules():
+            for value in vars(module).values():
+                if isinstance(value, Tensor):
+                    flat = value.detach().reshape(-1).contiguous()
+                    self._attributes.update(flat.view(torch.uint8).numpy().tobytes())
+        self.start_trace()
+
+    def start_trace(self) -> None:
+        self._digest = self._attributes.copy()
+
+    def add(self, argument: Any) -> None:
+        """Take in the numbers among a call's arguments."""
+        if isinstance(argument, (list, tuple)):
+            for item in argument:
+                self.add(item)
+        elif isinstance(argument, slice):
+            self.add((argument.start, argument.stop, argument.step))
+        elif isinstance(argument, np.ndarray):
+            self._digest.update(argument.tobytes())
+        elif isinstance(argument, (int, float, np.generic)):
+            self._digest.update(f"{argument!r},".encode())
+
+    @property
+    def name(self) -> str:
+        return f"constants_{self._digest.hexdigest()[:12]}"

@@ -8,8 +8,7 @@ import torch
 from torch import nn
 
 from graphs import Graph, Stream
-from ipu_lm.backends.poptorch.constants import Constants
-from ipu_lm.backends.poptorch.tracing import StageTracer
+from ipu_lm.backends.poptorch.tracing import Constants, StageTracer
 from ipu_lm.core.errors import UserError
 from ipu_lm.emulator import machine, poptorch
 from ipu_lm.program.target import IpuOptions

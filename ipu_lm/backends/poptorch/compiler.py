@@ -1,4 +1,4 @@
-"""A Pipeline wrapped by PopTorch: compiling it, and taking and giving back its IPUs."""
+"""Compiles a Pipeline with PopTorch under a Program's options, and attaches it to its IPUs."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from torch import Tensor
 
 from ipu_lm.backends.cache import make_cache_folder
 from ipu_lm.backends.poptorch.optimizers import make_optimizer
-from ipu_lm.backends.poptorch.options import make_options
 from ipu_lm.backends.poptorch.pipeline import Pipeline
 from ipu_lm.backends.poptorch.tracing import one_line
 from ipu_lm.core.errors import UserError
@@ -19,11 +18,14 @@ from ipu_lm.program.target import Target
 
 logger = logging.getLogger(__name__)
 
+_NO_RECOMPUTATION = 0  # popart.RecomputationType.NoRecompute
+
 
 class CompiledModel:
-    """PopTorch attaches as it compiles, unless its target is offline, and then it cannot run.
+    """A Pipeline that PopTorch has wrapped and compiled, with its optimiser if it trains.
 
-    So construction compiles offline, into the cache, and the first `attach` loads from there.
+    PopTorch attaches as it compiles, unless its target is offline, and then it cannot run. So
+    construction compiles offline, into the cache, and the first `attach` loads from there.
     """
 
     def __init__(
@@ -76,7 +78,7 @@ class CompiledModel:
 
     def _wrap(self, offline: bool) -> Any:
         poptorch, program = self._poptorch, self._program
-        options = make_options(poptorch, program, self._target, self._cache_dir)
+        options = _make_options(poptorch, program, self._target, self._cache_dir)
         if offline:
             options.useOfflineIpuTarget()
         if not program.training:
@@ -94,3 +96,49 @@ def _warn_of_rounding(program: Program) -> None:
             "compiles again when it first attaches, even after --compile_only. To compile once, "
             "make --layers_per_ipu's IPUs and --data_parallel powers of two"
         )
+
+
+def _make_options(poptorch: Any, program: Program, target: Target, cache_dir: str) -> Any:
+    """No seed, rate or weight enters the options, so none of them forces a compilation."""
+    batch = program.batch
+    options = poptorch.Options()
+    options.setExecutionStrategy(poptorch.PipelinedExecution(poptorch.AutoStage.AutoIncrement))
+    options.replicationFactor(batch.replicas)
+    options.autoRoundNumIPUs(True)
+    options.outputMode(poptorch.OutputMode.All)
+    options.enableStableNorm(True)
+    options.setAvailableMemoryProportion(_memory_proportions(program, target))
+    options.enableExecutableCaching(cache_dir)
+    if program.training:
+        _set_up_training(poptorch, options, program, target)
+    else:
+        # Inference has no accumulation: each micro-batch is an iteration of its own.
+        options.deviceIterations(batch.device_iterations * batch.micro_batches)
+    return options
+
+
+def _set_up_training(poptorch: Any, options: Any, program: Program, target: Target) -> None:
+    batch = program.batch
+    options.deviceIterations(batch.device_iterations)
+    options.Training.gradientAccumulation(batch.micro_batches)
+    # The label weights have already divided by the whole step's labels.
+    options.Training.accumulationAndReplicationReductionType(poptorch.ReductionType.Sum)
+    options.Precision.enableStochasticRounding(
+        target.precision == "float16" and target.ipu.stochastic_rounding
+    )
+    options.TensorLocations.setOptimizerLocation(
+        poptorch.TensorLocationSettings()
+        .useOnChipStorage(program.offload != "ram")
+        .useReplicatedTensorSharding(batch.replicas > 1)
+    )
+    # Or PopART keeps a host buffer for every accumulator, which nothing reads.
+    options._Popart.set("disableGradAccumulationTensorStreams", True)
+    if not program.recompute:
+        options._Popart.set("autoRecomputation", _NO_RECOMPUTATION)
+
+
+def _memory_proportions(program: Program, target: Target) -> dict[str, float]:
+    shares = target.ipu.available_memory_proportion
+    return {
+        f"IPU{ipu}": shares[ipu if len(shares) > 1 else 0] for ipu in range(len(program.devices))
+    }
