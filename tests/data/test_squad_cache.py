@@ -42,7 +42,7 @@ def test_a_second_run_tokenises_nothing_and_learns_the_same(monkeypatch, capsys)
     assert_same_tensors(weights_of(), weights_of("first"), atol=0, rtol=0)
 
 
-def test_report_34_the_key_is_the_data_the_tokenizer_and_the_settings():
+def test_the_cache_key_is_the_data_the_tokenizer_and_the_settings():
     tokenizer, (*others, last) = tokenizer_from_vocabulary(vocabulary()), QUESTIONS
     assert is_made_afresh(QUESTIONS, tokenizer)
     assert not is_made_afresh(QUESTIONS, tokenizer_from_vocabulary(vocabulary()))

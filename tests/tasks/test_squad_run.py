@@ -63,7 +63,7 @@ def test_the_console_and_the_output_folder(capsys):
     assert json.loads(Path("run/trace.json").read_text())["traceEvents"]
 
 
-def test_report_26_a_short_steps_labels_also_weigh_one_in_all():
+def test_a_short_steps_labels_also_weigh_one_in_all():
     write_questions("questions.jsonl")
     overrides = {"train_file": "questions.jsonl", "global_batch_size": 8}
     feed = SquadTask(resolve_settings("squad", SquadSettings, "demo", overrides)).feed()
@@ -72,7 +72,7 @@ def test_report_26_a_short_steps_labels_also_weigh_one_in_all():
         assert weights[weights > 0].tolist() == [1 / samples] * samples
 
 
-def test_report_12_a_model_learns_to_give_no_answer():
+def test_a_model_learns_to_give_no_answer():
     records = [
         {"id": n, "question": "What?", "context": "An owl.", "answers": []} for n in range(8)
     ]

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs fork and 
         ("pretrain", 2, ["save"]),
     ],
 )
-def test_reports_31_to_33_a_killed_run_ends_with_the_same_bits(tmp_path, task, processes, moments):
+def test_a_killed_run_ends_with_the_same_bits(tmp_path, task, processes, moments):
     experiment, chance = Experiment(task, tmp_path, processes), random.Random(task)
     if task == "pretrain":  # Its embeddings are tied, and its corpus is streamed past its end.
         assert experiment.expected["log"][-1]["epoch"] > 1

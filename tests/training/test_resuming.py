@@ -39,7 +39,7 @@ def after_step(monkeypatch, step, action):
     monkeypatch.setattr(Reporter, "report", reporting)
 
 
-def test_reports_30_and_31_a_crashed_run_ends_identical_across_an_epoch_end(monkeypatch):
+def test_a_crashed_run_ends_identical_across_an_epoch_end(monkeypatch):
     assert squad(output_dir="unbroken", dropout_prob=0.2) == 0
     after_step(monkeypatch, 3, crash)
     with pytest.raises(Crash):

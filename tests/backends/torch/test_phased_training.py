@@ -45,7 +45,7 @@ def test_weights_match_the_unsplit_model(kind, **execution):
     assert (state.step, state.updates) == (4, 4)
 
 
-def test_report_24_recomputation_replays_dropout():
+def test_recomputation_replays_dropout():
     graph = small_graph(dropout=0.3)
     rows = random_rows(graph, 7)
     kept = support.gradients(graph, rows)
@@ -70,7 +70,7 @@ def test_dropout_follows_the_seed_and_the_step_and_spares_the_callers_generator(
     assert losses(seed=2) != first
 
 
-def test_report_25_every_layer_is_placed_once():
+def test_every_layer_is_placed_once():
     graph = small_graph(layers=5)
     program = support.make_session(graph, layers_per_phase=2).program
     assert [list(block.stages) for block in program.blocks] == [[0], [1, 2], [3, 4], [5], [6]]
@@ -79,14 +79,14 @@ def test_report_25_every_layer_is_placed_once():
 
 
 @pytest.mark.parametrize("rows", [8, 1])
-def test_reports_26_and_28_uneven_and_short_steps_have_the_whole_steps_gradient(rows):
+def test_uneven_and_short_steps_have_the_whole_steps_gradient(rows):
     graph = small_graph()
     inputs = random_rows(graph, rows)
     actual = support.gradients(graph, inputs, rows=8, micro_batch_size=3, layers_per_phase=1)
     assert_same_tensors(actual, support.unsplit_gradients(graph, inputs), atol=1e-6)
 
 
-def test_report_27_inference_returns_each_row_once():
+def test_inference_returns_each_row_once():
     graph = small_graph(dropout=0.5)
     inputs = random_rows(graph, 5)
     _, (outputs,) = train(graph, [inputs], optimizer=None, layers_per_phase=2, data_parallel=2)
@@ -94,7 +94,7 @@ def test_report_27_inference_returns_each_row_once():
     assert_same_tensors({name: torch.tensor(array) for name, array in outputs.items()}, expected)
 
 
-def test_report_29_integer_streams_reach_every_phase():
+def test_integer_streams_reach_every_phase():
     graph = small_graph()
     inputs = random_rows(graph, 3)
     merged = {**inputs, "segment_ids": inputs["segment_ids"].clip(0, 1)}
