@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
 import numbers
 from dataclasses import dataclass
@@ -10,6 +9,8 @@ from typing import Any, Callable, Mapping, Sequence, Tuple, Union
 
 import torch
 from torch import Tensor, nn
+
+from graphs.copying import copy_module
 
 _STREAM_TYPES = ("float32", "float16", "int64", "int32", "int16", "int8", "uint8", "bool")
 
@@ -132,13 +133,7 @@ class Graph(nn.Module):
 
         Ties survive, and no data is copied unless `convert` does so.
         """
-        memo: dict[int, Any] = {
-            id(buffer): convert(name, buffer) for name, buffer in self.named_buffers()
-        }
-        for name, parameter in self.named_parameters():
-            data = convert(name, parameter.detach())
-            memo[id(parameter)] = nn.Parameter(data, parameter.requires_grad)
-        return copy.deepcopy(self, memo)
+        return copy_module(self, convert)
 
     def _named_streams(self, index: int) -> tuple[str, ...]:
         arguments = list(inspect.signature(self.stages[index].forward).parameters.values())

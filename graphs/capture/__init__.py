@@ -1,0 +1,1 @@
+"""Records what a model really computes, and cuts any model into the stages of a Graph."""

@@ -1,0 +1,69 @@
+"""Runs a model for its shapes alone: without its weights, and without its costly products."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from graphs.capture.recording import leaves, map_leaves
+
+aten = torch.ops.aten
+
+# Where each product has its two matrices among its arguments.
+_PRODUCTS = {
+    aten.mm.default: 0,
+    aten.bmm.default: 0,
+    aten.addmm.default: 1,
+    aten.baddbmm.default: 1,
+}
+
+
+def stand_ins(model: nn.Module, dtype: torch.dtype) -> Callable[[str, Tensor], Tensor]:
+    """A `convert` for copying a model: parameters become zeros of `dtype` that take no memory.
+
+    Meta tensors would also hide the values of masks and positions, which a recording needs.
+    """
+    parameters = dict(model.named_parameters())
+    largest = max((tensor.numel() for tensor in parameters.values()), default=0)
+    # The system maps no page of this, since nothing writes to it.
+    zeros = torch.from_numpy(np.zeros(largest, np.float32)).view(dtype)
+
+    def convert(name: str, tensor: Tensor) -> Tensor:
+        if name in parameters and tensor.is_floating_point():
+            return zeros[: tensor.numel()].view(tensor.shape)
+        own = torch.float32 if tensor.is_floating_point() else tensor.dtype
+        if tensor.is_meta:
+            return torch.zeros(tensor.shape, dtype=own, device="cpu")
+        return tensor.to("cpu", own, copy=True)
+
+    return convert
+
+
+def run_operation(
+    operation: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], only_shape: bool
+) -> Any:
+    """Run an aten operation. With `only_shape`, a product gives zeros."""
+    if only_shape and operation in _PRODUCTS:
+        left, right = args[_PRODUCTS[operation] :][:2]
+        if left.dtype == right.dtype and left.shape[-1] == right.shape[-2]:
+            return left.new_zeros(*left.shape[:-1], right.shape[-1])
+    if only_shape and operation is aten.convolution.default:
+        no_rows = run_operation(operation, (args[0][:0], *args[1:]), kwargs, False)
+        return no_rows.new_zeros(len(args[0]), *no_rows.shape[1:])
+    try:
+        return operation(*args, **kwargs)
+    except RuntimeError as error:
+        # torch 2.0 has few float16 kernels for a CPU.
+        if "not implemented for 'Half'" not in str(error):
+            raise
+    types = {tensor.dtype for tensor in leaves(args, Tensor)}
+    wide = map_leaves(lambda t: t.float() if t.dtype == torch.float16 else t, args, Tensor)
+    result = operation(*wide, **kwargs)
+    if operation._schema.is_mutable:
+        return args[0].copy_(result)
+    if torch.float32 in types and not operation.__name__.startswith("native_"):
+        return result
+    return map_leaves(lambda t: t.half() if t.dtype == torch.float32 else t, result, Tensor)
