@@ -79,7 +79,7 @@ def torch_pipelining(name: str, steps: Sequence[Examples], micro_batch: int, len
             labels = torch.stack([batch["start_positions"], batch["end_positions"]], dim=1)
             schedule.step(target=labels, **streams)
         square = nn.utils.get_total_norm([tensor.grad for tensor in half.parameters()]) ** 2
-        distributed.all_reduce(square)
+        torch.distributed.all_reduce(square)
         nn.utils.clip_grads_with_norm_(half.parameters(), 1.0, square.sqrt())
         optimizer.step()
         optimizer.zero_grad()

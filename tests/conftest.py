@@ -16,6 +16,15 @@ def test_data():
     return Path(os.environ["IPU_LM_TEST_DATA"])
 
 
+@pytest.fixture(scope="session")
+def sdk_tables(test_data):
+    """The folder of tables of the SDK's API, which the project doesn't ship either."""
+    folder = test_data.parent / "sdk"
+    if not folder.is_dir():
+        pytest.skip(f"{folder} is absent, so the emulator is not compared with the SDK's API")
+    return folder
+
+
 @pytest.fixture(autouse=True)
 def _default_logging():
     """A run takes the logger over, which would hide later tests' records from caplog."""

@@ -4,10 +4,10 @@ import gzip
 import importlib
 import json
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -17,33 +17,107 @@ from benchmarks import cuda_speed
 from benchmarks.catalogue import BENCHMARKS
 from benchmarks.support import data, processes, turns
 from benchmarks.support.arguments import SKIPPED
+from tests.runs import LOOPBACK, ROOT
 
-# Each with the flags that it gets here, and something that it must print.
+
+def figures(pattern, holds=lambda *numbers: min(numbers) > 0):
+    """A check of what was printed: the numbers at each # of the pattern satisfy `holds`."""
+
+    def check(printed):
+        found = re.search(pattern.replace("#", r" *([-+]?\d[\d,]*\.?\d*)"), printed, re.S)
+        assert found, printed
+        assert holds(*(float(number.replace(",", "")) for number in found.groups())), found[0]
+
+    return check
+
+
+def comparison(first, other):
+    """Both have a rate, and the other's time, as a multiple of the first's, agrees with them."""
+
+    def agree(first_rate, rate, ratio):
+        return ratio == pytest.approx(first_rate / rate, rel=0.02, abs=0.01)
+
+    return figures(rf"peak GiB\n{first} # +1.00x.*?\n{other} # #x", agree)
+
+
+# Each with the flags that it gets here, and a check of its figures. None depends on the speed.
 IN_THIS_PROCESS = {
-    "squad_speed": ("--contenders ours matmul phased sorted padded", "useful GFLOP/s"),
-    "cuda_speed": ("--device cpu --contenders ours sorted", "bfloat16 on cpu"),
-    "evaluation_speed": ("", "28 of 28 answers are the same"),
-    "feed_speed": ("", "evaluation, with decoding and scoring: "),
-    "offload_memory": ("", "with gradient checkpointing: peak"),
-    "emulator_speed": ("--backends popxl", "popxl, float32"),
-    "squad_scores": ("", "dropout 0.1: exact match"),
-    "squad_preparation": ("", "from the cache: True"),
-    "pretrain_speed": ("", "tokens/s"),
-    "pretrain_learning": ("", "order_accuracy"),
-    "pretrain_scores": ("", "polarity_accuracy"),
-    "corpus_scaling": ("", "resuming"),
-    "sentiment_speed": ("", "reviews/s"),
-    "sentiment_scores": ("", "best epoch 1 of 1"),
-    "planner_placements": ("", "does not fit"),
-    "popxl_build": ("", "BERT-tiny: 4M parameters"),
-    "checkpoint_cost": ("", "step-3: 0.05 GB"),
-    "gelu_difference": ("", "2 windows"),
+    "squad_speed": (
+        "--contenders ours matmul phased sorted padded",
+        comparison("ipu-lm", "Transformers, padded"),
+    ),
+    "cuda_speed": (
+        "--device cpu --contenders ours sorted",
+        comparison("ipu-lm", "Transformers, sorted"),
+    ),
+    "evaluation_speed": (
+        "",
+        figures(
+            "F1 #.*F1 #\n28 of 28 answers are the same", lambda ours, theirs: 0 < ours == theirs
+        ),
+    ),
+    "feed_speed": ("", figures("training: # windows/s.*decoding and scoring: # windows/s")),
+    "offload_memory": (
+        "",
+        # BERT-tiny has 4.4 million parameters, and the file holds 16 bytes for each.
+        figures("scratch file # GiB.*checkpointing: peak #", lambda file, peak: 0.06 < file < peak),
+    ),
+    "emulator_speed": ("--backends popxl", comparison("cpu", "popxl, float32")),
+    "squad_scores": ("", figures("0.1: exact match #, F1 #", lambda exact, f1: exact <= f1 < 50)),
+    "squad_preparation": (
+        "",
+        figures(
+            "MB, # windows.*?False.*?MB, # windows.*?False.*?MB, # windows.*?True",
+            lambda once, tenfold, cached: 0 < 10 * once == tenfold == cached,
+        ),
+    ),
+    "pretrain_speed": ("", comparison("ipu-lm", "Transformers, padded")),
+    "pretrain_learning": (
+        "",
+        # Two updates cannot beat the words' frequencies.
+        figures(
+            r"LM loss # \(without context #\).*order_accuracy #",
+            lambda loss, unigram, accuracy: 11 > loss > unigram > 1 >= accuracy,
+        ),
+    ),
+    "pretrain_scores": (
+        "",
+        figures(
+            "masked_lm_loss #, masked_lm_accuracy #.*polarity_accuracy #",
+            lambda loss, accuracy, polarity: loss < 5.5 and accuracy > 0.2 and polarity > 0.3,
+        ),
+    ),
+    "corpus_scaling": ("", figures("resuming, s # #.*tokens/s # #")),
+    "sentiment_speed": ("", comparison("ipu-lm", "nn.LSTM, padded")),
+    "sentiment_scores": (
+        "",
+        figures("best epoch 1 of 1, held out #%, test #%", lambda *scores: min(scores) > 65),
+    ),
+    "planner_placements": (
+        "",
+        figures(
+            "large, phased.*?: # MB.*unsplit.*?: # MB[^\n]*does not fit",
+            lambda phased, unsplit: 0 < phased < 941 < unsplit,  # an IPU's memory
+        ),
+    ),
+    "popxl_build": ("", figures("BERT-tiny: 4M parameters, # phases, # operations")),
+    "checkpoint_cost": ("", figures("step-3: # GB", lambda size: size == 0.05)),
+    "gelu_difference": (
+        "",
+        figures("2 windows: no logit moved by more than #", lambda moved: 0 < moved < 0.01),
+    ),
 }
-# These cap their memory, subtract a peak or fork.
+# These cap their memory, subtract a peak, fork or start a second stage.
 IN_THEIR_OWN = {
-    "refusal_cost": "a value is over 1,048,576 characters",
-    "planner_memory": "| BERT-tiny | disk |",
-    "kill_resume": "1 of 1 killed runs ended identical",
+    "refusal_cost": figures(
+        "peak memory # MB: [^\n]*a value is over 1,048,576 characters", lambda peak: peak < 500
+    ),
+    "planner_memory": figures(
+        r"\| BERT-tiny \| disk \| # \| # \| #%",
+        lambda estimate, peak, error: error == pytest.approx(100 * (estimate / peak - 1), abs=3),
+    ),
+    "kill_resume": figures("# of 1 killed runs ended identical"),
+    "pipeline_speed": comparison("ipu-lm, 2 processes", "torch pipelining, 2 processes"),
 }
 
 
@@ -73,8 +147,7 @@ def _little_data(test_data, tmp_path_factory):
 
 
 def test_none_is_left_out():
-    """But for the pipeline, whose six processes would cost as much as half of the others."""
-    assert {*IN_THIS_PROCESS, *IN_THEIR_OWN, "pipeline_speed"} == set(BENCHMARKS)
+    assert {*IN_THIS_PROCESS, *IN_THEIR_OWN} == set(BENCHMARKS)
 
 
 @pytest.mark.slow
@@ -82,7 +155,7 @@ def test_none_is_left_out():
 @pytest.mark.parametrize("name", IN_THIS_PROCESS)
 def test_in_this_process(name, monkeypatch, capsys):
     """Threads stand in for fresh processes, each of which would import torch again."""
-    flags, expected = IN_THIS_PROCESS[name]
+    flags, check = IN_THIS_PROCESS[name]
     monkeypatch.setattr("sys.argv", [name, "--quick", *flags.split()])
     for module in processes, turns:
         monkeypatch.setattr(module, "fresh_process", lambda: ThreadPoolExecutor(1))
@@ -90,7 +163,7 @@ def test_in_this_process(name, monkeypatch, capsys):
     monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
     with mock.patch.dict(os.environ):
         assert not importlib.import_module(f"benchmarks.{name}").main()
-    assert expected in capsys.readouterr().out
+    check(capsys.readouterr().out)
 
 
 @pytest.mark.slow
@@ -98,8 +171,8 @@ def test_in_this_process(name, monkeypatch, capsys):
 @pytest.mark.parametrize("name", IN_THEIR_OWN)
 def test_in_a_process_of_its_own(name):
     command = [sys.executable, "-m", f"benchmarks.{name}", "--quick"]
-    printed = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
-    assert IN_THEIR_OWN[name] in printed
+    environment = {**os.environ, **LOOPBACK}
+    IN_THEIR_OWN[name](subprocess.check_output(command, cwd=ROOT, env=environment, text=True))
 
 
 def test_the_cuda_comparison_skips_without_a_gpu(monkeypatch, capsys):

@@ -13,6 +13,8 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
+import torch
+
 from ipu_lm.cli import main
 from tests.docs.stand_ins import SENTIMENT_RUN, SQUAD_RUN
 from tests.kills import fork, wait
@@ -90,12 +92,14 @@ def _run_task(task, words, arguments):
         small.update(max_eval_steps=1, eval_batch_size=4)
         if "--hf_model" not in given:
             small.update(layers=2, hidden_size=16, heads=2)
-    backend = given.get("--backend", "")
+    backend = given.get("--backend")
     if on_ipus := backend in ("popxl", "poptorch") or "--target" in given:
         small.update(emulate=True, executable_cache_dir=folder / "executables")
     output = output_of([*words, *flags(**small)])
 
-    assert f"Back end: {backend}" in output
+    if not backend:
+        backend = "popxl|poptorch" if on_ipus else "cuda" if torch.cuda.is_available() else "cpu"
+    assert re.search(rf"Back end: ({backend}) \({'emulated' if on_ipus else ''}", output)
     if on_ipus:
         assert any((folder / "executables").iterdir())
     if "--compile_only" in given:

@@ -16,8 +16,6 @@ from tests.docs.commands import is_listed, output_of, run_small
 from tests.docs.pages import PAGES, SHELLS, blocks_of
 from tests.docs.stand_ins import make_stand_ins
 
-pytestmark = pytest.mark.slow
-
 
 def halves(losses):
     return losses[-1] < losses[0] / 2
@@ -40,6 +38,12 @@ PROMISES = {
 }
 
 
+@pytest.mark.parametrize("text", PROMISES)
+def test_each_promise_is_about_code_that_the_manual_has(text):
+    blocks = [block for page in PAGES for block in blocks_of(page) if block.language == "python"]
+    assert any(text in block.text for block in blocks)
+
+
 @pytest.fixture(scope="module")
 def stand_ins(tmp_path_factory):
     folder, home = tmp_path_factory.mktemp("stand-ins"), tmp_path_factory.mktemp("home")
@@ -52,6 +56,7 @@ def stand_ins(tmp_path_factory):
         yield folder
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("forget_registrations")
 @pytest.mark.parametrize(
     "page",

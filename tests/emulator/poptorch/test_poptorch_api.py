@@ -3,7 +3,6 @@
 import enum
 import inspect
 import json
-import os
 from pathlib import Path
 
 import pytest
@@ -11,13 +10,6 @@ import torch
 
 from ipu_lm.emulator import poptorch
 from ipu_lm.emulator.poptorch.aten_names import SUPPORTED
-
-
-@pytest.fixture(scope="module")
-def sdk():
-    if "IPU_LM_TEST_DATA" not in os.environ:
-        pytest.skip("IPU_LM_TEST_DATA is not set")
-    return Path(os.environ["IPU_LM_TEST_DATA"]).parent / "sdk"
 
 
 def members(path, cls):
@@ -58,8 +50,8 @@ def parameters(value):
     ]
 
 
-def test_every_name_and_parameter_is_the_sdks(sdk):
-    symbols = json.loads((sdk / "poptorch-api.json").read_text())["symbols"]
+def test_every_name_and_parameter_is_the_sdks(sdk_tables):
+    symbols = json.loads((sdk_tables / "poptorch-api.json").read_text())["symbols"]
     emulated = emulated_names()
     assert len(emulated) > 200
     assert sorted(emulated.keys() - symbols.keys()) == []
@@ -73,8 +65,8 @@ def test_every_name_and_parameter_is_the_sdks(sdk):
     assert different == []
 
 
-def test_the_operator_list_is_the_sdks(sdk):
-    listed = (sdk / "poptorch-aten-ops.txt").read_text().split()
+def test_the_operator_list_is_the_sdks(sdk_tables):
+    listed = (sdk_tables / "poptorch-aten-ops.txt").read_text().split()
     assert {f"aten::{name}" for name in SUPPORTED} == set(listed)
 
 

@@ -13,9 +13,8 @@ DOCS = Path(__file__).parents[3] / "docs" / "emulator.md"
 
 
 @pytest.fixture(scope="module")
-def table(test_data):
-    path = test_data.parent / "sdk" / "popxl-api.json"
-    return json.loads(path.read_text())["symbols"]
+def table(sdk_tables):
+    return json.loads((sdk_tables / "popxl-api.json").read_text())["symbols"]
 
 
 def find(name, table):
