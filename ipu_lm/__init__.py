@@ -6,6 +6,7 @@ members that docs/api.md lists. Everything else is private.
 
 from typing import TYPE_CHECKING
 
+from ipu_lm import backends as _backends  # noqa: F401 - it registers the back ends
 from ipu_lm.exports import export_lazily
 
 if TYPE_CHECKING:

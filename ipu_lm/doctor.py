@@ -28,7 +28,8 @@ from ipu_lm.core.state import State
 from ipu_lm.interop.initial import random_weights
 from ipu_lm.program.optimizer import Optimizer
 from ipu_lm.program.planner import plan_program
-from ipu_lm.program.settings import ExecutionSettings
+from ipu_lm.program.settings import SPLITS, ExecutionSettings
+from ipu_lm.program.target import BACKENDS
 
 _LENGTH, _ROWS = 32, 8
 _RATES = (1e-2, 3e-2, 2e-2)
@@ -54,7 +55,7 @@ _VARIABLES = (
 class Trial:
     """A few updates of a small BERT, split and replicated where the back end can."""
 
-    backend: Any
+    backend: str
     precision: Any
     emulate: bool = False
 
@@ -63,7 +64,8 @@ class Trial:
 
     @property
     def settings(self) -> ExecutionSettings:
-        split: Any = {"layers_per_ipu" if self.backend == "poptorch" else "layers_per_phase": 1}
+        first_schedule = next(iter(BACKENDS[self.backend].schedules))
+        split: Any = {SPLITS[first_schedule]: 1}
         return ExecutionSettings(
             backend=self.backend,
             emulate=self.emulate,
@@ -92,16 +94,16 @@ class Trial:
         return _TOLERANCES[self.precision]
 
 
-TRIALS = (
-    Trial("cpu", "float32"),
-    *(Trial("cuda", precision) for precision in _TOLERANCES),
-    *(
-        Trial(backend, precision, emulate)
+def trials() -> list[Trial]:
+    """Each precision of each back end, and then the same on each emulator."""
+    return [
+        Trial(name, precision, emulate)
         for emulate in (False, True)
-        for backend in ("popxl", "poptorch")
-        for precision in ("float32", "float16")
-    ),
-)
+        for name, spec in BACKENDS.items()
+        if spec.reads("emulate") or not emulate
+        # Half precision is for accelerators; an older torch has none on a CPU.
+        for precision in (spec.precisions if spec.memory.separate else ("float32",))
+    ]
 
 
 def run_doctor() -> int:
@@ -110,7 +112,7 @@ def run_doctor() -> int:
         print(f"{name:14}{value}")
     print(f"\n{len(_RATES)} updates of a small BERT on each back end, against the unsplit CPU run:")
     failures, explained = 0, set()
-    for trial in TRIALS:
+    for trial in trials():
         began = time.monotonic()
         try:
             if obstacle := trial.obstacle():

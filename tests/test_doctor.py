@@ -4,7 +4,7 @@ from ipu_lm import doctor
 from ipu_lm.backends.popxl.updates import Updater
 from ipu_lm.cli import main
 
-ON_HARDWARE = [t for t in doctor.TRIALS if t.backend in ("popxl", "poptorch") and not t.emulate]
+ON_HARDWARE = [t for t in doctor.trials() if t.backend in ("popxl", "poptorch") and not t.emulate]
 
 
 @pytest.mark.ipu
@@ -16,7 +16,8 @@ def test_an_ipu_learns_what_the_cpu_does(trial):
 
 
 def test_the_report_names_versions_remedies_and_results(capsys, monkeypatch):
-    monkeypatch.setattr(doctor, "TRIALS", [t for t in doctor.TRIALS if t.obstacle() or t.emulate])
+    trials = [trial for trial in doctor.trials() if trial.obstacle() or trial.emulate]
+    monkeypatch.setattr(doctor, "trials", lambda: trials)
     assert main(["doctor"]) == 0
     report = capsys.readouterr().out
     assert f"torch         {doctor.torch.__version__.partition('+')[0]}" in report
@@ -30,7 +31,7 @@ def test_the_report_names_versions_remedies_and_results(capsys, monkeypatch):
     ("update", "verdict"), [(lambda *_: None, "DIFFERS"), (lambda *_: 1 / 0, "ZeroDivisionError")]
 )
 def test_a_faulty_back_end_is_reported(update, verdict, capsys, monkeypatch):
-    monkeypatch.setattr(doctor, "TRIALS", [doctor.Trial("popxl", "float32", emulate=True)])
+    monkeypatch.setattr(doctor, "trials", lambda: [doctor.Trial("popxl", "float32", emulate=True)])
     monkeypatch.setattr(Updater, "update", update)
     assert main(["doctor"]) == 1
     assert verdict in capsys.readouterr().out

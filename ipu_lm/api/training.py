@@ -29,8 +29,7 @@ from ipu_lm.core.console import headlines, logger, progress_bar, set_up_console
 from ipu_lm.core.errors import Stopped, UserError
 from ipu_lm.core.state import State
 from ipu_lm.data.feed import StepBatch
-from ipu_lm.program.limits import check_rates
-from ipu_lm.program.planner import fitting_program
+from ipu_lm.program.planner import check_rates, fitting_program
 from ipu_lm.training import loop
 from ipu_lm.training.idle_settings import report_idle_settings
 from ipu_lm.training.settings import RunSettings

@@ -7,11 +7,9 @@ from typing import Any, Callable, TypeVar
 
 from torch import nn
 
-from ipu_lm.program.settings import IPU_SCHEDULES
-
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-IPU_BACKENDS = tuple(IPU_SCHEDULES)
+IPU_BACKENDS = ("popxl", "poptorch")
 
 # Keyed by a module's class, or by the name that a torch function shares with its method.
 SUBSTITUTES: dict[str, dict[Any, Callable[..., Any]]] = {name: {} for name in IPU_BACKENDS}

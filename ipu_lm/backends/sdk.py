@@ -1,11 +1,36 @@
-"""The one point through which the IPU back ends reach the Poplar SDK, or the emulator."""
+"""What the IPU back ends share: the way to the Poplar SDK or the emulator, and to the IPUs."""
 
 from __future__ import annotations
 
-import importlib
-from typing import Any
+import importlib.util
+import os
+from contextlib import contextmanager
+from typing import Any, Iterator
 
 from ipu_lm.core.errors import UserError
+from ipu_lm.emulator import launch, machine
+from ipu_lm.program.settings import ExecutionSettings
+from ipu_lm.program.target import IPU_MEMORY, NAMED_SYSTEMS, IpuOptions, MemoryRules, Target
+
+IPU_SETTINGS = (
+    "emulate",
+    "target",
+    "stochastic_rounding",
+    "available_memory_proportion",
+    "executable_cache_dir",
+)
+IPU_MEMORY_RULES = MemoryRules(
+    master_weights=False,
+    shards_state=True,
+    prefetches=False,
+    keeps_dropout_mask=False,  # An IPU redraws it from its seed.
+    tensor_overhead=0.0,
+    # An assumption: only the compiler knows what code, exchange buffers and uneven tiles take.
+    device_overhead=0.15,
+    store="Streaming Memory",
+    store_size=64 * 10**9,  # an IPU's quarter of the most that a Bow-2000 holds
+)
+_EMULATED_SYSTEM = "pod16"
 
 
 def import_sdk(name: str, emulated: bool) -> Any:
@@ -20,3 +45,85 @@ def import_sdk(name: str, emulated: bool) -> Any:
             "pip: get that from graphcore.ai/downloads and source its `enable` script, or add "
             "--emulate to run without it"
         ) from error
+
+
+def instance_position(emulated: bool) -> tuple[int, int]:
+    """This process's index among `poprun`'s instances, and their number; alone, (0, 1)."""
+    popdist = import_sdk("popdist", emulated)
+    if not popdist.isPopdistEnvSet():
+        return 0, 1
+    return popdist.getInstanceIndex(), popdist.getNumInstances()
+
+
+def count_ipus(emulated: bool) -> int:
+    """The IPUs that `poprun` gave to all instances together, or else all that the host can see."""
+    popdist = import_sdk("popdist", emulated)
+    if popdist.isPopdistEnvSet():
+        return popdist.getNumTotalReplicas() * popdist.getNumIpusPerReplica()
+    return len(import_sdk("popart", emulated).DeviceManager().enumerateDevices(numIpus=1))
+
+
+def ipus_at_hand() -> int:
+    """How many IPUs the SDK finds; 0 without the SDK."""
+    if launch.is_installed() or importlib.util.find_spec("popxl") is None:
+        return 0
+    return count_ipus(emulated=False)
+
+
+@contextmanager
+def open_ipus(backend: str, settings: ExecutionSettings, only_planning: bool) -> Iterator[Target]:
+    """Find the IPUs. Under poprun, the instances are joined until the block ends."""
+    from ipu_lm.core import distributed  # It imports torch, which a spec must not.
+
+    if distributed.world_size() > 1:
+        raise UserError(f"torchrun is for --backend cpu and cuda; start {backend} with poprun")
+    # Under `ipu-lm emulate` the SDK's names lead to the emulator, and the run must say so.
+    emulated = settings.emulate or launch.is_installed()
+    system: str = settings.target
+    if not (only_planning and system != "auto"):
+        import_sdk(backend, emulated)
+    if system == "auto" and emulated:
+        system = _EMULATED_SYSTEM
+    if system == "auto":
+        devices = ipus_at_hand()
+        name = f"{devices} IPUs"
+        if not devices:
+            raise UserError(
+                "The Poplar SDK finds no IPU (see gc-monitor). To run without one, add --emulate. "
+                "To plan or compile, name a --target; popxl compiles only if POPXL_OFFLINE_DEVICE "
+                "also holds Poplar's name for that system"
+            )
+    else:
+        devices = NAMED_SYSTEMS[system]
+        name = f"{'Bow' if system.startswith('bow') else 'IPU'}-POD{devices}"
+    if emulated:
+        machine.configure(devices)
+    cache = settings.executable_cache_dir
+    target = Target(
+        backend,
+        devices,
+        IPU_MEMORY,
+        precision="float16" if settings.precision == "auto" else settings.precision,
+        emulated=emulated,
+        name=name,
+        ipu=IpuOptions(
+            settings.stochastic_rounding,
+            settings.io_tiles,
+            settings.available_memory_proportion,
+            cache and os.path.expanduser(cache),
+        ),
+    )
+    with distributed.join_instances(1 if only_planning else instance_position(emulated)[1]):
+        yield target
+
+
+def make_cache_folder(folder: str) -> str:
+    """Create the executables' folder, which the SDK would try only after a whole compilation."""
+    folder = os.path.expanduser(folder)
+    try:
+        os.makedirs(folder, exist_ok=True)
+    except OSError as error:
+        raise UserError(
+            f"cannot create --executable_cache_dir {folder}: {error.strerror}"
+        ) from error
+    return folder

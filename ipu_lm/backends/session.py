@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import importlib
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Iterator, Mapping, Sequence
@@ -20,16 +19,9 @@ from ipu_lm.core.state import LazyTensors, State
 from ipu_lm.program.program import Program
 from ipu_lm.program.target import Target
 
-_EXECUTORS = {
-    "cpu": ("ipu_lm.backends.torch.executor", "TorchExecutor"),
-    "cuda": ("ipu_lm.backends.torch.executor", "TorchExecutor"),
-    "popxl": ("ipu_lm.backends.popxl.executor", "PopxlExecutor"),
-    "poptorch": ("ipu_lm.backends.poptorch.executor", "PoptorchExecutor"),
-}
-
 
 class Session:
-    """Compiles on construction, and holds the devices only inside `with`.
+    """A program on a back end. It compiles on construction, and has the devices only inside `with`.
 
     So two sessions can take turns on the same IPUs. It starts from `state`, or else from a copy of
     the graph's own weights.
@@ -46,16 +38,14 @@ class Session:
             weights=self._checked_weights(state.weights),
             moments=self._checked_moments(state.moments),
         )
-        module, name = _EXECUTORS[target.backend]
-        make_executor = getattr(importlib.import_module(module), name)
-        self.executor: Executor = make_executor(graph, program, target, state)
+        self.executor: Executor = target.spec.make_executor(graph, program, target, state)
         self._attached = False
         self._while_attached = ExitStack()
 
     def __enter__(self) -> Session:
         self.executor.attach()
         self._while_attached.callback(self.executor.detach)
-        on_host = self.target.backend == "cpu" or self.target.emulated
+        on_host = self.target.emulated or not self.target.spec.memory.separate
         if on_host and self.program.offload != "disk":
             heap.keep_freed_memory()
             self._while_attached.callback(heap.stop_keeping)

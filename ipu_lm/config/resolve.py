@@ -8,9 +8,10 @@ from ipu_lm.config.files import read_config
 from ipu_lm.config.graphcore import their_defaults, with_their_options
 from ipu_lm.config.keywords import parse_keywords
 from ipu_lm.config.schema import Settings, build_settings, options_of
-from ipu_lm.program.settings import SPLITS, ExecutionSettings
+from ipu_lm.program.settings import IMPLIED_SCHEDULES, ExecutionSettings
 
-_SPLITS = set(SPLITS.values())
+_SPLITS = set(IMPLIED_SCHEDULES)
+_PIPELINE_DEPTHS = {"layers_per_ipu", "pipeline_stages"}
 # Given as a flag, the first of each pair beats the second in a file.
 _OVERRIDDEN_BY = {
     "epochs": "steps",
@@ -40,6 +41,8 @@ def resolve_settings(
         **{name: value for name, value in chosen.items() if options[name].section == "execution"}
     )
     written = {**common, **file.values[execution.schedule_on(execution.backend)]}
+    if _PIPELINE_DEPTHS & flags.keys():
+        written = {key: value for key, value in written.items() if key not in _PIPELINE_DEPTHS}
     values = {**written, **flags}
     if file.graphcore_preset is not None:
         values = {**their_defaults(task, file.graphcore_preset, values), **values}

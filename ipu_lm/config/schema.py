@@ -125,14 +125,16 @@ def section_options(section: str, section_class: type) -> dict[str, Option]:
     options, hints = {}, get_type_hints(section_class)
     for field in dataclasses.fields(section_class):
         if field.metadata:  # Otherwise it was not declared with `option`, and is not the user's.
-            hint = hints[field.name]
+            metadata = dict(field.metadata)
+            choices = metadata.pop("choices", None)
+            hint = Literal[choices()] if choices else hints[field.name]
             kinds = get_args(hint) if get_origin(hint) in _UNIONS else (hint,)
             if any((get_origin(kind) or kind) not in _KINDS for kind in kinds):
                 raise TypeError(
                     f"the option {field.name} is {hint}; use bool, int, float, str, None, a "
                     "Literal, a Tuple[kind, ...] or a union of these"
                 )
-            option = Option(field.name, section, kinds, field.default, **field.metadata)
+            option = Option(field.name, section, kinds, field.default, **metadata)
             options.update(dict.fromkeys((option.name, *option.aliases), option))
     return options
 

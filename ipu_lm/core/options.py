@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+from typing import Any, Callable
 
 
 def option(
@@ -16,13 +16,15 @@ def option(
     below: float | None = None,
     aliases: tuple[str, ...] = (),
     path: bool = False,
+    choices: Callable[[], tuple[str, ...]] | None = None,
 ) -> Any:
     """A dataclass field that users can set.
 
     The bounds apply to each number in its value. A `path` that exists is made absolute, so that
-    saved settings mean the same from any folder.
+    saved settings mean the same from any folder. `choices` gives the words that it accepts, where
+    they are not known when it is declared.
     """
     bounds = {"at least": minimum, "above": above, "at most": maximum, "below": below}
     given = {words: bound for words, bound in bounds.items() if bound is not None}
-    metadata = {"help": help, "bounds": given, "aliases": aliases, "path": path}
+    metadata = {"help": help, "bounds": given, "aliases": aliases, "path": path, "choices": choices}
     return dataclasses.field(default=default, metadata=metadata)

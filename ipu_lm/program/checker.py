@@ -1,14 +1,14 @@
 """Proves, with no device, that a Program runs to its end and trains the whole graph.
 
 What a device knows depends only on its own instructions, so each is followed alone. That leaves
-the points where devices meet, which are then played against each other.
+the points where devices meet, which `linearise` then plays against each other.
 """
 
 from __future__ import annotations
 
 import dataclasses
-from collections import Counter, deque
-from typing import TYPE_CHECKING, NamedTuple, Union
+from collections import Counter
+from typing import TYPE_CHECKING
 
 from ipu_lm.program.instructions import (
     Backward,
@@ -24,26 +24,10 @@ from ipu_lm.program.instructions import (
     Update,
 )
 from ipu_lm.program.program import Program
+from ipu_lm.program.replay import ProgramError, linearise
 
 if TYPE_CHECKING:
     from graphs import Graph
-
-
-class ProgramError(ValueError):
-    """A fault in a schedule, which no setting should be able to cause."""
-
-
-class _Collective(NamedTuple):
-    """It ends only when all of `devices` are waiting in it."""
-
-    name: str
-    devices: tuple[int, ...]
-
-    def __str__(self) -> str:
-        return self.name
-
-
-_Meeting = Union[Send, Receive, _Collective]
 
 
 def check_program(program: Program, graph: Graph) -> None:
@@ -55,9 +39,9 @@ def check_program(program: Program, graph: Graph) -> None:
         few = min(3, program.batch.micro_batches)
         batch = dataclasses.replace(program.batch, micro_batches=few)
         program = dataclasses.replace(program, batch=batch)
-    meetings = [_Device(program, device).follow() for device in range(len(program.devices))]
-    _check_pairs(meetings)
-    _check_progress(meetings)
+    for device in range(len(program.devices)):
+        _Device(program, device).follow()
+    list(linearise(program))
 
 
 def _check_blocks(program: Program, graph: Graph) -> None:
@@ -71,6 +55,9 @@ def _check_blocks(program: Program, graph: Graph) -> None:
         if read != set(block.parameters) or not read.issuperset(block.updates):
             raise ProgramError(f"{block.name} lists other parameters than its stages read")
     trainable = {name for name, tensor in graph.named_parameters() if tensor.requires_grad}
+    for stage in range(program.first_trained if program.training else 0):
+        skipped = trainable.intersection(graph.stage_parameters(stage).values())
+        _require(not skipped, f"the backward pass never reaches {sorted(skipped)[:1]}")
     for device in range(len(program.devices)):
         blocks = [block for block in program.blocks if block.device == device]
         updates = Counter(name for block in blocks for name in block.updates)
@@ -86,6 +73,7 @@ class _Device:
         self.program, self.device = program, device
         self.micro_batches = range(program.batch.micro_batches)
         self.blocks = {i: block for i, block in enumerate(program.blocks) if block.device == device}
+        self.trained = set(filter(program.runs_backward, self.blocks))
         self.loaded: dict[int, set[Kind]] = {index: set() for index in self.blocks}
         self.unsaved: dict[int, set[Kind]] = {index: set() for index in self.blocks}
         # For each block, the micro-batches run forward, with whether their activations were kept.
@@ -95,16 +83,14 @@ class _Device:
         self.reduced: set[int] = set()
         self.updated: set[int] = set()
         self.clipped = False
-        self.meetings: list[_Meeting] = []
 
-    def follow(self) -> list[_Meeting]:
+    def follow(self) -> None:
         for operation in self.program.operations(self.device):
             try:
                 self._apply(operation)
             except ProgramError as fault:
                 raise ProgramError(f"device {self.device}, {operation}: {fault}") from None
         self._check_finished()
-        return self.meetings
 
     def _apply(self, operation: Operation) -> None:
         if not isinstance(operation, (Send, Clip)):
@@ -148,16 +134,16 @@ class _Device:
             self._take(block, "gradients", micro_batch)
         self.backwards[block].add(micro_batch)
         self.unsaved[block].add("gradients")
-        if block > 0:
+        if self.program.runs_backward(block - 1):
             self.held.add((block - 1, "gradients", micro_batch))
 
     def _send(self, send: Send) -> None:
         self._take(send.block, send.payload, send.micro_batch)
-        self.meetings.append(send)
+        device = self.program.blocks[send.block].device
+        _require(send.peer == device, f"a Send has no Receive unless it goes to device {device}")
 
     def _receive(self, receive: Receive) -> None:
         self.held.add((receive.block, receive.payload, receive.micro_batch))
-        self.meetings.append(receive)
 
     def _reduce(self, reduce: Reduce) -> None:
         _require(reduce.block not in self.reduced, "runs twice")
@@ -169,14 +155,11 @@ class _Device:
                 _require(complete, f"block {index} has gradients still to add")
         self.reduced.add(reduce.block)
         self.unsaved[reduce.block].add("gradients")
-        for devices, names in self.program.shared_updates(reduce.block).items():
-            self.meetings.append(_Collective(f"Reduce of {', '.join(names)}", devices))
 
     def _clip(self, clip: Clip) -> None:
         _require(not self.clipped, "runs twice")
-        _require(self.reduced == set(self.blocks), "comes before a Reduce")
+        _require(self.reduced == self.trained, "comes before a Reduce")
         self.clipped = True
-        self.meetings.append(_Collective("Clip", tuple(range(len(self.program.devices)))))
 
     def _update(self, update: Update) -> None:
         _require(update.block not in self.updated, "runs twice")
@@ -190,8 +173,9 @@ class _Device:
             where = f"device {self.device}: block {index}"
             every = len(self.micro_batches)
             _require(len(self.forwards[index]) == every, f"{where} misses a Forward")
-            if self.program.training:
+            if index in self.trained:
                 _require(len(self.backwards[index]) == every, f"{where} misses a Backward")
+            if self.program.training and self.blocks[index].updates:
                 _require(index in self.updated, f"{where} is never updated")
             _require(not self.loaded[index], f"{where} is never stored")
         _require(not self.held, f"device {self.device} never uses or sends {sorted(self.held)[:1]}")
@@ -208,55 +192,6 @@ class _Device:
     def _take(self, block: int, payload: str, micro_batch: int | None) -> None:
         _require((block, payload, micro_batch) in self.held, f"its {payload} are not here")
         self.held.remove((block, payload, micro_batch))
-
-
-def _delivery(device: int, send: Send) -> tuple[int, Receive]:
-    """The device that a Send is for, and the Receive that takes it there."""
-    return send.peer, Receive(send.block, send.payload, device, send.micro_batch)
-
-
-def _check_pairs(meetings: list[list[_Meeting]]) -> None:
-    unmatched: Counter[tuple[int, Receive]] = Counter()
-    for device, own in enumerate(meetings):
-        unmatched.update(_delivery(device, send) for send in own if isinstance(send, Send))
-        unmatched.subtract((device, step) for step in own if isinstance(step, Receive))
-    for (device, receive), surplus in unmatched.items():
-        if surplus > 0:
-            raise ProgramError(f"a Send has no {receive} on device {device}")
-        if surplus < 0:
-            raise ProgramError(f"device {device}, {receive}: nothing sends it")
-
-
-def _check_progress(meetings: list[list[_Meeting]]) -> None:
-    """Let every device go as far as it can. No step disables another, so one order proves all."""
-    queues = [deque(own) for own in meetings]
-    posted: set[tuple[int, Receive]] = set()
-
-    def advance(device: int) -> bool:
-        meeting = queues[device][0]
-        passing: tuple[int, ...] = (device,)
-        if isinstance(meeting, Send):
-            posted.add(_delivery(device, meeting))
-        elif isinstance(meeting, Receive):
-            if (device, meeting) not in posted:
-                return False
-            posted.remove((device, meeting))
-        else:
-            passing = meeting.devices
-            if not all(queues[other] and queues[other][0] == meeting for other in passing):
-                return False
-        for other in passing:
-            queues[other].popleft()
-        return True
-
-    moved = True
-    while moved:
-        moved = False
-        for device, queue in enumerate(queues):
-            while queue and advance(device):
-                moved = True
-    waits = [f"device {device} waits in {queue[0]}" for device, queue in enumerate(queues) if queue]
-    _require(not waits, f"deadlock: {'; '.join(waits)}")
 
 
 def _require(condition: bool, fault: str) -> None:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import dataclass
-from typing import Any, Callable, Hashable, Iterable, Iterator, Mapping
+from typing import Any, Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -12,10 +13,13 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from graphs import Graph
+from ipu_lm.program.program import Block, Layout
 
+BACKWARD_COST = 2  # in forward passes: one product for the input's gradient, one for the weight's
 # Writing an element is bound by memory, and is taken to last as long as this many operations.
 _OPERATIONS_PER_ELEMENT = 32
-_PRODUCTS = {"matmul", "__matmul__", "mm", "bmm"}
+# The products of matrices, each with the position of its left operand.
+_PRODUCTS = {"matmul": 0, "mm": 0, "bmm": 0, "mv": 0, "addmm": 1, "baddbmm": 1, "addmv": 1}
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,7 @@ class Cost:
     saved: int  # for the backward pass, apart from dropout
     dropped: int  # that pass through dropout
     output: int  # handed to the next stage
+    other_output: int  # in bytes: the integers and bools that are handed on too
 
     @property
     def work(self) -> int:
@@ -50,15 +55,36 @@ class GraphCosts:
     def __init__(self, graph: Graph) -> None:
         self.names = graph.stage_names
         self.stages = _measure_stages(graph)
-        self.reads = [set(graph.stage_parameters(i).values()) for i in range(len(self.names))]
+        self.reads = [tuple(graph.stage_parameters(i).values()) for i in range(len(self.names))]
         self.recurrent = any(isinstance(module, nn.RNNBase) for module in graph.modules())
         self._tensors = dict(graph.named_parameters())
+        self._trainable = {name for name, tensor in self._tensors.items() if tensor.requires_grad}
         self._counted: dict[tuple[range, ...], Parameters] = {}
 
     @property
     def layers(self) -> int:
         """The stages between the embeddings and the head."""
         return max(0, len(self.names) - 2)
+
+    @property
+    def first_trained(self) -> int:
+        """The first stage that reads a trainable parameter, or else the last."""
+        trained = (i for i, names in enumerate(self.reads) if self._trainable.intersection(names))
+        return next(trained, len(self.reads) - 1)
+
+    def blocks(self, sizes: Sequence[int], devices: Sequence[int]) -> tuple[Block, ...]:
+        """Cut the graph into blocks of `sizes` stages, placed on `devices`."""
+        untaken = {device: set(self._trainable) for device in devices}
+        blocks = []
+        for size, stop, device in zip(sizes, itertools.accumulate(sizes), devices):
+            stages = range(stop - size, stop)
+            parameters = tuple(dict.fromkeys(name for i in stages for name in self.reads[i]))
+            updates = tuple(name for name in parameters if name in untaken[device])
+            untaken[device].difference_update(updates)
+            first, last = self.names[stages[0]], self.names[stages[-1]]
+            name = first if size == 1 else f"{first}..{last}"
+            blocks.append(Block(name, stages, device, parameters, updates))
+        return tuple(blocks)
 
     def names_read(self, stages: Iterable[int]) -> set[str]:
         return set().union(*(self.reads[stage] for stage in stages))
@@ -74,6 +100,14 @@ class GraphCosts:
 
     def work(self, stages: range) -> int:
         return sum(self.stages[stage].work for stage in stages)
+
+    def step_work(self, layout: Layout, blocks: Mapping[int, range]) -> int:
+        """What one row costs, there and back, in blocks that are given by their positions."""
+        return sum(
+            self.work(stages)
+            + self.work(layout.differentiated(stages)) * (BACKWARD_COST + layout.recomputes(block))
+            for block, stages in blocks.items()
+        )
 
 
 @torch.inference_mode(False)
@@ -98,7 +132,8 @@ def _measure_stages(graph: Graph) -> list[Cost]:
         model = graph.copy_with(stand_in).eval()
         row = {name: torch.zeros(1, *s.shape, dtype=s.dtype) for name, s in graph.inputs.items()}
         for index, stage in enumerate(model.stages):
-            key = (_structure(stage), *(tensor.shape for tensor in _tensors_in(result)))
+            given = [(each.shape, each.dtype, each.requires_grad) for each in _tensors_in(result)]
+            key = (_structure(stage), *given)
             if key not in measured:
                 meter = _Meter(_address(zeros))
                 measured[key] = meter.measure(model.run_stage, index, result, row)
@@ -130,9 +165,11 @@ class _Meter(TorchFunctionMode):
         with torch.enable_grad(), saving, self:
             result = run(*arguments)
         saved = sum(_storage_elements(tensor) for tensor in self._saved.values())
-        output = sum(tensor.numel() for tensor in _tensors_in(result))
+        outputs = list(_tensors_in(result))
+        floats = sum(each.numel() for each in outputs if each.is_floating_point())
+        others = sum(t.numel() * t.element_size() for t in outputs if not t.is_floating_point())
         self._saved.clear()
-        cost = Cost(self._flops, self._written, self._largest, saved, self._dropped, output)
+        cost = Cost(self._flops, self._written, self._largest, saved, self._dropped, floats, others)
         return cost, result
 
     def __torch_function__(
@@ -142,7 +179,8 @@ class _Meter(TorchFunctionMode):
         result = func(*args, **kwargs)
         outputs = list(_tensors_in(result))
         inputs = list(_tensors_in([args, kwargs]))
-        name = getattr(func, "__name__", "")
+        # An operator's overload, such as `addmm.default`, counts as the function of that name.
+        name = getattr(func, "__name__", "").partition(".")[0].strip("_")
         if name == "dropout" and kwargs.get("p", 1):
             self._dropped += inputs[0].numel()
         known = {_address(tensor) for tensor in inputs}
@@ -151,26 +189,48 @@ class _Meter(TorchFunctionMode):
                 self._written += output.numel()
                 self._largest = max(self._largest, output.numel())
         if outputs and _address(outputs[0]) not in known:
-            self._flops += self._product_flops(name, inputs, outputs[0])
+            self._flops += self._product_flops(name, args, inputs, outputs[0])
         return result
 
-    def _product_flops(self, name: str, inputs: list[Tensor], output: Tensor) -> int:
+    def _product_flops(self, name: str, args: Any, inputs: list[Tensor], output: Tensor) -> int:
+        """Count two for each multiplication. torch 2.0 has no FlopCounterMode to do so."""
         if name in _PRODUCTS:
+            return 2 * output.numel() * inputs[_PRODUCTS[name]].shape[-1]
+        if name == "einsum" and isinstance(args[0], str) and len(inputs) > 1:
+            return 2 * output.numel() * _summed_size(args[0], inputs)
+        if name.startswith("scaled_dot_product"):
+            query, key, value = inputs[:3]
+            scores = math.prod(query.shape[:-1]) * key.shape[-2]
+            return 2 * scores * (query.shape[-1] + value.shape[-1])
+        if name.startswith("conv") and len(inputs) > 1:
+            transposed = "transpose" in name or (name == "convolution" and args[6])
+            return (
+                2 * (inputs[0] if transposed else output).numel() * math.prod(inputs[1].shape[1:])
+            )
+        if name == "linear":
             return 2 * output.numel() * inputs[0].shape[-1]
-        if name == "scaled_dot_product_attention":
-            return 4 * output.numel() * inputs[1].shape[-2]
-        if name.startswith("conv"):
-            return 2 * output.numel() * math.prod(inputs[1].shape[1:])
-        if name == "linear" or name.startswith(("lstm", "gru", "rnn", "multi_head")):
+        if name.startswith(("lstm", "gru", "rnn", "multi_head")):
             # Each matrix meets each position once.
             weights = [t for t in inputs if t.ndim == 2 and _address(t) == self._weights_address]
-            return 2 * math.prod(output.shape[:-1]) * sum(weight.numel() for weight in weights)
+            attention = 4 * output.numel() * len(inputs[1]) if name.startswith("multi_head") else 0
+            return attention + 2 * math.prod(output.shape[:-1]) * sum(map(Tensor.numel, weights))
         return 0
 
     def _save(self, tensor: Tensor) -> Tensor:
         if _address(tensor) != self._weights_address:
             self._saved[_address(tensor)] = tensor
         return tensor.detach()
+
+
+def _summed_size(equation: str, operands: Sequence[Tensor]) -> int:
+    """How many products an einsum adds up for each element of its result."""
+    given, arrow, kept = equation.replace(" ", "").partition("->")
+    sizes: dict[str, int] = {}
+    for letters, operand in zip(given.split(","), operands):
+        front, _, back = letters.partition("...")
+        sizes.update([*zip(front, operand.shape), *zip(back[::-1], operand.shape[::-1])])
+    summed = [each for each in sizes if (each not in kept if arrow else given.count(each) > 1)]
+    return math.prod(sizes[letter] for letter in summed)
 
 
 def _address(tensor: Tensor) -> int:

@@ -43,7 +43,7 @@ class Forward:
 
 @dataclass(frozen=True)
 class Backward:
-    """Add a micro-batch's gradients to the block's, and pass one on to the block before."""
+    """Add a micro-batch's gradients to the block's, and pass on those of its input."""
 
     block: int
     recompute: bool
@@ -97,6 +97,10 @@ class Repeat:
     """Run `body` for each micro-batch in turn. Its instructions leave `micro_batch` unset."""
 
     body: tuple[Work, ...]
+
+    @property
+    def block(self) -> int:
+        return self.body[0].block
 
 
 Operation = Union[Load, Store, Forward, Backward, Send, Receive, Reduce, Clip, Update]

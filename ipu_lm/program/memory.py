@@ -7,14 +7,10 @@ from dataclasses import dataclass
 from typing import Iterator, Mapping, Sequence
 
 from ipu_lm.program.costs import GraphCosts, Parameters
-from ipu_lm.program.layout import Layout
-from ipu_lm.program.target import IPU_TILES, STREAMING_MEMORY, Target
+from ipu_lm.program.program import Layout
+from ipu_lm.program.target import IPU_TILES, Target
 
 KINDS = ("weights", "gradients", "moments", "activations", "temporaries", "reserved")
-# An assumption: only the compiler knows what code, exchange buffers and uneven tiles take.
-IPU_RESERVE = 0.15
-# Freed memory that an allocator holds on to, as a share of the tensors; seen on a CPU with glibc.
-ALLOCATOR_RESERVE = 0.10
 _FLOAT32 = 4
 
 
@@ -44,12 +40,24 @@ def format_bytes(count: int) -> str:
 
 
 class MemoryModel:
-    def __init__(self, costs: GraphCosts, target: Target, layout: Layout) -> None:
+    """Estimates a layout's peak memory from its stages' costs and its back end's rules.
+
+    `in_flight` has the most micro-batches that each block of a pipeline holds, as a replay of the
+    program counts them. A search has no program yet, and goes by the order's closed form.
+    """
+
+    def __init__(
+        self,
+        costs: GraphCosts,
+        target: Target,
+        layout: Layout,
+        in_flight: Sequence[int] | None = None,
+    ) -> None:
         self._costs, self._target, self._layout = costs, target, layout
+        self._rules, self._in_flight = target.spec.memory, in_flight
         self._element = _FLOAT32 if target.precision == "float32" else 2
         self._rows = layout.batch.micro_batch_size
-        # IPUs divide what they store among the replicas.
-        self._shards = layout.batch.replicas if target.is_ipu else 1
+        self._shards = layout.batch.replicas if self._rules.shards_state else 1
         self._saved = [self._saved_bytes(stage) for stage in range(len(costs.stages))]
         self._scratch = [self._scratch_bytes(stage) for stage in range(len(costs.stages))]
 
@@ -76,72 +84,75 @@ class MemoryModel:
     def _pipelined(self) -> Iterator[Usage]:
         layout = self._layout
         if self._target.plays_all_devices:
-            yield self.pipeline_device(self._device_name(0), dict(enumerate(layout.blocks)))
+            everything = {index: block.stages for index, block in enumerate(layout.blocks)}
+            yield self.pipeline_device(self._device_name(0), everything)
             return
-        for device in range(layout.devices):
-            yield self.pipeline_device(self._device_name(device), layout.blocks_on(device))
+        for device in range(layout.depth):
+            yield self.pipeline_device(self._device_name(device), layout.stages_on(device))
         if layout.offload == "ram":
-            held = (layout.blocks_on(device).values() for device in range(layout.devices))
+            held = (layout.stages_on(device).values() for device in range(layout.depth))
             most = max(self._costs.parameters(*blocks).trainable for blocks in held)
             yield self._in_store({"moments": self._moments(most)})
 
     def _pipeline_activations(self, block: int, stages: range) -> tuple[int, int]:
         """Bytes that wait for the backward pass, and bytes that live only while the block runs."""
         layout = self._layout
-        if not layout.training:
-            # At worst a whole step's inputs queue. IPUs move in lockstep.
-            queued = 1 if self._target.is_ipu else layout.batch.micro_batches
+        if not layout.differentiated(stages):
+            # At worst a whole step's inputs queue, unless the devices move in lockstep.
+            queued = 1 if layout.order == "lockstep" else layout.batch.micro_batches
             return queued * self._boundary(stages.start), 0
-        in_flight = layout.clock.in_flight(block)
+        in_flight = self._in_flight[block] if self._in_flight else layout.ticks.in_flight(block)
         saved = self._saved[stages.start : stages.stop]
         if not layout.recomputes(block):
             return in_flight * (self._boundary(stages.start) + sum(saved)), 0
         if layout.order == "lockstep":
             return in_flight * sum(self._boundary(stage) for stage in stages), max(saved)
-        return in_flight * self._boundary(stages.start), sum(saved)
+        return in_flight * self._boundary(layout.differentiated(stages).start), sum(saved)
 
     def _phased(self) -> Iterator[Usage]:
         layout, place = self._layout, self._device_name(0)
-        phases, everything = layout.blocks, self._costs.parameters(*layout.blocks)
+        phases = [block.stages for block in layout.blocks]
+        everything = self._costs.parameters(*phases)
         stored = [layout.batch.micro_batches * self._boundary(phase.start) for phase in phases]
-        in_ram_anyway = layout.offload == "ram" and self._target.backend == "cpu"
-        if layout.offload == "none" or in_ram_anyway:
+        if layout.offload == "none" or (layout.offload == "ram" and not self._rules.separate):
             peaks = [
-                self._computing(phase, everything, _waiting(stored, index, layout.training))
+                self._computing(phase, everything, self._waiting(stored, index))
                 for index, phase in enumerate(phases)
             ]
             yield self._on_device(place, max(peaks, key=_total))
             return
         peaks = []
         for index, phase in enumerate(phases):
-            if self._target.is_ipu:
-                # PopXL updates a small slice at a time, so its update pass is never the peak.
-                loaded = self._costs.parameters(phase)
-            else:
-                # The torch back end loads the next phase while this one runs or is updated.
+            if self._rules.prefetches:
                 loaded = self._costs.parameters(*phases[index : index + 2])
                 peaks.append(self._at_rest(loaded))
-            peaks.append(self._computing(phase, loaded, self._boundary(phase.start), moments=False))
+            else:
+                # It updates a small slice at a time, so its update pass is never the peak.
+                loaded = self._costs.parameters(phase)
+            peaks.append(
+                {**self._computing(phase, loaded, self._boundary(phase.start)), "moments": 0}
+            )
         yield self._on_device(place, max(peaks, key=_total))
         yield self._in_store({**self._at_rest(everything), "activations": sum(stored)})
 
-    def _computing(
-        self, phase: range, loaded: Parameters, waiting: int, moments: bool = True
-    ) -> dict[str, int]:
+    def _waiting(self, stored: Sequence[int], phase: int) -> int:
+        """A phase's inputs are kept for its backward pass. Without one, it uses them up."""
+        if not self._layout.runs_backward(phase):
+            return max(stored[phase : phase + 2])
+        return sum(stored[i] for i in range(phase + 1) if self._layout.runs_backward(i))
+
+    def _computing(self, phase: range, loaded: Parameters, waiting: int) -> dict[str, int]:
         kinds = self._state(loaded, computing=self._costs.parameters(phase))
-        kinds["moments"] *= moments
         kinds["activations"] = waiting + sum(self._saved[phase.start : phase.stop])
         kinds["temporaries"] = self._temporaries(phase)
         return kinds
 
     def _state(self, held: Parameters, computing: Parameters) -> dict[str, int]:
-        """Off an IPU, half precision computes with a copy of float32 weights."""
-        if self._target.is_ipu:
-            weights = held.total * self._element
+        if self._rules.master_weights and self._element != _FLOAT32:
+            weights = held.total * _FLOAT32 + computing.total * self._element
         else:
-            copy = computing.total * self._element if self._element != _FLOAT32 else 0
-            weights = held.total * _FLOAT32 + copy
-        gradients = held.trainable * _FLOAT32 * self._layout.training
+            weights = held.total * self._element
+        gradients = held.trainable * _FLOAT32 if self._layout.training else 0
         moments = self._moments(held.trainable)
         return {"weights": weights, "gradients": gradients, "moments": moments}
 
@@ -153,29 +164,31 @@ class MemoryModel:
         return kinds
 
     def _moments(self, elements: int) -> int:
-        return self._layout.moments * _FLOAT32 * math.ceil(elements / self._shards)
+        return len(self._layout.moments) * _FLOAT32 * math.ceil(elements / self._shards)
 
     def _boundary(self, stage: int) -> int:
         """A micro-batch's input to a stage."""
-        return self._costs.stages[stage - 1].output * self._element * self._rows if stage else 0
+        if stage == 0:
+            return 0
+        cost = self._costs.stages[stage - 1]
+        return (cost.output * self._element + cost.other_output) * self._rows
 
     def _temporaries(self, stages: range) -> int:
         return max(self._scratch[stages.start : stages.stop])
 
     def _saved_bytes(self, stage: int) -> int:
+        if stage < self._layout.first_trained:
+            return 0
         cost, element = self._costs.stages[stage], self._element_in(stage)
-        # An IPU redraws a dropout mask from its seed, where others keep a byte an element.
-        # The CPU's attention kernel reapplies the mask, where others keep the masked copy.
-        mask = 0 if self._target.is_ipu else 1
-        copy = 0 if self._target.backend == "cpu" else element
-        row = cost.saved * element + cost.dropped * (mask + copy)
-        return row * self._rows * self._layout.training
+        mask = 1 if self._rules.keeps_dropout_mask else 0
+        copy = element if self._rules.keeps_dropout_result else 0
+        return (cost.saved * element + cost.dropped * (mask + copy)) * self._rows
 
     def _scratch_bytes(self, stage: int) -> int:
         """The largest operation's operand and result, and a weight's gradient in the making."""
         operands = 2 * self._costs.stages[stage].largest * self._element_in(stage) * self._rows
         operands += self._boundary(stage)
-        adds_in_place = self._target.backend == "cpu" and self._element == _FLOAT32
+        adds_in_place = self._rules.accumulates_in_place and self._element == _FLOAT32
         if adds_in_place or not self._layout.training:
             return operands
         return operands + self._costs.parameters(range(stage, stage + 1)).largest * self._element
@@ -185,31 +198,20 @@ class MemoryModel:
         return _FLOAT32 if stage == len(self._costs.stages) - 1 else self._element
 
     def _device_name(self, device: int) -> str:
-        if self._target.is_ipu:
-            return f"IPU {device}"
-        name = "GPU" if self._target.backend == "cuda" else "process"
+        name = self._target.spec.device
         return f"the {name}" if self._target.plays_all_devices else f"{name} {device}"
 
     def _on_device(self, place: str, kinds: Mapping[str, int]) -> Usage:
-        target = self._target
-        if target.is_ipu:
-            io_share = target.ipu.io_tiles / IPU_TILES if target.backend == "popxl" else 0
-            reserved = target.memory * (IPU_RESERVE + io_share)
-        else:
-            reserved = _total(kinds) * ALLOCATOR_RESERVE
+        target, rules = self._target, self._rules
+        io_share = target.ipu.io_tiles / IPU_TILES if target.spec.reads("io_tiles") else 0
+        reserved = target.memory * (rules.device_overhead + io_share)
+        reserved += _total(kinds) * rules.tensor_overhead
         return Usage(place, {**kinds, "reserved": int(reserved)}, target.memory)
 
     def _in_store(self, kinds: Mapping[str, int]) -> Usage:
-        if self._target.is_ipu:
-            return Usage("Streaming Memory", kinds, STREAMING_MEMORY)
         if self._layout.offload == "disk":
             return Usage("the disk", kinds, None)
-        return Usage("host RAM", kinds, self._target.host_memory)
-
-
-def _waiting(stored: Sequence[int], phase: int, training: bool) -> int:
-    """Training keeps every earlier phase's inputs, and inference uses them up."""
-    return sum(stored[: phase + 1]) if training else max(stored[phase : phase + 2])
+        return Usage(self._rules.store, kinds, self._rules.store_size or self._target.host_memory)
 
 
 def _total(kinds: Mapping[str, int]) -> int:

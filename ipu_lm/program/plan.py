@@ -12,12 +12,11 @@ from typing import BinaryIO, Iterator, Sequence
 
 from ipu_lm.core.errors import UserError
 from ipu_lm.program.costs import GraphCosts
-from ipu_lm.program.layout import Layout
+from ipu_lm.program.layouts import flag
 from ipu_lm.program.memory import KINDS, MemoryModel, Usage, format_bytes
 from ipu_lm.program.program import Program, counted
-from ipu_lm.program.request import flag
+from ipu_lm.program.replay import Span, idle_share, most_in_flight, simulate
 from ipu_lm.program.settings import SPLITS
-from ipu_lm.program.simulation import idle_share, simulate
 from ipu_lm.program.target import Target
 
 _ORDERS = {
@@ -25,7 +24,11 @@ _ORDERS = {
     "afab": "all forward, then all backward",
     "lockstep": "in PopTorch's order",
 }
-_STORES = {"none": "stay on the device", "ram": "wait in RAM", "disk": "wait on disk"}
+_STORES = {"none": "stay on the device", "ram": "wait in {}", "disk": "wait on disk"}
+_FILLS = {"forward": "#2b6cb0", "recompute": "#b7d3ee", "backward": "#dd7a26"}
+_IDLE, _TEXT, _FAINT_TEXT = "#eef0f3", "#1a202c", "#5a6577"
+_WIDTH = 11.0  # inches
+_NARROWEST_NUMBERED = 0.011  # as a share of the step
 
 
 class Plan:
@@ -36,19 +39,15 @@ class Plan:
     """
 
     def __init__(
-        self,
-        program: Program,
-        target: Target,
-        costs: GraphCosts,
-        layout: Layout,
-        problem: str | None,
+        self, program: Program, target: Target, costs: GraphCosts, problem: str | None
     ) -> None:
         self.program, self.target, self.problem = program, target, problem
-        self._costs, self._layout = costs, layout
+        self._costs = costs
 
     @cached_property
     def memory(self) -> Sequence[Usage]:
-        return MemoryModel(self._costs, self.target, self._layout).usages()
+        in_flight = most_in_flight(self.program) if self.program.order else None
+        return MemoryModel(self._costs, self.target, self.program, in_flight).usages()
 
     @property
     def idle_share(self) -> float:
@@ -80,26 +79,24 @@ class Plan:
 
     def draw(self, path: str | Path | BinaryIO) -> None:
         """Save the timeline of a step, shortened if it has too many micro-batches to show."""
-        from ipu_lm.program.picture import draw_timeline  # Matplotlib is slow to import.
-
         blocks, every = self.program.blocks, self.program.batch.micro_batches
-        shown = min(every, max(12, 2 * len(blocks)) if self._layout.order else 4)
+        shown = min(every, max(12, 2 * len(blocks)) if self.program.order else 4)
         spans = simulate(self.program, self._costs, shown)
         subtitle = str(self.program.batch)
-        if self._layout.order:
+        if self.program.order:
             subtitle += f"; {self.idle_share:.1%} of the step is idle"
             rows = [
                 (f"{self._device_name(device)}\n{names}", [s for s in spans if s.device == device])
-                for device, names in enumerate(map(self._names_on, range(self._layout.devices)))
+                for device, names in enumerate(map(self._names_on, range(self.program.depth)))
             ]
         else:
             rows = [(b.name, [s for s in spans if s.block == i]) for i, b in enumerate(blocks)]
         if shown < every:
             subtitle += f". Drawn with {shown} of the {every} micro-batches"
-        idle_label = "idle" if self._layout.order else "not running"
+        idle_label = "idle" if self.program.order else "not running"
         title = f"{self.target.name}: {self._schedule()}"
         try:
-            draw_timeline(path, rows, title, subtitle, idle_label)
+            _draw_timeline(path, rows, title, subtitle, idle_label)
         except OSError as error:
             raise UserError(f"can't write {path}: {error.strerror}") from None
 
@@ -110,13 +107,13 @@ class Plan:
         summary = [
             ["Target", str(self.target)],
             ["Schedule", self._schedule()],
-            ["Split", flag(SPLITS[self._layout.schedule], self._layout.split)],
+            ["Split", flag(SPLITS[self.program.schedule], self.program.split)],
             ["Batch", f"{batch}{calls}"],
             ["Devices", self._devices()],
         ]
-        if self._layout.order:
+        if self.program.order:
             summary.append(["Idle", f"{self.idle_share:.1%} of the devices' time (estimate)"])
-        apart = "" if self.target.is_ipu else ", apart from Python and its libraries"
+        apart = ", apart from Python and its libraries" if self.target.spec.uses_processes else ""
         return [
             ("", summary, 2),
             ("", list(self._placement_rows()), 2),
@@ -127,50 +124,50 @@ class Plan:
         return f"Does not fit: {self.problem}" if self.problem else "Fits, by this estimate."
 
     def _schedule(self) -> str:
-        layout = self._layout
-        parts = [f"{layout.schedule} {'training' if layout.training else 'inference'}"]
-        offloads_to_ipu_store = self.target.is_ipu and layout.offload == "ram"
-        if not layout.order:
-            store = "wait in Streaming Memory" if offloads_to_ipu_store else _STORES[layout.offload]
-            single = len(layout.blocks) == 1
-            parts.append("one phase" if single else f"{len(layout.blocks)} phases that {store}")
-        elif layout.training:
-            parts.append(_ORDERS[layout.order])
-            if any(layout.recomputes(block) for block in range(len(layout.blocks))):
+        program, spec = self.program, self.target.spec
+        blocks = range(len(program.blocks))
+        parts = [f"{program.schedule} {'training' if program.training else 'inference'}"]
+        if not program.order:
+            store = _STORES[program.offload].format(spec.memory.store)
+            parts.append("one phase" if len(blocks) == 1 else f"{len(blocks)} phases that {store}")
+        elif program.training:
+            parts.append(_ORDERS[program.order])
+            if any(map(program.recomputes, filter(program.runs_backward, blocks))):
                 parts.append("recomputing")
-            if self.target.is_ipu:
-                parts.append(f"optimiser state {'off' if offloads_to_ipu_store else 'on'} chip")
+            if "ram" in spec.schedules["pipelined"]:
+                parts.append(f"optimiser state {'off' if program.offload == 'ram' else 'on'} chip")
         return ", ".join(parts)
 
     def _devices(self) -> str:
-        each, replicas = self._layout.devices, self.program.batch.replicas
+        each, replicas = self.program.depth, self.program.batch.replicas
         product = f"{counted(replicas, 'replica')} x {counted(each, 'device')}"
         if self.target.plays_all_devices:
             return f"{product}, in one process"
         return f"{each * replicas} of {self.target.devices} = {product}"
 
     def _device_name(self, device: int) -> str:
-        return f"{'IPU' if self.target.is_ipu else 'device'} {device}"
+        spec = self.target.spec
+        return f"{'device' if spec.uses_processes else spec.device} {device}"
 
     def _names_on(self, device: int) -> str:
         return ", ".join(block.name for block in self.program.blocks if block.device == device)
 
     def _placement_rows(self) -> Iterator[list[str]]:
-        layout, costs = self._layout, self._costs
-        total = max(1, layout.work(costs, dict(enumerate(layout.blocks))))
+        layout, costs = self.program, self._costs
+        stages = {index: block.stages for index, block in enumerate(layout.blocks)}
+        total = max(1, costs.step_work(layout, stages))
 
         def figures(blocks: dict[int, range]) -> tuple[str, str]:
             parameters = costs.parameters(*blocks.values()).total
-            return f"{parameters:,}", f"{layout.work(costs, blocks) / total:.1%}"
+            return f"{parameters:,}", f"{costs.step_work(layout, blocks) / total:.1%}"
 
         yield ["Placement", "stages", "parameters", "work"]
         if layout.order:
-            for device in range(layout.devices):
-                blocks = layout.blocks_on(device)
+            for device in range(layout.depth):
+                blocks = layout.stages_on(device)
                 yield [self._device_name(device), self._names_on(device), *figures(blocks)]
             return
-        phases = range(len(layout.blocks))
-        for shared, alike in itertools.groupby(phases, lambda i: figures({i: layout.blocks[i]})):
+        for shared, alike in itertools.groupby(stages, lambda i: figures({i: stages[i]})):
             first, *others = alike
             name = self.program.blocks[first].name
             if others:
@@ -212,3 +209,52 @@ def _table(rows: Sequence[Sequence[str]], left: int) -> str:
         for row in rows
     )
     return "\n".join(line.rstrip() for line in lines)
+
+
+def _draw_timeline(
+    path: str | Path | BinaryIO,
+    rows: Sequence[tuple[str, Sequence[Span]]],
+    title: str,
+    subtitle: str,
+    idle_label: str,
+) -> None:
+    """Each row is a label and its spans. The file's extension chooses the format."""
+    from matplotlib.figure import Figure  # Matplotlib is slow to import.
+    from matplotlib.patches import Patch
+
+    row_height = 0.5 if len(rows) <= 8 else 0.24
+    figure = Figure(figsize=(_WIDTH, 1.2 + row_height * len(rows)), dpi=150)
+    axes = figure.add_subplot()
+    duration = max(span.end for _, spans in rows for span in spans)
+    for row, (_, spans) in enumerate(rows):
+        band = (row - 0.42, 0.84)
+        axes.broken_barh([(0, 1)], band, facecolors=_IDLE)
+        bars = [(span.start / duration, (span.end - span.start) / duration) for span in spans]
+        fills = [_FILLS[span.kind] for span in spans]
+        # A white edge would wipe out the thinnest bars.
+        edges = ["white" if width > 0.003 else fill for (_, width), fill in zip(bars, fills)]
+        axes.broken_barh(bars, band, facecolors=fills, edgecolors=edges, linewidth=0.6)
+        for span, (start, width) in zip(spans, bars):
+            if span.kind != "recompute" and width >= _NARROWEST_NUMBERED:
+                number = str(span.micro_batch + 1)
+                axes.text(start + width / 2, row, number, c="w", size=7, ha="center", va="center")
+
+    axes.set(xlim=(-0.002, 1.002), ylim=(len(rows) - 0.5, -0.5), xticks=[], frame_on=False)
+    axes.set_yticks(range(len(rows)), [_plain(label) for label, _ in rows], size=8.5, c=_TEXT)
+    axes.tick_params(length=0)
+    numbered = "   (numbers are micro-batches)" if axes.texts else ""
+    axes.set_xlabel(f"estimated time →{numbered}", loc="left", size=9, c=_FAINT_TEXT)
+    axes.set_title(_plain(title), loc="left", weight="bold", c=_TEXT, pad=22)
+    note = _plain(subtitle)
+    axes.annotate(note, (0, 1), (0, 6), "axes fraction", "offset points", size=9, c=_FAINT_TEXT)
+    kinds = {span.kind for _, spans in rows for span in spans}
+    keys = [Patch(color=fill, label=kind) for kind, fill in _FILLS.items() if kind in kinds]
+    keys.append(Patch(color=_IDLE, label=idle_label))
+    placing = {"loc": "upper right", "bbox_to_anchor": (1, 0), "borderaxespad": 0}
+    axes.legend(handles=keys, ncol=len(keys), frameon=False, fontsize=9, **placing)
+    figure.savefig(path, bbox_inches="tight", pad_inches=0.15, facecolor="white")
+
+
+def _plain(text: str) -> str:
+    """Matplotlib would read what stands between two dollar signs as a formula."""
+    return text.replace("$", r"\$")

@@ -1,22 +1,24 @@
-"""From a graph, a target and settings to a Program."""
+"""Chooses the Program for a graph and a target or, if none fits, settings with which one would."""
 
 from __future__ import annotations
 
-from typing import Sequence
+import dataclasses
+from typing import Any, Callable, Iterator, Mapping, Sequence
 
 from graphs import Graph
 from ipu_lm.core.errors import UserError
 from ipu_lm.program.checker import check_program
 from ipu_lm.program.costs import GraphCosts
-from ipu_lm.program.limits import check_optimizer
-from ipu_lm.program.loss_scale import DynamicScaling
+from ipu_lm.program.layouts import Request, flag, other_backends, phase_layouts, pipeline_layouts
+from ipu_lm.program.memory import format_bytes
 from ipu_lm.program.optimizer import Optimizer
 from ipu_lm.program.plan import Plan
-from ipu_lm.program.program import Program, make_blocks
-from ipu_lm.program.request import Request
-from ipu_lm.program.search import choose_layout, explain_misfit
-from ipu_lm.program.settings import ExecutionSettings
-from ipu_lm.program.target import Target
+from ipu_lm.program.program import DynamicScaling, Layout, Program, counted
+from ipu_lm.program.schedules import schedule
+from ipu_lm.program.settings import SPLITS, ExecutionSettings
+from ipu_lm.program.target import NAMED_SYSTEMS, BackendSpec, Target
+
+Changes = Mapping[str, Any]
 
 
 def plan_program(
@@ -53,10 +55,9 @@ def make_plan(
     Impossible settings raise UserError. If nothing fits, the plan is the one that comes nearest.
     """
     if optimizer:
-        check_optimizer(target, optimizer)
-    moments = len(optimizer.moments) if optimizer else 0
-    request = Request(GraphCosts(graph), target, settings, rows, optimizer is not None, moments)
-    layout, fits = choose_layout(request)
+        target.spec.check_optimizer(optimizer)
+    request = Request(GraphCosts(graph), target, settings, rows, optimizer)
+    layout, fits = _choose_layout(request)
     dynamic = DynamicScaling(
         settings.incr_every_n_steps,
         settings.decr_every_n_nan_or_inf,
@@ -64,18 +65,201 @@ def make_plan(
         settings.decr_ratio,
     )
     program = Program(
-        schedule=layout.schedule,
-        blocks=make_blocks(graph, [len(block) for block in layout.blocks], layout.placement),
-        devices=layout.instructions(),
-        batch=layout.batch,
+        **vars(layout),
+        devices=schedule(layout),
         outputs=tuple(outputs),
-        optimizer=optimizer,
-        offload=layout.offload,
         loss_scaling=settings.loss_scaling,
         dynamic_scaling=dynamic if settings.dynamic_loss_scaling else None,
-        order=layout.order,
-        recompute=layout.recompute,
     )
     check_program(program, graph)
-    problem = None if fits else explain_misfit(request, layout)
-    return Plan(program, target, request.costs, layout, problem)
+    return Plan(program, target, request.costs, None if fits else _explain_misfit(request, layout))
+
+
+def check_rates(
+    target: Target, program: Program, steps: range, rate: Callable[[int], float]
+) -> None:
+    """Refuse updates that a back end with `one_rate_per_call` cannot make."""
+    per_call = program.batch.device_iterations
+    if not target.spec.one_rate_per_call or per_call == 1:
+        return
+    others = other_backends(target.spec, lambda spec: not spec.one_rate_per_call)
+    ways_out = f"--device_iterations 1, or {others}"
+    for first in steps[::per_call]:
+        if len(set(map(rate, range(first, min(first + per_call, steps.stop))))) > 1:
+            raise UserError(
+                f"{target.backend} has one learning rate for all {per_call} updates of a call, "
+                f"but this rate varies; use a constant rate with no warm-up, {ways_out}"
+            )
+    if len(steps) % per_call:
+        whole = steps.stop + -len(steps) % per_call
+        raise UserError(
+            f"{target.backend} makes exactly {per_call} updates a call, so it cannot make "
+            f"{counted(len(steps), 'update')}; use --steps {whole}, {ways_out}"
+        )
+
+
+def _check_execution(target: Target, settings: ExecutionSettings) -> None:
+    """Refuse settings that contradict each other, or that the back end cannot honour."""
+    spec, implied = target.spec, settings.implied_schedules()
+    chosen = settings.schedule_on(spec.name)
+    if len(implied) == 1 and chosen not in implied:
+        ((asked, setting),) = implied.items()
+        if settings.schedule != "auto":
+            raise UserError(
+                f"--{setting} splits the {asked} schedule, but --schedule is {chosen}; "
+                f"use --{SPLITS[chosen]}, or --schedule auto"
+            )
+        chosen = asked
+    if chosen not in spec.schedules:
+        others = other_backends(spec, lambda other: chosen in other.schedules)
+        raise UserError(f"{spec.name} doesn't run the {chosen} schedule; use {others}")
+    if settings.schedule == "auto" and len(implied) > 1 and len(spec.schedules) > 1:
+        raise UserError(
+            f"--{implied['phased']} and --{implied['pipelined']} are both set; "
+            "choose with --schedule phased or --schedule pipelined"
+        )
+
+    def require(feature: str, remedy: str, has: Callable[[BackendSpec], bool]) -> None:
+        if not has(spec):
+            others = other_backends(spec, has)
+            raise UserError(f"{spec.name} has no {feature}; use {remedy}, or {others}")
+
+    half = f"--precision {spec.precisions[-1]}"
+    require(target.precision, half, lambda each: target.precision in each.precisions)
+    if settings.dynamic_loss_scaling:
+        remedy = "--dynamic_loss_scaling False"
+        require("dynamic loss scaling", remedy, lambda each: each.reads("dynamic_loss_scaling"))
+    if settings.offload == "disk":
+        require("offload to disk", "--offload auto", lambda each: each.offloads_to("disk"))
+    if chosen == "pipelined" and settings.pipeline_order == "afab":
+        remedy = "--pipeline_order 1f1b"
+        require("afab order", remedy, lambda each: chosen in each.schedules and not each.lockstep)
+    if chosen == "pipelined" and settings.offload not in ("auto", *spec.schedules[chosen]):
+        raise UserError(
+            f"--offload {settings.offload} moves idle phases, and a pipeline has none; "
+            "use --schedule phased, or --offload auto"
+        )
+    spec.check_target(target)
+
+
+def _choose_layout(request: Request) -> tuple[Layout, bool]:
+    """The fastest layout that fits, or else the one that comes nearest; and whether it fits."""
+    _check_execution(request.target, request.settings)
+    pipelined = request.settings.schedule_on(request.target.backend) == "pipelined"
+    misfits = []
+    for layout in pipeline_layouts(request) if pipelined else phase_layouts(request):
+        excess = request.memory(layout).worst().excess
+        if not excess:
+            return layout, True
+        misfits.append((excess, layout))
+    return min(misfits, key=lambda misfit: misfit[0])[1], False
+
+
+def _explain_misfit(request: Request, layout: Layout) -> str:
+    """One line: what overflows, and flags that have been planned and found to fit."""
+    worst = request.memory(layout).worst()
+    problem = (
+        f"{worst.place} needs an estimated {format_bytes(worst.total)} "
+        f"but has {format_bytes(worst.total - worst.excess)}"
+    )
+    changes = _remedy(request, layout)
+    if not changes:
+        return f"{problem}; no execution setting helps, so use shorter rows or a smaller model"
+    return f"{problem}; it would fit with {' '.join(flag(*change) for change in changes.items())}"
+
+
+def _remedy(request: Request, layout: Layout) -> Changes:
+    """One step if any is enough, or else as few of them together as will do."""
+    # Otherwise, making the split automatic could also change the schedule that it implied.
+    settings = dataclasses.replace(request.settings, schedule=layout.schedule)
+    request = dataclasses.replace(request, settings=settings)
+    steps = list(_steps(request, layout))
+    for step in steps:
+        if _fitting(request, step):
+            return _spelled_out(request, step)
+    taken: list[Changes] = []
+    for step in steps:
+        taken.append(step)
+        if _fitting(request, _merged(taken)):
+            for earlier in reversed(taken[:-1]):
+                others = [other for other in taken if other is not earlier]
+                taken = others if _fitting(request, _merged(others)) else taken
+            return _spelled_out(request, _merged(taken))
+    return {}
+
+
+def _steps(request: Request, layout: Layout) -> Iterator[Changes]:
+    """Changes that may save memory, from the mildest on."""
+    settings, target = request.settings, request.target
+    spec = target.spec
+    for_pipelines = ("layers_per_ipu", "pipeline_stages", "recompute")
+    loosened = for_pipelines if layout.order else ("layers_per_phase", "offload")
+    for setting in (*loosened, "data_parallel"):
+        if getattr(settings, setting) != "auto":
+            yield {setting: "auto"}
+    if (
+        not layout.order
+        and spec.memory.store_size
+        and not request.memory(layout).usages()[0].excess
+    ):
+        # Only the store is full, and larger phases store fewer activations there.
+        yield from ({"layers_per_phase": layers} for layers in (2, 3, 4))
+    if layout.order == "afab":
+        yield {"pipeline_order": "1f1b"}
+    if layout.order and len(settings.available_memory_proportion) > 1:
+        yield {"available_memory_proportion": (min(settings.available_memory_proportion),)}
+    size = settings.micro_batch_size
+    while size > 1:
+        size //= 2
+        yield {"micro_batch_size": size}
+    if spec.reads("io_tiles") and target.ipu.io_tiles:
+        yield {"io_tiles": 0}
+    if not spec.memory.master_weights and target.precision == "float32":
+        yield {"precision": "float16"}
+    for other in spec.alternatives(lambda each: "phased" in each.schedules) if layout.order else ():
+        can_run = other.runs_recurrent_layers or not request.costs.recurrent
+        if other.device == spec.device and can_run:
+            yield {**({} if other is spec else {"backend": other.name}), "schedule": "phased"}
+    if spec.reads("target"):
+        bow = settings.target.startswith("bow")
+        for name, devices in NAMED_SYSTEMS.items():
+            if devices > target.devices and name.startswith("bow") == bow:
+                yield {"target": name}
+
+
+def _merged(steps: list[Changes]) -> Changes:
+    return {setting: value for step in steps for setting, value in step.items()}
+
+
+def _fitting(request: Request, changes: Changes) -> Layout | None:
+    io_tiles = changes.get("io_tiles", request.target.ipu.io_tiles)
+    target = dataclasses.replace(
+        request.target,
+        ipu=dataclasses.replace(request.target.ipu, io_tiles=io_tiles),
+        backend=changes.get("backend", request.target.backend),
+        precision=changes.get("precision", request.target.precision),
+        devices=NAMED_SYSTEMS.get(changes.get("target", ""), request.target.devices),
+    )
+    settings = dataclasses.replace(request.settings, **changes)
+    try:
+        layout, fits = _choose_layout(
+            dataclasses.replace(request, target=target, settings=settings)
+        )
+    except UserError:
+        return None
+    return layout if fits else None
+
+
+def _spelled_out(request: Request, changes: Changes) -> Changes:
+    """Replace each `auto` with what it stands for, where that value fits too."""
+    layout = _fitting(request, changes)
+    assert layout is not None
+    values = {
+        SPLITS[layout.schedule]: layout.split,
+        "pipeline_stages": layout.depth,
+        "recompute": layout.recompute,
+        "data_parallel": layout.batch.replicas,
+        **({} if layout.offload == "none" else {"offload": layout.offload}),
+    }
+    spelled = {setting: values.get(setting, value) for setting, value in changes.items()}
+    return spelled if _fitting(request, spelled) else changes

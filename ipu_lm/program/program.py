@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Iterator, Sequence
+from typing import Iterator
 
+from ipu_lm.core.state import LossScale
 from ipu_lm.program.instructions import Instruction, Operation, Repeat
-from ipu_lm.program.loss_scale import DynamicScaling
 from ipu_lm.program.optimizer import Optimizer
 
-if TYPE_CHECKING:
-    from graphs import Graph
+_LARGEST_FLOAT32 = 3.4028234e38
 
 
 @dataclass(frozen=True)
@@ -57,25 +56,93 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Program:
-    """The instructions for each device of one replica. It trains if it has an optimiser.
+class PipelineOrder:
+    """The tick at which each block of a pipeline runs each micro-batch, forward and backward.
 
-    `offload` says where Load and Store keep things: `none` leaves them on the device, `ram` is the
-    host's memory (an IPU's Streaming Memory), and `disk` is a scratch folder. A PopTorch pipeline
-    offloads only its optimiser state.
+    For three blocks, with micro-batches 0 to 3 forward and a to d backward:
+
+                  1f1b                      afab
+        block 0   0 . 1 . 2 a 3 b . c . d   0 1 2 3 . . . . a b c d
+        block 1   . 0 . 1 a 2 b 3 c . d .   . 0 1 2 3 . . a b c d .
+        block 2   . . 0 a 1 b 2 c 3 d . .   . . 0 1 2 3 a b c d . .
+
+    Ticks only sort a device's work, which starts as soon as its input is there. Every input is made
+    at an earlier tick, so nothing can deadlock, even where a device holds two blocks.
+
+    The third order is `lockstep`, which is how PopTorch runs a pipeline. Each cycle moves every
+    micro-batch on by one block, in both directions at once, and a block recomputes layer by layer.
     """
 
-    schedule: str
+    order: str
+    blocks: int
+    micro_batches: int
+
+    def forward(self, block: int, micro_batch: int) -> int:
+        if self.order == "1f1b":
+            return block + 2 * micro_batch
+        if self.order == "afab":
+            return block + micro_batch
+        return 2 * (block + micro_batch)
+
+    def backward(self, block: int, micro_batch: int) -> int:
+        last = self.blocks - 1
+        turn = self.micro_batches - 1 if self.order == "afab" else 0
+        way_back = self.forward(last - block, micro_batch)
+        return self.forward(last, turn) + 1 + way_back
+
+    def in_flight(self, block: int) -> int:
+        """The most micro-batches that a block has run forward and not yet backward."""
+        pace = self.forward(block, 1) - self.forward(block, 0)
+        wait = self.backward(block, 0) - self.forward(block, 0)
+        return min(self.micro_batches, wait // pace + 1)
+
+    def gains_by_recomputing(self, block: int) -> bool:
+        """Not if each Backward directly follows its Forward, unless it goes layer by layer."""
+        if self.order == "lockstep":
+            return self.blocks > 1
+        return self.backward(block, 0) > self.forward(block, 0) + 1
+
+
+@dataclass(frozen=True)
+class DynamicScaling:
+    """Senta's rule for the loss scale: change it when a run of like steps exceeds its limit."""
+
+    raise_after: int = 1000
+    lower_after: int = 2
+    raise_by: float = 2.0
+    lower_by: float = 0.8
+
+    def after_step(self, scale: LossScale, finite: bool) -> LossScale:
+        if finite:
+            if scale.finite_steps < self.raise_after:
+                return LossScale(scale.value, finite_steps=scale.finite_steps + 1)
+            raised = scale.value * self.raise_by
+            return LossScale(raised if raised <= _LARGEST_FLOAT32 else scale.value)
+        if scale.overflows < self.lower_after:
+            return LossScale(scale.value, overflows=scale.overflows + 1)
+        return LossScale(max(1.0, scale.value * self.lower_by))
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The choices that fix a schedule. They can be costed without writing out its instructions.
+
+    It trains if it has an optimiser. `offload` says where Load and Store keep things: `none` leaves
+    them on the device, `ram` is the host's memory (an IPU's Streaming Memory), and `disk` is a
+    scratch folder. A pipeline offloads only its optimiser state.
+    """
+
     blocks: tuple[Block, ...]
-    devices: tuple[tuple[Instruction, ...], ...]
     batch: Batch
-    outputs: tuple[str, ...]
     optimizer: Optimizer | None = None
+    first_trained: int = 0  # The backward pass ends at this stage. Past the last, there is none.
     offload: str = "none"
-    loss_scaling: float = 1.0
-    dynamic_scaling: DynamicScaling | None = None
-    order: str | None = None  # of a pipeline; see `Clock`
+    order: str | None = None  # of a pipeline; see `PipelineOrder`
     recompute: bool = False  # whether a pipeline recomputes
+
+    @property
+    def schedule(self) -> str:
+        return "pipelined" if self.order else "phased"
 
     @property
     def training(self) -> bool:
@@ -85,6 +152,58 @@ class Program:
     def moments(self) -> tuple[str, ...]:
         """The optimiser's state for each trained parameter."""
         return self.optimizer.moments if self.optimizer else ()
+
+    @property
+    def depth(self) -> int:
+        """The number of devices in one replica."""
+        return max(block.device for block in self.blocks) + 1
+
+    @property
+    def ticks(self) -> PipelineOrder:
+        assert self.order is not None
+        return PipelineOrder(self.order, len(self.blocks), self.batch.micro_batches)
+
+    def stages_on(self, device: int) -> dict[int, range]:
+        """The stages of each block on a device, by the block's index."""
+        return {i: block.stages for i, block in enumerate(self.blocks) if block.device == device}
+
+    def differentiated(self, stages: range) -> range:
+        """Those of the stages that the backward pass reaches."""
+        return range(min(max(stages.start, self.first_trained), stages.stop), stages.stop)
+
+    def runs_backward(self, block: int) -> bool:
+        return 0 <= block < len(self.blocks) and bool(
+            self.differentiated(self.blocks[block].stages)
+        )
+
+    def recomputes(self, block: int) -> bool:
+        """Whether a block's Backward, if it has one, runs its stages again."""
+        if self.order:
+            return self.recompute and self.ticks.gains_by_recomputing(block)
+        # The last phase turns round at once, so a single phase recomputes nothing.
+        return block < len(self.blocks) - 1
+
+    def layer_counts(self) -> tuple[int, ...]:
+        """This split as `layers_per_ipu` or `layers_per_phase` would give it."""
+        layers = range(1, self.blocks[-1].stages.stop - 1)
+        counts = [sum(stage in layers for stage in block.stages) for block in self.blocks]
+        return tuple(counts[: self.depth] if self.order else filter(None, counts))
+
+    @property
+    def split(self) -> int | tuple[int, ...]:
+        """`layer_counts`, or one number where they are all the same."""
+        counts = self.layer_counts() or (0,)
+        return counts[0] if len(set(counts)) == 1 and counts[0] else counts
+
+
+@dataclass(frozen=True)
+class Program(Layout):
+    """A layout with the instructions for each device of one replica, and what a step returns."""
+
+    devices: tuple[tuple[Instruction, ...], ...] = ()
+    outputs: tuple[str, ...] = ("loss",)
+    loss_scaling: float = 1.0
+    dynamic_scaling: DynamicScaling | None = None
 
     def backward_scale(self, precision: str, loss_scaling: float) -> float:
         """What the backward pass is multiplied by; Clip removes it again.
@@ -130,24 +249,3 @@ class Program:
 def counted(number: int, noun: str) -> str:
     ending = "" if number == 1 else "es" if noun.endswith("ch") else "s"
     return f"{number} {noun}{ending}"
-
-
-def make_blocks(graph: Graph, sizes: Sequence[int], devices: Sequence[int]) -> tuple[Block, ...]:
-    """Cut a graph into blocks of `sizes` stages, placed on `devices`."""
-    if sum(sizes) != len(graph.stage_names) or min(sizes) < 1:
-        raise ValueError(f"blocks of {list(sizes)} don't cover {len(graph.stage_names)} stages")
-    trainable = {name for name, tensor in graph.named_parameters() if tensor.requires_grad}
-    placed: set[tuple[int, str]] = set()
-    blocks = []
-    start = 0
-    for size, device in zip(sizes, devices):
-        stages = range(start, start + size)
-        read = (name for stage in stages for name in graph.stage_parameters(stage).values())
-        parameters = tuple(dict.fromkeys(read))
-        updates = tuple(n for n in parameters if n in trainable and (device, n) not in placed)
-        placed.update((device, name) for name in parameters)
-        first, last = graph.stage_names[stages[0]], graph.stage_names[stages[-1]]
-        name = first if size == 1 else f"{first}..{last}"
-        blocks.append(Block(name, stages, device, parameters, updates))
-        start += size
-    return tuple(blocks)

@@ -2,21 +2,27 @@
 
 # Annotations here are read at run time, also on Python 3.8, and `--help` must not import torch.
 from dataclasses import dataclass
-from typing import Literal, Optional, Tuple, Union
+from typing import Dict, Literal, Optional, Tuple, Union
 
 from ipu_lm.core.options import option
+from ipu_lm.program.target import BACKENDS
 
 Auto = Literal["auto"]
 LayerSplit = Union[Auto, int, Tuple[int, ...]]
 
 SPLITS = {"phased": "layers_per_phase", "pipelined": "layers_per_ipu"}
-IPU_SCHEDULES = {"popxl": "phased", "poptorch": "pipelined"}
+# The settings that ask for a schedule when they are not `auto`.
+IMPLIED_SCHEDULES = {
+    "layers_per_phase": "phased",
+    "layers_per_ipu": "pipelined",
+    "pipeline_stages": "pipelined",
+}
 
 
 @dataclass(frozen=True)
 class ExecutionSettings:
-    backend: Literal["auto", "cpu", "cuda", "popxl", "poptorch"] = option(
-        "auto", "auto takes an IPU, else CUDA, else the CPU"
+    backend: str = option(
+        "auto", "auto takes an IPU, else CUDA, else the CPU", choices=lambda: ("auto", *BACKENDS)
     )
     emulate: bool = option(False, "run an IPU back end on the emulator, without the SDK")
     precision: Literal["auto", "float32", "float16", "bfloat16"] = option(
@@ -30,6 +36,9 @@ class ExecutionSettings:
     )
     layers_per_ipu: LayerSplit = option(
         "auto", "encoder layers on each device: a number or a list; implies pipelined", minimum=0
+    )
+    pipeline_stages: Union[Auto, int] = option(
+        "auto", "devices in each replica's pipeline; implies pipelined", minimum=1
     )
     pipeline_order: Literal["1f1b", "afab"] = option(
         "1f1b", "one forward then one backward, or all forward then all backward"
@@ -73,9 +82,15 @@ class ExecutionSettings:
         option("auto", "the IPU system to plan, compile or emulate for; auto is this machine")
     )
 
+    def implied_schedules(self) -> Dict[str, str]:
+        """Each schedule that a setting other than `schedule` asks for, with that setting."""
+        given = (name for name in IMPLIED_SCHEDULES if getattr(self, name) != "auto")
+        return {IMPLIED_SCHEDULES[name]: name for name in given}
+
     def schedule_on(self, backend: str) -> str:
-        """The schedule named, or else an IPU back end's only one, or else the split's."""
+        """The schedule named, or else the back end's only one, or else the one implied."""
         if self.schedule != "auto":
             return self.schedule
-        implied = "phased" if self.layers_per_ipu == "auto" else "pipelined"
-        return IPU_SCHEDULES.get(backend, implied)
+        if backend != "auto" and len(BACKENDS[backend].schedules) == 1:
+            return next(iter(BACKENDS[backend].schedules))
+        return "pipelined" if "pipelined" in self.implied_schedules() else "phased"

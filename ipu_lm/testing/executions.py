@@ -13,8 +13,7 @@ import torch
 from torch import Tensor
 
 from graphs import Graph
-from ipu_lm.backends.custom import IPU_BACKENDS
-from ipu_lm.backends.discovery import ipus_at_hand, open_target
+from ipu_lm.backends.discovery import open_target
 from ipu_lm.backends.session import Session
 from ipu_lm.config.keywords import execution_settings
 from ipu_lm.core.errors import UserError
@@ -22,23 +21,11 @@ from ipu_lm.program.optimizer import Optimizer
 from ipu_lm.program.planner import plan_program
 from ipu_lm.program.program import Program
 from ipu_lm.program.settings import ExecutionSettings
-from ipu_lm.program.target import Target
+from ipu_lm.program.target import BACKENDS, BackendSpec, Target
 
 # After one update, its first moment is the gradient itself, on every back end.
 KEEPS_GRADIENTS = Optimizer(beta1=0.0, gradient_clipping=0.0)
 
-_ON_TORCH: tuple[dict[str, Any], ...] = (
-    {"schedule": "phased"},
-    {"schedule": "phased", "offload": "disk", "data_parallel": 2},  # a phase for each stage
-    {"schedule": "pipelined", "pipeline_order": "1f1b", "recompute": True},
-    {"schedule": "pipelined", "pipeline_order": "afab", "data_parallel": 2},
-)
-_VARIANTS: dict[str, tuple[dict[str, Any], ...]] = {
-    "cpu": _ON_TORCH,
-    "cuda": _ON_TORCH,
-    "popxl": ({"data_parallel": 2},),
-    "poptorch": ({"data_parallel": 2},),
-}
 _COMMON = {"precision": "float32", "micro_batch_size": 2, "executable_cache_dir": None}
 
 
@@ -54,16 +41,16 @@ class Execution:
 
 
 def backends_at_hand() -> list[str]:
-    return ["cpu", *(["cuda"] if torch.cuda.is_available() else []), *IPU_BACKENDS]
+    return [name for name, spec in BACKENDS.items() if spec.reads("emulate") or spec.is_at_hand()]
 
 
 def executions(graph: Graph, backends: Sequence[str], rows: int) -> Iterator[Execution]:
     """Each schedule of each back end. Without IPUs, their back ends are emulated."""
-    if isinstance(backends, str) or not backends or not {*backends} <= {*_VARIANTS}:
-        raise ValueError(f"backends must be a list from {list(_VARIANTS)}, not {backends!r}")
+    if isinstance(backends, str) or not backends or not {*backends} <= {*BACKENDS}:
+        raise ValueError(f"backends must be a list from {list(BACKENDS)}, not {backends!r}")
     for backend in backends:
-        emulate = backend in IPU_BACKENDS and not ipus_at_hand()
-        for variant in _VARIANTS[backend]:
+        emulate = BACKENDS[backend].reads("emulate") and not BACKENDS[backend].is_at_hand()
+        for variant in _variants(BACKENDS[backend]):
             settings = execution_settings(
                 {"backend": backend, "emulate": emulate, **_COMMON, **variant}
             )
@@ -94,10 +81,24 @@ def unsplit_gradients(graph: Graph, streams: Mapping[str, np.ndarray]) -> dict[s
     }
 
 
+def _variants(spec: BackendSpec) -> Iterator[dict[str, Any]]:
+    """Settings that between them use each schedule and order, replicas and the furthest offload."""
+    if offloads := spec.schedules.get("phased"):
+        if offloads[0] == "none":
+            yield {"schedule": "phased"}
+        if offloads[-1] != "none":  # Then each stage is a phase.
+            yield {"schedule": "phased", "offload": offloads[-1], "data_parallel": 2}
+    if spec.lockstep:
+        yield {"schedule": "pipelined", "data_parallel": 2}
+    elif "pipelined" in spec.schedules:
+        yield {"schedule": "pipelined", "pipeline_order": "1f1b", "recompute": True}
+        yield {"schedule": "pipelined", "pipeline_order": "afab", "data_parallel": 2}
+
+
 def _plan(graph: Graph, target: Target, settings: ExecutionSettings, rows: int) -> Program:
-    if target.backend == "poptorch":
-        # Left alone, the planner would put a small model on one IPU. Two values ask for two.
-        spread = dataclasses.replace(settings, available_memory_proportion=(0.28, 0.28))
+    if settings.schedule == "pipelined":
+        # Left alone, the planner would put a small model on one IPU.
+        spread = dataclasses.replace(settings, pipeline_stages=2)
         try:
             return plan_program(graph, target, spread, rows=rows, optimizer=KEEPS_GRADIENTS)
         except UserError:

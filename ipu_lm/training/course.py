@@ -10,7 +10,7 @@ from ipu_lm.backends.session import Session
 from ipu_lm.core.console import logger
 from ipu_lm.core.errors import UserError
 from ipu_lm.data.feed import Feed
-from ipu_lm.program.limits import check_rates
+from ipu_lm.program.planner import check_rates
 from ipu_lm.program.program import Program
 from ipu_lm.program.target import Target
 from ipu_lm.training.programs import Programs

@@ -9,9 +9,8 @@ from typing import Sequence
 from ipu_lm.core.console import logger
 from ipu_lm.core.errors import UserError
 from ipu_lm.data.feed import Feed
-from ipu_lm.program.limits import check_rates
 from ipu_lm.program.plan import Plan
-from ipu_lm.program.planner import fitting_program, make_plan
+from ipu_lm.program.planner import check_rates, fitting_program, make_plan
 from ipu_lm.program.program import Program
 from ipu_lm.program.target import Target
 from ipu_lm.training.inference import inference_rows, plan_inference

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from ipu_lm.program import layout
+from ipu_lm.program import planner
 from ipu_lm.program.checker import ProgramError, check_program
 from ipu_lm.program.instructions import (
     Backward,
@@ -118,7 +118,7 @@ def test_the_fault_is_named(fault):
 
 
 def test_planning_runs_the_checker(monkeypatch):
-    good = layout.phased_instructions
-    monkeypatch.setattr(layout, "phased_instructions", lambda *arguments: good(*arguments)[:-1])
+    good = planner.schedule
+    monkeypatch.setattr(planner, "schedule", lambda layout: (good(layout)[0][:-1],))
     with pytest.raises(ProgramError, match="never stored"):
         planned(GRAPH)

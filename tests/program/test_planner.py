@@ -8,7 +8,7 @@ from torch import nn
 
 from graphs import Graph, Stream
 from ipu_lm.core.errors import UserError
-from ipu_lm.program.limits import check_rates
+from ipu_lm.program.planner import check_rates
 from ipu_lm.program.target import IpuOptions, Target
 from tests.program.planning import ipus, layer_counts, planned
 from tests.support import CPU, small_graph, tied_graph

@@ -3,9 +3,17 @@ import itertools
 import pytest
 
 from ipu_lm.program.instructions import Backward, Forward
-from ipu_lm.program.pipelined import Clock, pipelined_instructions
+from ipu_lm.program.program import Batch, Block, Layout, Program
+from ipu_lm.program.replay import most_in_flight
+from ipu_lm.program.schedules import schedule
 from tests.program.planning import ipus, planned
-from tests.support import small_graph, tied_graph
+from tests.support import ADAMW, small_graph, tied_graph
+
+
+def pipeline(order, depth, micro_batches):
+    blocks = tuple(Block("", range(i, i + 1), i, (f"{i}",), (f"{i}",)) for i in range(depth))
+    layout = Layout(blocks, Batch(1, micro_batches), ADAMW, order=order)
+    return Program(**vars(layout), devices=schedule(layout))
 
 
 def passes(instructions):
@@ -26,17 +34,17 @@ def passes(instructions):
     ],
 )
 def test_orders(order, expected):
-    devices = pipelined_instructions([0, 1, 2], Clock(order, 3, 6), training=True, recompute=False)
+    devices = pipeline(order, 3, 6).devices
     assert [passes(instructions) for instructions in devices] == expected
 
 
 @pytest.mark.parametrize("order", ["1f1b", "afab", "lockstep"])
 def test_in_flight_is_what_the_instructions_hold(order):
     for blocks, micro_batches in itertools.product(range(1, 6), range(1, 11)):
-        clock = Clock(order, blocks, micro_batches)
-        for block, steps in enumerate(pipelined_instructions(range(blocks), clock, True, False)):
+        program = pipeline(order, blocks, micro_batches)
+        for block, steps in enumerate(program.devices):
             held = itertools.accumulate(1 if step.isdigit() else -1 for step in passes(steps))
-            assert clock.in_flight(block) == max(held)
+            assert program.ticks.in_flight(block) == most_in_flight(program)[block] == max(held)
 
 
 @pytest.mark.parametrize(("order", "expected"), [("1f1b", [True, False]), ("afab", [True, True])])

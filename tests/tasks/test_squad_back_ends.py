@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from ipu_lm.backends import discovery
+from ipu_lm.backends import sdk
 from ipu_lm.cli import main
 from ipu_lm.emulator import machine
 from tests.runs import (
@@ -92,7 +92,7 @@ def test_compiling_without_a_cache_says_that_nothing_is_kept(capsys):
 
 
 def test_only_the_first_of_popruns_instances_writes(monkeypatch, capsys):
-    monkeypatch.setattr(discovery, "instance_position", lambda emulated: (1, 2))
+    monkeypatch.setattr(sdk, "instance_position", lambda emulated: (1, 2))
     monkeypatch.setitem(sys.modules, "mpi4py.MPI", None)
     assert squad(**POPXL) == 1
     assert "pip install mpi4py" in only_error(capsys)

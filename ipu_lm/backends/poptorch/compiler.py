@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
-from ipu_lm.backends.cache import make_cache_folder
 from ipu_lm.backends.poptorch.optimizers import make_optimizer
 from ipu_lm.backends.poptorch.pipeline import Pipeline
 from ipu_lm.backends.poptorch.tracing import one_line
+from ipu_lm.backends.sdk import make_cache_folder
 from ipu_lm.core.errors import UserError
 from ipu_lm.program.program import Program
 from ipu_lm.program.target import Target

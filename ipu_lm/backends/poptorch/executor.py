@@ -17,7 +17,7 @@ from ipu_lm.backends.poptorch.pipeline import Pipeline
 from ipu_lm.backends.sdk import import_sdk
 from ipu_lm.core.errors import UserError
 from ipu_lm.core.state import LazyTensors, State
-from ipu_lm.program.limits import check_rates
+from ipu_lm.program.planner import check_rates
 from ipu_lm.program.program import Program
 from ipu_lm.program.target import Target
 

@@ -8,8 +8,7 @@ from typing import Any, Callable, Collection, Dict, Iterator, Mapping
 
 import numpy as np
 
-from ipu_lm.backends.cache import make_cache_folder
-from ipu_lm.backends.sdk import import_sdk
+from ipu_lm.backends.sdk import import_sdk, instance_position, make_cache_folder
 from ipu_lm.core.errors import UserError
 from ipu_lm.program.program import Program
 from ipu_lm.program.target import Target
@@ -173,19 +172,3 @@ def compile_session(builder: Builder, program: Program) -> Any:
                 "on a host without IPUs, name Poplar's target system in POPXL_OFFLINE_DEVICE"
             ) from error
         raise
-
-
-def instance_position(emulated: bool) -> tuple[int, int]:
-    """This process's index among `poprun`'s instances, and their number; alone, (0, 1)."""
-    popdist = import_sdk("popdist", emulated)
-    if not popdist.isPopdistEnvSet():
-        return 0, 1
-    return popdist.getInstanceIndex(), popdist.getNumInstances()
-
-
-def count_ipus(emulated: bool) -> int:
-    """The IPUs that `poprun` gave to all instances together, or else all that the host can see."""
-    popdist = import_sdk("popdist", emulated)
-    if popdist.isPopdistEnvSet():
-        return popdist.getNumTotalReplicas() * popdist.getNumIpusPerReplica()
-    return len(import_sdk("popart", emulated).DeviceManager().enumerateDevices(numIpus=1))

@@ -12,10 +12,11 @@ from torch import Tensor
 
 from graphs import Graph
 from ipu_lm.backends.executor import Executor, Outputs, Step
-from ipu_lm.backends.popxl.builder import compile_session, instance_position, make_builder
+from ipu_lm.backends.popxl.builder import compile_session, make_builder
 from ipu_lm.backends.popxl.parameters import WEIGHTS
 from ipu_lm.backends.popxl.stages import SEED
 from ipu_lm.backends.popxl.step import CONTROLS, REPORTS, DeviceProgram
+from ipu_lm.backends.sdk import instance_position
 from ipu_lm.core.errors import UserError
 from ipu_lm.core.state import LazyTensors, State
 from ipu_lm.program.program import Batch, Program

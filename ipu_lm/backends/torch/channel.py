@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
+from graphs.graph import flatten_boundary
 from ipu_lm.backends.torch.device import Processor
 from ipu_lm.core import distributed
 
@@ -43,29 +44,46 @@ class Channel:
         elif distributed.rank() == destination:
             self.receive()
 
-    def send(self, tensor: Tensor) -> None:
+    def send(self, boundary: Any) -> None:
+        """Send a tensor, or a tuple of tensors and Nones."""
         while len(self._pending) >= self._capacity:
             self._finish_oldest()
-        fields = [_DTYPES.index(tensor.dtype), tensor.ndim, *tensor.shape]
-        header = torch.tensor(fields + [0] * (_HEADER_LENGTH - len(fields)))
-        parts = (header, self._headers), (tensor.contiguous(), self._data)
+        tensors = flatten_boundary(boundary)
+        form = torch.tensor([isinstance(boundary, tuple), len(tensors)], dtype=torch.int64)
+        parts = [(form, self._headers), (torch.tensor(list(map(_header, tensors))), self._headers)]
+        parts += [(tensor.contiguous(), self._data) for tensor in tensors if tensor is not None]
         self._pending.append(
             [(dist.isend(part, self._destination, group), part) for part, group in parts]
         )
 
-    def receive(self) -> Tensor:
-        header = torch.empty(_HEADER_LENGTH, dtype=torch.int64)
-        dist.recv(header, self._source, self._headers)
-        dtype, dimensions, *sizes = header.tolist()
-        tensor = torch.empty(sizes[:dimensions], dtype=_DTYPES[dtype], device=self._device)
-        dist.recv(tensor, self._source, self._data)
-        return tensor
+    def receive(self) -> Any:
+        is_tuple, count = self._receive(self._headers, [2], torch.int64).tolist()
+        headers = self._receive(self._headers, [count, _HEADER_LENGTH], torch.int64).tolist()
+        tensors = tuple(
+            self._receive(self._data, sizes[:rank], _DTYPES[dtype], self._device)
+            if dtype >= 0
+            else None
+            for dtype, rank, *sizes in headers
+        )
+        return tensors if is_tuple else tensors[0]
 
     def finish(self) -> None:
         """Wait until all that was sent has gone."""
         while self._pending:
             self._finish_oldest()
 
+    def _receive(
+        self, group: Any, shape: list[int], dtype: torch.dtype, device: Any = "cpu"
+    ) -> Tensor:
+        tensor = torch.empty(shape, dtype=dtype, device=device)
+        dist.recv(tensor, self._source, group)
+        return tensor
+
     def _finish_oldest(self) -> None:
         for work, _ in self._pending.popleft():
             work.wait()
+
+
+def _header(tensor: Tensor | None) -> list[int]:
+    fields = [-1] if tensor is None else [_DTYPES.index(tensor.dtype), tensor.ndim, *tensor.shape]
+    return fields + [0] * (_HEADER_LENGTH - len(fields))

@@ -12,16 +12,16 @@ from torch import Tensor
 from torch import distributed as dist
 
 from ipu_lm.backends.torch.channel import Channel
-from ipu_lm.backends.torch.interleave import interleave
-from ipu_lm.backends.torch.store import Store, boundary_key
+from ipu_lm.backends.torch.store import Boundaries, boundary_key
 from ipu_lm.core import distributed
 from ipu_lm.core.errors import UserError
 from ipu_lm.program.instructions import Operation, Receive, Send
 from ipu_lm.program.program import Program
+from ipu_lm.program.replay import linearise
 
 
 class Communicator(ABC):
-    """Methods that involve the others are collective."""
+    """A process's link to the others. Methods that involve them are collective."""
 
     devices: Sequence[int]  # those that this process plays
     operations: Sequence[Operation]  # theirs, in the order to run them
@@ -37,11 +37,11 @@ class Communicator(ABC):
 
     @abstractmethod
     def send(self, send: Send) -> None:
-        """Start moving a boundary tensor out of this process's store."""
+        """Start moving a boundary out of this process's store."""
 
     @abstractmethod
     def receive(self, receive: Receive) -> None:
-        """Wait until a boundary tensor is in this process's store."""
+        """Wait until a boundary is in this process's store."""
 
     @abstractmethod
     def sum_gradients(self, gradients: Mapping[str, Tensor]) -> None:
@@ -68,7 +68,7 @@ class SingleProcess(Communicator):
     def __init__(self, program: Program) -> None:
         self._batch = program.batch
         self.devices = range(len(program.devices))
-        self.operations = interleave(program)
+        self.operations = list(linearise(program))
 
     def replicas(self, rows: int) -> Sequence[int]:
         return range(min(self._batch.replicas, math.ceil(rows / self._batch.micro_batch_size)))
@@ -101,9 +101,9 @@ class ProcessGroupCommunicator(Communicator):
     survives_failed_step = False  # Messages may be left on their way.
 
     @distributed.peer_errors()
-    def __init__(self, program: Program, store: Store) -> None:
+    def __init__(self, program: Program, boundaries: Boundaries) -> None:
         _check_fit(program)
-        self._store = store
+        self._boundaries, processor = boundaries, boundaries.store.processor
         length, count = len(program.devices), distributed.world_size()
         self._index = distributed.rank()
         self._replica, self._device = divmod(self._index, length)
@@ -111,7 +111,7 @@ class ProcessGroupCommunicator(Communicator):
         self.operations = list(program.operations(self._device))
         # One-forward-one-backward has up to `length` micro-batches under way.
         self._channels = {
-            ends: Channel(*ends, store.processor, capacity=length)
+            ends: Channel(*ends, processor, capacity=length)
             for process in range(count)
             if process % length
             for ends in [(process - 1, process), (process, process - 1)]
@@ -122,7 +122,7 @@ class ProcessGroupCommunicator(Communicator):
             for name in dict.fromkeys(name for block in blocks for name in block.parameters):
                 self._holders[name] += range(device, count, length)
         self._groups = {
-            name: distributed.group_of(holders, store.processor.transport, "gradients")
+            name: distributed.group_of(holders, processor.transport, "gradients")
             for name, holders in self._holders.items()
             if len(holders) > 1
         }
@@ -135,14 +135,16 @@ class ProcessGroupCommunicator(Communicator):
         return self._holders[parameter][0] == self._index
 
     def send(self, send: Send) -> None:
-        tensor = self._store.take(boundary_key(send.payload, send.block, send.micro_batch))
+        key = boundary_key(send.payload, send.block, send.micro_batch)
+        boundary = self._boundaries.take(key)
         with distributed.peer_errors():
-            self._channels[self._index, self._process_of(send.peer)].send(tensor)
+            self._channels[self._index, self._process_of(send.peer)].send(boundary)
 
     def receive(self, receive: Receive) -> None:
         with distributed.peer_errors():
-            tensor = self._channels[self._process_of(receive.peer), self._index].receive()
-        self._store.put(boundary_key(receive.payload, receive.block, receive.micro_batch), tensor)
+            boundary = self._channels[self._process_of(receive.peer), self._index].receive()
+        key = boundary_key(receive.payload, receive.block, receive.micro_batch)
+        self._boundaries.put(key, boundary)
 
     @distributed.peer_errors()
     def sum_gradients(self, gradients: Mapping[str, Tensor]) -> None:

@@ -1,13 +1,20 @@
-"""What differs between computing on a CPU and on a GPU."""
+"""Finds a CPU or a GPU, and holds what differs between computing on them."""
 
 from __future__ import annotations
 
-from typing import Any, Callable, ContextManager
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Callable, ContextManager, Iterator
 
+import psutil
 import torch
 from torch import Tensor
 
 from ipu_lm.backends.torch.kernels import CUDA_KERNELS, Kernels, best_cpu_kernels
+from ipu_lm.core import distributed
+from ipu_lm.core.errors import UserError
+from ipu_lm.program.settings import ExecutionSettings
+from ipu_lm.program.target import Target
 
 Arrival = Callable[[], Tensor]  # gives a tensor that was on its way, ready to compute with
 
@@ -112,3 +119,46 @@ class CudaProcessor(Processor):
 
 def make_processor(backend: str) -> Processor:
     return CudaProcessor() if backend == "cuda" else Processor()
+
+
+@contextmanager
+def open_processes(backend: str, settings: ExecutionSettings) -> Iterator[Target]:
+    """Measure this machine. Under torchrun, the processes are joined until the block ends."""
+    if backend == "cuda" and not torch.cuda.is_available():
+        raise UserError(
+            f"--backend cuda needs a GPU; torch {torch.__version__} finds none. Use --backend cpu"
+        )
+    with distributed.join_processes(backend):
+        yield _torch_target(backend, settings)
+
+
+def _torch_target(backend: str, settings: ExecutionSettings) -> Target:
+    precision: str = settings.precision
+    host_memory = memory = _free_ram() // distributed.local_world_size()
+    if backend == "cuda":
+        name, memory = torch.cuda.get_device_name(), torch.cuda.mem_get_info()[0]
+        best = "bfloat16" if torch.cuda.get_device_capability() >= (8, 0) else "float32"
+    else:
+        name, best = f"CPU, {torch.get_num_threads()} thread(s)", "float32"
+        if precision == "float16" and torch.__version__ < (2, 2):  # type: ignore[operator]
+            raise UserError(f"torch {torch.__version__} has no float16 on a CPU; use bfloat16")
+    count = distributed.world_size()
+    # Every process must arrive at the same plan.
+    memory, host_memory = map(min, zip(*distributed.gather((memory, host_memory))))
+    return Target(
+        backend,
+        count,
+        memory,
+        precision=best if precision == "auto" else precision,
+        name=name if count == 1 else f"{count} processes, each {name}",
+        host_memory=host_memory,
+    )
+
+
+def _free_ram() -> int:
+    free = psutil.virtual_memory().available
+    # In a container, such as a cloud notebook's, psutil reports the whole host.
+    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            free = min(free, int(Path(limit).read_text()) - psutil.Process().memory_info().rss)
+    return free

@@ -15,7 +15,7 @@ from ipu_lm.backends.torch.communicator import ProcessGroupCommunicator, SingleP
 from ipu_lm.backends.torch.device import Arrival, make_processor
 from ipu_lm.backends.torch.disk_store import DiskStore
 from ipu_lm.backends.torch.interpreter import StepInterpreter
-from ipu_lm.backends.torch.store import DeviceStore, HostStore, Store
+from ipu_lm.backends.torch.store import Boundaries, DeviceStore, HostStore, Store
 from ipu_lm.backends.torch.working_set import WorkingSet
 from ipu_lm.core.errors import UserError
 from ipu_lm.core.state import LazyTensors, LossScale, State
@@ -24,11 +24,14 @@ from ipu_lm.program.target import Target
 
 
 class TorchExecutor(Executor):
+    """Keeps a program's state in a store, and interprets each step on a CPU or a GPU."""
+
     def __init__(self, graph: Graph, program: Program, target: Target, state: State) -> None:
         self._program, self._precision = program, target.precision
         self._store = store = _make_store(program, target)
+        self._boundaries = Boundaries(store)
         self._communicator = (
-            ProcessGroupCommunicator(program, store)
+            ProcessGroupCommunicator(program, self._boundaries)
             if target.devices > 1
             else SingleProcess(program)
         )
@@ -119,6 +122,7 @@ class TorchExecutor(Executor):
         interpreter = StepInterpreter(
             program,
             self._tensors,
+            self._boundaries,
             self._communicator,
             step,
             {name: arrival() for name, arrival in inputs.items()},

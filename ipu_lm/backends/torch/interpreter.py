@@ -9,12 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from graphs.graph import flatten_boundary, map_boundary
 from ipu_lm.backends.executor import Outputs, Step
 from ipu_lm.backends.timeline import Timeline
 from ipu_lm.backends.torch.communicator import Communicator
 from ipu_lm.backends.torch.optimizers import Trained, Updater
 from ipu_lm.backends.torch.stages import run_stages
-from ipu_lm.backends.torch.store import boundary_key
+from ipu_lm.backends.torch.store import Boundaries, boundary_key
 from ipu_lm.backends.torch.tracing import Tracer
 from ipu_lm.backends.torch.working_set import WorkingSet
 from ipu_lm.core.state import State
@@ -23,20 +24,24 @@ from ipu_lm.program.program import Program
 
 
 class StepInterpreter:
-    """`streams` are the step's, on the device. `updated` names the parameters changed so far."""
+    """Runs this process's instructions for one step.
+
+    `streams` are the step's, on the device. `updated` names the parameters changed so far.
+    """
 
     def __init__(
         self,
         program: Program,
         tensors: WorkingSet,
-        peers: Communicator,
+        boundaries: Boundaries,
+        communicator: Communicator,
         step: Step,
         streams: Mapping[str, Tensor],
         counters: State,
         backward_scale: float,
     ) -> None:
-        self._program, self._tensors, self._communicator = program, tensors, peers
-        self._store, self._processor = tensors.store, tensors.store.processor
+        self._program, self._tensors, self._communicator = program, tensors, communicator
+        self._boundaries, self._processor = boundaries, tensors.store.processor
         self._step, self._streams = step, streams
         self._counters, self._backward_scale = counters, backward_scale
         self._outputs: dict[str, Tensor] = {}
@@ -46,7 +51,7 @@ class StepInterpreter:
             self._outputs[name] = torch.zeros(shape, dtype=stream.dtype, device=device)
         self._replica = 0
         self._successor: ops.Operation | None = None  # whose inputs to fetch meanwhile
-        self._kept: dict[tuple[int, int | None], tuple[Tensor | None, Tensor]] = {}
+        self._kept: dict[tuple[int, int | None], tuple[Any, Any]] = {}  # inputs and results
         self._squared_norms: dict[str, Tensor] = {}
         self._grad_norm = math.nan
         self.updated: set[str] = set()
@@ -112,8 +117,8 @@ class StepInterpreter:
     def _prefetch_boundaries(self) -> None:
         if isinstance(self._successor, (ops.Forward, ops.Backward)):
             place = self._successor.block, self._successor.micro_batch
-            keys = boundary_key("activations", *place), boundary_key("gradients", *place)
-            self._store.prefetch(keys)
+            self._boundaries.prefetch(boundary_key("activations", *place))
+            self._boundaries.prefetch(boundary_key("gradients", *place))
 
     def _rows(self, micro_batch: int | None) -> slice:
         assert micro_batch is not None
@@ -122,55 +127,76 @@ class StepInterpreter:
     def _is_last(self, block: int) -> bool:
         return block == len(self._program.blocks) - 1
 
-    def _compute(
-        self, block: int, micro_batch: int | None, differentiable: bool
-    ) -> tuple[Tensor | None, Any]:
-        previous = None
-        if block > 0:
-            key = boundary_key("activations", block, micro_batch)
-            previous = self._store.get(key).detach()
-            previous.requires_grad_(differentiable and previous.is_floating_point())
-            if differentiable or not self._program.training:
-                self._store.discard(key)
-        rows = self._rows(micro_batch)
-        streams = {name: stream[rows] for name, stream in self._streams.items()}
+    def _run(self, stages: range, previous: Any, micro_batch: int | None) -> Any:
+        """Run stages on copies of their inputs, which they may change in place."""
+        rows, model = self._rows(micro_batch), self._tensors.model
+        read = {model.segments, *(name for index in stages for name in model.stage_streams[index])}
+        streams = {name: self._streams[name][rows].clone() for name in filter(None, read)}
         seed = (self._counters.seed, self._counters.step, rows.start)
-        self._tensors.bind(block)
-        stages = self._program.blocks[block].stages
-        model, generator = self._tensors.model, self._processor.generator
-        with torch.set_grad_enabled(differentiable):
-            return previous, run_stages(model, stages, previous, streams, generator, seed)
+        previous = map_boundary(Tensor.clone, previous)
+        return run_stages(model, stages, previous, streams, self._processor.generator, seed)
 
+    def _differentiate(self, block: int, previous: Any, micro_batch: int | None) -> tuple[Any, Any]:
+        """Run a block's trained stages for a backward pass. Return their input and their result."""
+        if self._program.runs_backward(block - 1):
+            previous = map_boundary(_as_leaf, previous)
+        stages = self._program.differentiated(self._program.blocks[block].stages)
+        with torch.enable_grad():
+            return previous, self._run(stages, previous, micro_batch)
+
+    @torch.no_grad()
     def _forward(self, forward: ops.Forward) -> None:
         block, micro_batch = forward.block, forward.micro_batch
         self._prefetch_boundaries()
-        previous, result = self._compute(block, micro_batch, forward.keep)
+        self._tensors.bind(block)
+        key = boundary_key("activations", block, micro_batch)
+        stages = self._program.blocks[block].stages
+        trained = self._program.differentiated(stages)
+        result = self._boundaries.get(key) if block > 0 else None
+        if forward.keep or not trained:
+            self._boundaries.discard(key)
+        if trained.start > stages.start:
+            result = self._run(range(stages.start, trained.start), result, micro_batch)
+            if trained and not forward.keep:
+                self._boundaries.put(key, result)  # Recomputation starts after the frozen stages.
+        if forward.keep:
+            previous, result = self._differentiate(block, result, micro_batch)
+            self._kept[block, micro_batch] = previous, result
+        elif trained:
+            result = self._run(trained, result, micro_batch)
         if self._is_last(block):
             for name, output in self._outputs.items():
-                output[self._rows(micro_batch)] = result[name].detach()
+                output[self._rows(micro_batch)] = result[name]
         else:
-            self._store.put(boundary_key("activations", block + 1, micro_batch), result.detach())
-        if forward.keep:
-            self._kept[block, micro_batch] = previous, result
+            self._boundaries.put(boundary_key("activations", block + 1, micro_batch), result)
 
     def _backward(self, backward: ops.Backward) -> None:
         block, micro_batch = backward.block, backward.micro_batch
         self._prefetch_boundaries()
+        self._tensors.bind(block)
         if backward.recompute:
-            previous, result = self._compute(block, micro_batch, differentiable=True)
+            has_input = block > 0 or self._program.first_trained > 0
+            key = boundary_key("activations", block, micro_batch)
+            previous = self._boundaries.take(key) if has_input else None
+            previous, result = self._differentiate(block, previous, micro_batch)
         else:
             previous, result = self._kept.pop((block, micro_batch))
         if self._is_last(block):
             result = result["loss"]
-            gradient = torch.full_like(result, self._backward_scale)
+            gradients = (torch.full_like(result, self._backward_scale),)
         else:
-            gradient = self._store.take(boundary_key("gradients", block, micro_batch))
-        if result.requires_grad:
-            result.backward(gradient)
+            gradients = self._boundaries.take(boundary_key("gradients", block, micro_batch))
+        roots = [
+            (tensor, gradient)
+            for tensor, gradient in zip(flatten_boundary(result), gradients)
+            if tensor.requires_grad and gradient is not None
+        ]
+        if roots:
+            torch.autograd.backward(*zip(*roots))
             self._tensors.collect_gradients(block)
-        if previous is not None:
-            passed = torch.zeros_like(previous) if previous.grad is None else previous.grad
-            self._store.put(boundary_key("gradients", block - 1, micro_batch), passed)
+        if self._program.runs_backward(block - 1):
+            passed = tuple(tensor.grad for tensor in flatten_boundary(previous))
+            self._boundaries.put(boundary_key("gradients", block - 1, micro_batch), passed)
 
     def _reduce(self, reduce: ops.Reduce) -> None:
         """Measure the gradients now, while they are loaded. A tied one's last measure stands."""
@@ -204,6 +230,10 @@ class StepInterpreter:
             )
             for name in names
         )
+
+
+def _as_leaf(tensor: Tensor) -> Tensor:
+    return tensor.detach().requires_grad_(tensor.is_floating_point())
 
 
 def _successors(operations: Sequence[ops.Operation]) -> list[ops.Operation | None]:

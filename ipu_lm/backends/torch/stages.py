@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphs import Graph
+from graphs.graph import Boundary, Graph, map_boundary
 
 
 class RealTokens:
@@ -32,7 +32,7 @@ class RealTokens:
 def run_stages(
     graph: Graph,
     stages: range,
-    previous: Tensor | None,
+    previous: Boundary | None,
     streams: Mapping[str, Tensor],
     generator: torch.Generator,
     seed: tuple[int, ...],
@@ -54,8 +54,10 @@ def run_stages(
         names = {name for index in indices for name in graph.stage_streams[index]}
         gathered = {name: tokens.gather(streams[name]) for name in names}
         gathered[segments] = tokens.segment_ids
-        row = None if result is None else tokens.gather(result)
-        result = tokens.scatter(_run_seeded(graph, indices, row, gathered, generator, seed))
+        row = _run_seeded(
+            graph, indices, map_boundary(tokens.gather, result), gathered, generator, seed
+        )
+        result = map_boundary(tokens.scatter, row)
     return result
 
 

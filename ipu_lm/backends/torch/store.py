@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import Iterable, Sequence
+from typing import Any, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
+from graphs.graph import flatten_boundary
 from ipu_lm.backends.torch.device import Arrival, Processor
 from ipu_lm.program.instructions import Payload
 
@@ -18,6 +19,8 @@ def boundary_key(payload: Payload, block: int, micro_batch: int | None) -> str:
 
 
 class Store(ABC):
+    """Tensors by key, kept somewhere from which they can be brought to the device."""
+
     def __init__(self, processor: Processor) -> None:
         self.processor = processor
 
@@ -46,14 +49,48 @@ class Store(ABC):
     def settle(self) -> None:  # noqa: B027 - optional
         """Called when a block has been stored and its memory freed."""
 
-    def take(self, key: str) -> Tensor:
-        tensor = self.get(key)
-        self.discard(key)
-        return tensor
-
     def zeros(self, key: str, shape: Sequence[int]) -> Tensor:
         """A float32 tensor of zeros on the device, in place of whatever `key` holds."""
         return torch.zeros(tuple(shape), dtype=torch.float32, device=self.processor.device)
+
+
+class Boundaries:
+    """Keeps in a store what passes between blocks: a tensor, or a tuple of tensors and Nones."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        # Whether each is a tuple, and the store's key for each of its tensors.
+        self._forms: dict[str, tuple[bool, list[str | None]]] = {}
+
+    def put(self, key: str, boundary: Any) -> None:
+        self.discard(key)
+        parts: list[str | None] = []
+        for index, tensor in enumerate(flatten_boundary(boundary)):
+            parts.append(None if tensor is None else f"{key}/{index}")
+            if tensor is not None:
+                self.store.put(f"{key}/{index}", tensor.detach())
+        self._forms[key] = isinstance(boundary, tuple), parts
+
+    def get(self, key: str) -> Any:
+        is_tuple, parts = self._forms[key]
+        tensors = tuple(None if part is None else self.store.get(part) for part in parts)
+        return tensors if is_tuple else tensors[0]
+
+    def take(self, key: str) -> Any:
+        boundary = self.get(key)
+        self.discard(key)
+        return boundary
+
+    def prefetch(self, key: str) -> None:
+        self.store.prefetch(self._parts(key))
+
+    def discard(self, key: str) -> None:
+        for part in self._parts(key):
+            self.store.discard(part)
+        self._forms.pop(key, None)
+
+    def _parts(self, key: str) -> list[str]:
+        return list(filter(None, self._forms[key][1])) if key in self._forms else []
 
 
 class DeviceStore(Store):

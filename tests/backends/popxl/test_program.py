@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from ipu_lm.backends.popxl import count_ipus, instance_position
 from ipu_lm.backends.popxl.builder import Builder
 from ipu_lm.backends.popxl.executor import HostLayout
+from ipu_lm.backends.sdk import count_ipus, instance_position
 from ipu_lm.core.errors import UserError
 from ipu_lm.core.state import State
 from ipu_lm.emulator import popxl

@@ -253,7 +253,7 @@ def lower_with(stage):
         {"ids": Stream((4,), torch.int32)},
         {"loss": Stream((), torch.float32)},
     )
-    program = Program("phased", (), (), Batch(2, 1), ("loss",))
+    program = Program((), Batch(2, 1))
     return stages.lower_stages(Builder(ipus()), graph, program)
 
 

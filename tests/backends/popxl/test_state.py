@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from ipu_lm.backends.popxl import count_ipus, instance_position
+from ipu_lm.backends.sdk import count_ipus, instance_position
 from ipu_lm.core.errors import UserError
 from ipu_lm.core.state import State
 from ipu_lm.emulator import machine, popxl

@@ -1,0 +1,49 @@
+"""What the planner knows of the `cpu` and `cuda` back ends. torch is imported only when needed."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, ContextManager
+
+from ipu_lm.program.settings import ExecutionSettings
+from ipu_lm.program.target import BackendSpec, MemoryRules, Target
+
+
+def _open(backend: str, settings: ExecutionSettings, only_planning: bool) -> ContextManager[Target]:
+    from ipu_lm.backends.torch.device import open_processes
+
+    return open_processes(backend, settings)
+
+
+def _make_executor(*arguments: Any) -> Any:
+    from ipu_lm.backends.torch.executor import TorchExecutor
+
+    return TorchExecutor(*arguments)
+
+
+def _has_gpu() -> bool:
+    import torch
+
+    return torch.cuda.is_available()
+
+
+CPU = BackendSpec(
+    name="cpu",
+    device="process",
+    schedules={"phased": ("none", "disk"), "pipelined": ("none",)},
+    open_target=functools.partial(_open, "cpu"),
+    make_executor=_make_executor,
+    is_at_hand=lambda: True,
+    own_settings=("dynamic_loss_scaling",),
+    # Its attention kernel applies the dropout mask again, and its linear layer adds into `.grad`.
+    memory=MemoryRules(separate=False, keeps_dropout_result=False, accumulates_in_place=True),
+)
+CUDA = BackendSpec(
+    name="cuda",
+    device="GPU",
+    schedules={"phased": ("none", "ram", "disk"), "pipelined": ("none",)},
+    open_target=functools.partial(_open, "cuda"),
+    make_executor=_make_executor,
+    is_at_hand=_has_gpu,
+    own_settings=("dynamic_loss_scaling",),
+)
