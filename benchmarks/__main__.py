@@ -43,7 +43,7 @@ def describe_machine() -> str:
     import psutil
     import torch
 
-    from ipu_lm.backends.torch.kernels.native import library
+    from ipu_lm.backends.torch.kernels import library
 
     processor = platform.processor() or platform.machine()
     with suppress(OSError, IndexError):

@@ -19,7 +19,7 @@ import ipu_lm.tasks.sentiment.task
 import ipu_lm.tasks.squad.task
 import ipu_lm.training.run  # noqa: F401
 from ipu_lm.backends.session import Session
-from ipu_lm.backends.torch.kernels.native import library
+from ipu_lm.backends.torch.kernels import library
 from ipu_lm.cli import main
 from ipu_lm.core import storage
 

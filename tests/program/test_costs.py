@@ -87,6 +87,35 @@ def test_flops_of_other_kinds_of_stage():
     assert flops == [0, linear, 3 * linear, 8 * linear, 2 * 7 * 8 * 5 * 3, 0]
 
 
+class Product(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.weight = function, nn.Parameter(torch.zeros(8, 8))
+
+    def forward(self, values):
+        return self.function(values, self.weight)
+
+
+PRODUCTS = {
+    "addmm": lambda x, w: torch.addmm(w[0], x[0], w),
+    "an operator's overload": lambda x, w: torch.ops.aten.addmm.default(w[0], x[0], w),
+    "baddbmm": lambda x, w: torch.baddbmm(w[0], x, w[None]),
+    "einsum": lambda x, w: torch.einsum("...i,ji->...j", x, w),
+    "implicit einsum": lambda x, w: torch.einsum("bli,ij", x, w),
+    "transposed convolution": lambda x, w: torch.conv_transpose1d(x.mT, w[..., None], stride=2),
+    # Five queries of 4 meet eight keys, and weigh eight values of 4.
+    "attention": lambda x, w: nn.functional.scaled_dot_product_attention(
+        x[..., :4], w[None, :, :4], w[None, :, 4:]
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_each_form_of_a_product_has_its_flops(name):
+    graph = Graph({"only": Product(PRODUCTS[name])}, {"values": Stream((5, 8), torch.float32)}, {})
+    assert GraphCosts(graph).stages[0].flops == 2 * 5 * 8 * 8
+
+
 def test_measuring_leaves_the_graph_and_the_generator_alone():
     graph = own_graph()
     before = {name: tensor.clone() for name, tensor in graph.state_dict().items()}

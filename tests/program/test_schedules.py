@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from ipu_lm.program.instructions import Backward, Forward
+from ipu_lm.program.instructions import Backward, Forward, Update
 from ipu_lm.program.program import Batch, Block, Layout, Program
 from ipu_lm.program.replay import most_in_flight
 from ipu_lm.program.schedules import schedule
@@ -83,3 +83,15 @@ def test_on_poptorch_a_tied_head_returns_to_the_first_ipu():
 def test_poptorch_inference_has_a_micro_batch_for_each_block():
     program = planned(small_graph(), ipus("poptorch", 4), layers_per_ipu=1, rows=1, optimizer=None)
     assert program.batch.micro_batches == 3
+
+
+@pytest.mark.parametrize("split", ["layers_per_phase", "layers_per_ipu"])
+def test_nothing_flows_back_into_frozen_leading_blocks(split):
+    graph = small_graph().requires_grad_(False)
+    graph.layer1.requires_grad_(True)
+    program = planned(graph, **{split: 1})
+    (trained,) = (index for index, block in enumerate(program.blocks) if block.updates)
+    steps = [step for device in range(program.depth) for step in program.operations(device)]
+    reached = {step.block for step in steps if isinstance(step, Backward)}
+    assert reached == set(range(trained, len(program.blocks))) and trained > 0
+    assert [step.block for step in steps if isinstance(step, Update)] == [trained]

@@ -13,9 +13,8 @@ from graphs import Graph
 from ipu_lm.backends.executor import Executor, Outputs, Step
 from ipu_lm.backends.torch.communicator import ProcessGroupCommunicator, SingleProcess
 from ipu_lm.backends.torch.device import Arrival, make_processor
-from ipu_lm.backends.torch.disk_store import DiskStore
 from ipu_lm.backends.torch.interpreter import StepInterpreter
-from ipu_lm.backends.torch.store import Boundaries, DeviceStore, HostStore, Store
+from ipu_lm.backends.torch.store import Boundaries, DeviceStore, DiskStore, HostStore, Store
 from ipu_lm.backends.torch.working_set import WorkingSet
 from ipu_lm.core.errors import UserError
 from ipu_lm.core.state import LazyTensors, LossScale, State

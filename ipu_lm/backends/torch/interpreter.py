@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
+from contextlib import contextmanager
 from typing import Any, Callable, Iterator, Mapping, Sequence
 
 import numpy as np
@@ -13,13 +15,13 @@ from graphs.graph import flatten_boundary, map_boundary
 from ipu_lm.backends.executor import Outputs, Step
 from ipu_lm.backends.timeline import Timeline
 from ipu_lm.backends.torch.communicator import Communicator
+from ipu_lm.backends.torch.device import Processor
 from ipu_lm.backends.torch.optimizers import Trained, Updater
-from ipu_lm.backends.torch.stages import run_stages
 from ipu_lm.backends.torch.store import Boundaries, boundary_key
-from ipu_lm.backends.torch.tracing import Tracer
-from ipu_lm.backends.torch.working_set import WorkingSet
+from ipu_lm.backends.torch.working_set import WorkingSet, run_stages
 from ipu_lm.core.state import State
 from ipu_lm.program import instructions as ops
+from ipu_lm.program.instructions import Clip, Operation, Send
 from ipu_lm.program.program import Program
 
 
@@ -244,3 +246,30 @@ def _successors(operations: Sequence[ops.Operation]) -> list[ops.Operation | Non
         for place, following in zip(places, places[1:]):
             successors[place] = operations[following]
     return successors
+
+
+class Tracer:
+    """Puts a step's instructions on the timeline. Clip has no block, and goes on `first_device`."""
+
+    def __init__(
+        self, timeline: Timeline | None, program: Program, processor: Processor, first_device: int
+    ) -> None:
+        self._timeline, self._blocks = timeline, program.blocks
+        self._processor, self._first_device = processor, first_device
+
+    @contextmanager
+    def span(self, operation: Operation, replica: int, step: int) -> Iterator[None]:
+        if self._timeline is None or self._timeline.full:
+            yield
+            return
+        name, device = type(operation).__name__, self._first_device
+        if not isinstance(operation, Clip):
+            index = operation.block
+            if isinstance(operation, Send):  # It names the block that will receive.
+                index += -1 if operation.payload == "activations" else 1
+            block = self._blocks[index]
+            name, device = f"{name} {block.name}", block.device
+        track = f"replica {replica}, device {device}"
+        with self._timeline.span(name, track, step=step, **dataclasses.asdict(operation)):
+            yield
+            self._processor.finish_computing()

@@ -13,12 +13,13 @@ import pytest
 import torch
 
 from ipu_lm.backends.session import Session
-from ipu_lm.backends.torch.channel import Channel
+from ipu_lm.backends.torch.communicator import Channel
 from ipu_lm.core import distributed
 from ipu_lm.core.errors import Stopped, UserError
 from ipu_lm.core.state import LazyTensors, State
 from ipu_lm.program.target import Target
 from tests import support
+from tests.backends.torch.stages import tuple_graph
 from tests.support import assert_same_tensors, random_steps, small_graph, tied_graph, train
 
 shared_graph = functools.partial(tied_graph, share_layers=True)
@@ -163,6 +164,7 @@ CASES = {
         "more micro-batches than a channel holds": channels_let_go,
         "stages, shared layers": matches_unsplit(shared_graph, **TWO_STAGES),
         "stages, one frozen": matches_unsplit(frozen_first_stage, layers_per_ipu=(0, 3)),
+        "tuples": matches_unsplit(tuple_graph, pipeline_stages=2, recompute=True),
         "replicas": matches_unsplit(small_graph, **TWO_REPLICAS),
         "replicas, phases on disk": matches_unsplit(
             tied_graph, **TWO_REPLICAS, layers_per_phase=1, offload="disk"

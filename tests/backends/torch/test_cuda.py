@@ -8,7 +8,7 @@ from ipu_lm.backends.torch import executor
 from ipu_lm.backends.torch.device import Processor
 from ipu_lm.backends.torch.interpreter import StepInterpreter
 from ipu_lm.backends.torch.kernels import CUDA_KERNELS
-from ipu_lm.backends.torch.kernels.batched_attention import BatchedAttention
+from ipu_lm.backends.torch.kernels.attention import BatchedAttention
 from ipu_lm.program.target import Target
 from tests import support
 from tests.backends.torch.test_kernels import CONTIGUOUS, WITH_HOLES, outputs_and_gradients

@@ -13,8 +13,7 @@ from torch import nn
 
 from graphs.attention import PackedAttention
 from graphs.encoder import EncoderConfig, EncoderLayer
-from ipu_lm.backends.torch.kernels import CPU_KERNELS, best_cpu_kernels, substitute_kernels
-from ipu_lm.backends.torch.kernels.native import library
+from ipu_lm.backends.torch.kernels import CPU_KERNELS, best_cpu_kernels, library, substitute_kernels
 
 pytestmark = pytest.mark.skipif(
     platform.system() != "Linux" or not shutil.which("gcc") or "CC" in os.environ,
@@ -91,6 +90,39 @@ def test_layer(activation):
     )
     hidden = torch.randn(71, 2, 24).transpose(0, 1)
     assert_same(native(layer), layer, hidden, ids)
+
+
+class LowRankLinear(nn.Linear):
+    def __init__(self, plain):
+        super().__init__(plain.in_features, plain.out_features)
+        self.down = nn.Parameter(torch.randn(plain.in_features, 2) / 4)
+        self.up = nn.Parameter(torch.randn(2, plain.out_features) / 4)
+
+    def forward(self, inputs):
+        return super().forward(inputs) + inputs @ self.down @ self.up
+
+
+CHANGES = {
+    "an adapter": lambda layer: setattr(layer, "qkv", LowRankLinear(layer.qkv)),
+    "no bias": lambda layer: setattr(layer.output, "bias", None),
+    "another norm": lambda layer: setattr(layer, "output_norm", nn.Tanh()),
+    "a hook": lambda layer: layer.intermediate.register_forward_hook(lambda _, __, out: 2 * out),
+    "a pre-hook": lambda layer: layer.activation.register_forward_pre_hook(lambda _, x: -x[0]),
+    "a backward hook": lambda layer: layer.output.register_full_backward_hook(
+        lambda _, for_inputs, __: (-for_inputs[0],)
+    ),
+    "a patched forward": lambda layer: setattr(layer.dropout, "forward", torch.tanh),
+    "a grandchild": lambda layer: setattr(layer.attention, "dropout", nn.Tanh()),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_layer_with_a_changed_child_still_calls_it(change):
+    layer = random_layer()
+    CHANGES[change](layer)
+    kernel = copy.deepcopy(layer)
+    substitute_kernels(kernel, best_cpu_kernels())
+    assert_same(kernel, layer, torch.randn(1, 12, 24), segments([5, 7]))
 
 
 def test_a_layer_with_hidden_tokens():

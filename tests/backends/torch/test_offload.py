@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from ipu_lm.backends.torch.device import Processor
-from ipu_lm.backends.torch.disk_store import DiskStore
+from ipu_lm.backends.torch.store import DiskStore
 from ipu_lm.core.errors import UserError
 from ipu_lm.program.target import Target
 from tests import support

@@ -10,15 +10,18 @@ from graphs.attention import PackedAttention
 from graphs.encoder import EncoderLayer
 from graphs.lstm import LstmLayer, MaxPooling
 from graphs.pretraining import TokenPredictor
-from ipu_lm.backends.torch.kernels.accumulating import AccumulatingEmbedding, AccumulatingLinear
-from ipu_lm.backends.torch.kernels.attention import PerExampleAttention
-from ipu_lm.backends.torch.kernels.batched_attention import BatchedAttention
-from ipu_lm.backends.torch.kernels.dropout import RawBitsDropout
-from ipu_lm.backends.torch.kernels.lstm import CutLstmLayer, CutMaxPooling
-from ipu_lm.backends.torch.kernels.native import library
-from ipu_lm.backends.torch.kernels.native.attention import NativeAttention
-from ipu_lm.backends.torch.kernels.native.encoder import NativeEncoderLayer
-from ipu_lm.backends.torch.kernels.token_predictor import LabelledTokenPredictor
+from ipu_lm.backends.torch.kernels import library
+from ipu_lm.backends.torch.kernels.attention import BatchedAttention, PerExampleAttention
+from ipu_lm.backends.torch.kernels.fused import NativeAttention, NativeEncoderLayer
+from ipu_lm.backends.torch.kernels.layers import (
+    AccumulatingEmbedding,
+    AccumulatingLinear,
+    CutLstmLayer,
+    CutMaxPooling,
+    LabelledTokenPredictor,
+    RawBitsDropout,
+    is_plain,
+)
 
 Kernels = Dict[Type[nn.Module], Type[nn.Module]]
 
@@ -33,6 +36,16 @@ CPU_KERNELS: Kernels = {
 }
 NATIVE_KERNELS: Kernels = {PackedAttention: NativeAttention, EncoderLayer: NativeEncoderLayer}
 CUDA_KERNELS: Kernels = {PackedAttention: BatchedAttention}
+# The children whose work a module's kernel does itself, without calling them.
+_FUSED_CHILDREN: dict[type[nn.Module], dict[str, type[nn.Module]]] = {
+    PackedAttention: {"dropout": nn.Dropout},
+    EncoderLayer: {
+        **dict.fromkeys(("qkv", "attention_output", "intermediate", "output"), nn.Linear),
+        **dict.fromkeys(("attention_norm", "output_norm"), nn.LayerNorm),
+        "attention": PackedAttention,
+        "dropout": nn.Dropout,
+    },
+}
 
 
 def best_cpu_kernels() -> Kernels:
@@ -40,6 +53,14 @@ def best_cpu_kernels() -> Kernels:
 
 
 def substitute_kernels(model: nn.Module, kernels: Kernels) -> None:
-    """Change modules in place. A user's subclass of a leaf keeps its own definition."""
-    for module in model.modules():
+    """Change modules in place. A subclass, or a module with changed children, stays as it is."""
+    for module in list(filter(_has_plain_children, model.modules())):
         module.__class__ = kernels.get(type(module), type(module))
+
+
+def _has_plain_children(module: nn.Module) -> bool:
+    for name, kind in _FUSED_CHILDREN.get(type(module), {}).items():
+        child = module.get_submodule(name)
+        if type(child) is not kind or not is_plain(child) or not _has_plain_children(child):
+            return False
+    return True

@@ -1,4 +1,4 @@
-"""Attention one example at a time: no mask, and no work across examples."""
+"""Attention over packed rows in torch: one example at a time for a CPU, all at once for a GPU."""
 
 from __future__ import annotations
 
@@ -10,10 +10,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from graphs.attention import PackedAttention
-from ipu_lm.backends.torch.kernels.dropout import MaskSource, masked
+from ipu_lm.backends.torch.kernels.layers import MaskSource, masked
 
 
 class PerExampleAttention(PackedAttention):
+    """Attention one example at a time: no mask, and no work across examples."""
+
     def forward(self, qkv: Tensor, segment_ids: Tensor) -> Tensor:
         spans = example_spans(segment_ids)
         expected = (*segment_ids.shape, 3 * self.heads * self.head_size)
@@ -53,7 +55,7 @@ def _infer(tokens: Tensor) -> Tensor:
 
 
 class _Attention(torch.autograd.Function):
-    """Written by hand so that all examples share one output and one gradient buffer."""
+    """Attention, differentiated by hand so that all examples share one output and one gradient."""
 
     @staticmethod
     def forward(ctx: Any, tokens: Tensor, spans: list[slice], dropout: float) -> Tensor:
@@ -88,3 +90,15 @@ class _Attention(torch.autograd.Function):
             torch.mul(torch.bmm(for_scores, key), score_scale, out=for_query)
             torch.mul(torch.bmm(for_scores.mT, query), score_scale, out=for_key)
         return result, None, None
+
+
+class BatchedAttention(PackedAttention):
+    """Attention over all rows in one call: no loop, and nothing for the host to do."""
+
+    def forward(self, qkv: Tensor, segment_ids: Tensor) -> Tensor:
+        parts = qkv.unflatten(-1, (3, self.heads, self.head_size)).permute(2, 0, 3, 1, 4)
+        query, key, value = parts.unbind()
+        together = segment_ids.abs()[:, None, :, None] == segment_ids[:, None, None, :]
+        dropout = self.dropout.p if self.training else 0.0
+        context = functional.scaled_dot_product_attention(query, key, value, together, dropout)
+        return context.transpose(1, 2).flatten(2)

@@ -1,8 +1,4 @@
-"""An encoder layer in which one kernel does all that lies between two matrix products.
-
-Each kernel overwrites the product that it is given, which nothing else reads, with what its
-backward pass needs. That pass overwrites it again, so it can run only once.
-"""
+"""The modules that call the C kernels, for float32 on a CPU."""
 
 from __future__ import annotations
 
@@ -12,16 +8,71 @@ import torch
 from torch import Tensor, nn
 
 from graphs.encoder import EncoderLayer
-from ipu_lm.backends.torch.kernels.accumulating import linear
-from ipu_lm.backends.torch.kernels.attention import example_spans
-from ipu_lm.backends.torch.kernels.native.attention import NativeAttention
-from ipu_lm.backends.torch.kernels.native.library import call, draw_seed
+from ipu_lm.backends.torch.kernels.attention import PerExampleAttention, example_spans
+from ipu_lm.backends.torch.kernels.layers import is_plain, linear
+from ipu_lm.backends.torch.kernels.library import call, draw_seed
+
+
+class NativeAttention(PerExampleAttention):
+    """Attention, its softmax and its dropout as one kernel."""
+
+    def attend(self, tokens: Tensor, spans: list[slice], bias: Tensor | None = None) -> Tensor:
+        """The kernel adds any `bias` to the tokens as it reads them, which saves a pass."""
+        if tokens.dtype != torch.float32:
+            return super().attend(tokens, spans)
+        if bias is None:
+            bias = tokens.new_zeros(tokens.shape[1:].numel())
+        starts = torch.tensor([0, *(span.stop for span in spans)])
+        dropout = self.dropout.p if self.training else 0.0
+        return _FusedAttention.apply(
+            tokens.contiguous(), bias, starts, dropout, torch.is_grad_enabled()
+        )
+
+
+class _FusedAttention(torch.autograd.Function):
+    """Calls the kernels of attention.c."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, qkv: Tensor, bias: Tensor, starts: Tensor, dropout: float, keep_weights: bool
+    ) -> Tensor:
+        tokens, _, heads, size = qkv.shape
+        lengths = starts.diff()
+        context, saved = qkv.new_empty(tokens, heads, size), None
+        if keep_weights:
+            saved = qkv.new_empty(heads * int(lengths.square().sum()))
+        ctx.save_for_backward(qkv, bias, saved, starts)
+        ctx.dropout = dropout
+        tensors, sizes = (qkv, bias, context, saved, starts), (len(lengths), heads, size)
+        seed, scratch = draw_seed(dropout), _scratch(lengths, size)
+        call("attention_forward", *tensors, *sizes, dropout, seed, scratch)
+        return context
+
+    @staticmethod
+    def backward(ctx: Any, for_context: Tensor) -> tuple[Tensor, Tensor, None, None, None]:
+        qkv, bias, saved, starts = ctx.saved_tensors
+        _, _, heads, size = qkv.shape
+        lengths, for_qkv = starts.diff(), torch.empty_like(qkv)
+        tensors = qkv, bias, for_context.contiguous(), saved, for_qkv, starts
+        sizes = len(lengths), heads, size
+        call("attention_backward", *tensors, *sizes, ctx.dropout, _scratch(lengths, size))
+        return for_qkv, for_qkv.sum(0).view(-1), None, None, None
+
+
+def _scratch(lengths: Tensor, head_size: int) -> Tensor:
+    each = call("attention_scratch", int(lengths.max()), head_size)
+    return torch.zeros(torch.get_num_threads() * each, dtype=torch.float32)
+
 
 _CHUNK = 32  # rows that share a partial sum of a parameter's gradient
 
 
 class NativeEncoderLayer(EncoderLayer):
-    """It reads most of its children's parameters and never calls them, so their hooks are idle."""
+    """An encoder layer in which one kernel does all that lies between two matrix products.
+
+    Each kernel overwrites the product that it is given, which nothing else reads, with what its
+    backward pass needs. That pass overwrites it again, so it can run only once.
+    """
 
     attention: NativeAttention
 
@@ -40,7 +91,7 @@ class NativeEncoderLayer(EncoderLayer):
         return attention.attend(product, spans, self.qkv.bias).view(hidden.shape)
 
     def _expand(self, hidden: Tensor) -> Tensor:
-        if not isinstance(self.activation, nn.GELU):
+        if type(self.activation) is not nn.GELU or not is_plain(self.activation):
             return self.activation(self.intermediate(hidden))
         product = linear(hidden, self.intermediate.weight)
         tanh_form = self.activation.approximate == "tanh"
@@ -55,6 +106,8 @@ class NativeEncoderLayer(EncoderLayer):
 
 
 class _Gelu(torch.autograd.Function):
+    """Adds a bias and applies GELU, in one pass."""
+
     @staticmethod
     def forward(
         ctx: Any, product: Tensor, bias: Tensor, tanh_form: bool, keep_slopes: bool
@@ -73,6 +126,8 @@ class _Gelu(torch.autograd.Function):
 
 
 class _AddNorm(torch.autograd.Function):
+    """Adds a bias, applies dropout, adds the residual and normalises, in one pass."""
+
     @staticmethod
     def forward(
         ctx: Any,
