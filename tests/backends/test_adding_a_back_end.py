@@ -49,7 +49,7 @@ def test_the_planner_follows_its_spec(programs):
     plan = ipu_lm.plan(classifier(), backend="toy", pipeline_stages=2, global_batch_size=8)
     assert [usage.place for usage in plan.memory] == ["abacus 0", "abacus 1"]
     assert plan.memory[0].kinds["reserved"] > 10**9 / 2
-    with pytest.raises(ipu_lm.UserError, match="toy doesn't run the phased.*cpu, cuda or popxl"):
+    with pytest.raises(ipu_lm.UserError, match=r"toy doesn't run the phased.*cpu, cuda or popxl"):
         ipu_lm.plan(classifier(), backend="toy", schedule="phased")
 
 

@@ -144,6 +144,16 @@ def test_a_split_flag_replaces_the_files_schedule(tmp_path):
     assert settings.execution.schedule_on("cpu") == "phased"
 
 
+@pytest.mark.parametrize(
+    "text",
+    ["schedule: phased", "layers_per_phase: 1", "execution: {pipelined: {layers_per_ipu: 2}}"],
+)
+def test_pipeline_stages_replaces_the_files_schedule_and_split(text, tmp_path):
+    execution = settings_from_file(tmp_path, text, pipeline_stages="3").execution
+    assert execution.schedule_on("cpu") == "pipelined"
+    assert (execution.layers_per_phase, execution.layers_per_ipu) == ("auto", "auto")
+
+
 @pytest.mark.parametrize("task", TASKS, ids=lambda task: task.name)
 def test_help_imports_no_heavy_library(task):
     command = [sys.executable, "-X", "importtime", ROOT / f"run_{task.name}.py", "--help"]

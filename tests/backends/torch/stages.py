@@ -52,7 +52,7 @@ class Join(Head):
 
 
 def tuple_graph():
-    """Its boundaries hold a tensor twice, a bool, an expanded constant, an unused one and an int."""
+    """Its boundaries hold a tensor twice, a bool, an expanded one, an unused one and an int."""
     torch.manual_seed(0)
     stages = {"fork": Fork(), "a": Mix(WIDTH, WIDTH), "b": Mix(WIDTH, WIDTH), "join": Join()}
     return Graph(stages, INPUTS, LOSS)
