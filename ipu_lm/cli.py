@@ -33,9 +33,14 @@ def _run_task(task: TaskCommand, arguments: Sequence[str]) -> int:
 def _emulate(arguments: Sequence[str]) -> int:
     from ipu_lm import emulator
 
+    if arguments and arguments[0] == "--counters":
+        with emulator.counters.recording() as runs:
+            status = _emulate(arguments[1:])
+        print(emulator.counters.describe(runs), file=sys.stderr)
+        return status
     if len(arguments) > 1 and arguments[0] == "-m":
         return emulator.run_module(arguments[1], arguments[2:])
-    usage = "usage: ipu-lm emulate (script.py | -m module) [arguments]"
+    usage = "usage: ipu-lm emulate [--counters] (script.py | -m module) [arguments]"
     if arguments and arguments[0] in ("-h", "--help"):
         print(usage)
         return 0

@@ -10,6 +10,7 @@ from ipu_lm.core import distributed
 from ipu_lm.core.console import logger
 from ipu_lm.core.errors import Stopped, UserError
 from ipu_lm.core.state import State
+from ipu_lm.emulator import counters
 from ipu_lm.training import checkpoints, loop
 from ipu_lm.training.checkpointer import Checkpointer
 from ipu_lm.training.course import Course
@@ -57,6 +58,7 @@ class Trainer:
         with self._signals, self._reporter, closing(calls), ExitStack() as tracing:
             if course.settings.actions.profile:
                 tracing.enter_context(session.trace_to(self._folder.path / "trace.json"))
+                tracing.enter_context(counters.recording_to(self._folder.path / "counters.json"))
             step = course.steps.start
             while step < course.steps.stop:
                 # Validation takes its turn on the same devices.

@@ -8,9 +8,10 @@ from typing import Sequence
 
 import torch
 
+from ipu_lm.emulator import counters
 from ipu_lm.emulator.cache import leave_marker
 
-from . import checks
+from . import checks, counting
 from .enums import MeanReductionStrategy, OutputMode, ReductionType
 from .errors import refusal
 from .graph import Graph
@@ -113,6 +114,7 @@ class Executable:
                     results += self._iterate(batches[start : start + per_iteration])
                 self.rng_state[1] += 1
 
+        counters.note_run(lambda: counting.count(graph, self._options, self._loss, self._trained))
         columns = [list(column) for column in zip(*results)]
         outputs = [
             column[0].clone() if number in graph.constants else self._collect(column)

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 from typing import Any, Iterable, Mapping
 
 import numpy as np
 
-from .. import machine
+from .. import counters, machine
+from ..location import caller_line
 from ..unsupported import not_emulated
 from ._engine import weights
 from ._engine.cache import record_in_cache
 from ._engine.compiler import compile_ir
+from ._engine.counting import count
 from ._engine.device import Device
 from ._engine.values import Rounding, undefined_array
 from .errors import refusal
@@ -42,6 +45,8 @@ class Session:
     ) -> None:
         self.ir_ = ir
         self._program = compile_ir(ir)
+        name = f"PopXL session at {caller_line()}"
+        self._count = functools.lru_cache(None)(functools.partial(count, ir, name))
         self._on_hardware = device_desc == "ipu_hw"
         _check_device(device_desc, self._program.ipus)
         self._read_only = any(weights.is_read_only(v) for v in ir.main_graph.variables)
@@ -124,6 +129,7 @@ class Session:
         }
         self._host_is_stale = True
         device.run(rows)
+        counters.note_run(self._count)
 
     def _host_shape(self, stream: Stream) -> tuple[int, ...]:
         leading = (self.ir.num_host_transfers, self.ir.instance_replication_factor)

@@ -40,6 +40,13 @@ class Gradient(NamedTuple):
     prepare: Kernel | None = None
 
 
+class Product(NamedTuple):
+    """The matrix arithmetic of an operation, which is also that of each of its gradients."""
+
+    flops: int
+    half_partials: bool = False
+
+
 class Op:
     """A node of the current graph. Making one adds it."""
 
@@ -48,6 +55,7 @@ class Op:
     modified: tuple[int, ...] = ()  # The inputs that are written in place.
     kernel: Kernel | None = None
     exact = False  # The kernel only moves elements, so its result needs no rounding.
+    product: Product | None = None
     tuning: Any = None  # Arguments that only affect speed or layout on an IPU.
     # One for each input, with None where no gradient flows by design.
     # None as a whole means that PopXL defines no gradient for the operation.
@@ -197,10 +205,12 @@ def compute(
     exact: bool = False,
     name: str | None = None,
     tuning: Any = None,
+    product: Product | None = None,
 ) -> Tensor:
     """Add an operation with one new output."""
     op = Compute(kind, inputs)
     op.kernel, op.gradients, op.exact, op.tuning = kernel, gradients, exact, tuning
+    op.product = product
     return op.add_output(spec, name)
 
 

@@ -10,7 +10,7 @@ import torch
 from torch.nn import functional
 
 from ...unsupported import not_emulated
-from .._engine.op import Gradient, compute
+from .._engine.op import Gradient, Product, compute
 from ..errors import refusal
 from ..tensor import Tensor, TensorSpec
 from ._rules import OUTPUT, check_floats, check_same_dtype
@@ -152,16 +152,18 @@ def conv(
     def input_gradient(grad: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
         return _unpad(backward(0, grad, torch.zeros(t.shape), w), windows)
 
+    result = _result(t, weight.shape[0], windows)
     return compute(
         "conv",
         lambda x, w: torch.convolution(_pad(x, windows), w, None, *settings),
         [t, weight],
-        _result(t, weight.shape[0], windows),
+        result,
         [
             Gradient(input_gradient, (weight,)),
             Gradient(lambda grad, x: backward(1, grad, x, torch.zeros(weight.shape)), (t,)),
         ],
         tuning=(available_memory_proportions, enable_conv_dithering),
+        product=Product(2 * math.prod(result.shape) * math.prod(weight.shape[1:])),
     )
 
 
@@ -205,6 +207,7 @@ def conv_transpose(
         [t, weight],
         TensorSpec((t.shape[0], weight.shape[1] * groups, *field), t.dtype),
         tuning=(available_memory_proportions, enable_conv_dithering),
+        product=Product(2 * t.nelms * math.prod(weight.shape[1:])),
     )
 
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 
 from .. import dtypes
-from .._engine.op import Gradient, compute
+from .._engine.op import Gradient, Product, compute
 from ..errors import refusal
 from ..tensor import Tensor, TensorSpec
 from ._rules import broadcast_shapes, check_floats, check_same_dtype
@@ -52,6 +54,7 @@ def matmul(
         TensorSpec(shape, output_type or lhs.dtype),
         [Gradient(lhs_gradient, (rhs,)), Gradient(rhs_gradient, (lhs,))],
         tuning=available_memory_proportion,
+        product=Product(2 * math.prod(full) * left[-1], half),
     )
 
 

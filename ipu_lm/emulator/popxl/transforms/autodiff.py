@@ -120,7 +120,7 @@ class _Backward:
 
         def add(kernel: Kernel, inputs: list[Tensor], like: Tensor, exact: bool) -> Tensor:
             result = compute(f"{op.kind}_grad", kernel, [*inputs, *saved], like.spec, exact=exact)
-            result._graph._ops[-1].line = op.line
+            result._graph._ops[-1].line, result._graph._ops[-1].product = op.line, op.product
             return result
 
         if rule.prepare:
