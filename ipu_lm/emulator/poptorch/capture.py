@@ -15,6 +15,7 @@ from .strategies import PipelinedExecution, Placer
 from .tracer import Tracer
 
 _TO_HOST = {torch.Tensor.cpu, torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__}
+_MOVES = {torch.Tensor.to, torch.Tensor.type_as}
 _CONSTRUCTORS = {torch.tensor, torch.as_tensor, torch.Tensor.new_tensor}
 
 
@@ -31,22 +32,37 @@ class _HostAccess(TorchFunctionMode):
         kwargs = dict(kwargs or {})
         if func in _TO_HOST or (func is torch.Tensor.to and _names(args[1:], "cpu")):
             self._refuse_handles(args[0])
+        if func in _MOVES and self._moves_to_device(args, kwargs):
+            moved = args[0] if self._tracer.is_handle(args[0]) else self._tracer.constant(args[0])
+            args = (moved, *("cpu" if _is_ipu(argument) else argument for argument in args[1:]))
         if func in _CONSTRUCTORS and args:
             data = args[-1]
             if isinstance(data, torch.Tensor):
+                data = data if self._tracer.is_handle(data) else self._tracer.constant(data)
                 return data.to(kwargs.get("dtype") or data.dtype, copy=True)
             self._refuse_handles(data)
         if func is torch.Tensor.__repr__ and self._tracer.is_handle(args[0]):
             return f"tensor(<unavailable>, size={tuple(args[0].shape)}, dtype={args[0].dtype})"
         if func == torch.Tensor.data.__get__:  # type: ignore[attr-defined]
             return args[0].detach()
-        if str(kwargs.get("device")).startswith("ipu"):
+        if _is_ipu(kwargs.get("device")):
             kwargs["device"] = "cpu"
         return func(*args, **kwargs)
+
+    def _moves_to_device(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """A handle's device reads as the CPU, so any `torch.device` stands for the IPU."""
+        return any(
+            self._tracer.is_handle(x) if isinstance(x, torch.Tensor) else _is_ipu(x)
+            for x in (*args[1:], *kwargs.values())
+        )
 
     def _refuse_handles(self, data: Any) -> None:
         if any(isinstance(x, torch.Tensor) and self._tracer.is_handle(x) for x in leaves(data)):
             raise refusal("A tensor cannot move to the host inside a model. Return it instead.")
+
+
+def _is_ipu(device: Any) -> bool:
+    return isinstance(device, torch.device) or (isinstance(device, str) and device[:3] == "ipu")
 
 
 def _names(arguments: tuple[Any, ...], device: str) -> bool:
@@ -56,6 +72,16 @@ def _names(arguments: tuple[Any, ...], device: str) -> bool:
 def host_variables(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     """Return the parameters and buffers. A shared one goes by the first of its names."""
     return {**dict(model.named_parameters()), **dict(model.named_buffers())}
+
+
+def _check_shared_buffers(model: torch.nn.Module) -> None:
+    """The SDK restores only parameters' ties, and raises KeyError for those of buffers."""
+    saved, seen = model.state_dict(keep_vars=True), {}
+    for path, module in model.named_modules(remove_duplicate=False):
+        for name, buffer in module.named_buffers(path, recurse=False):
+            if id(buffer) in seen and (name in saved or seen[id(buffer)] is not module):
+                raise refusal(f"The buffer {name} is shared. Give each module its own copy.")
+            seen[id(buffer)] = module
 
 
 @contextlib.contextmanager
@@ -98,18 +124,25 @@ def capture(
     """Trace one micro-batch. Later calls replay the graph, and never run the Python again."""
     tracer = Tracer(Placer(strategy), training)
     graph = tracer.graph
+    _check_shared_buffers(model)
     variables = host_variables(model)
+    for tensor in (*tensors_in(call), *variables.values()):
+        if not tensor.numel():
+            raise refusal(f"Zero-sized tensors are unsupported (got shape {list(tensor.shape)}).")
     graph.trainable = [name for name, tensor in variables.items() if tensor.requires_grad]
     with torch.random.fork_rng(devices=[]), torch.inference_mode(), torch.enable_grad():
         inputs = [tracer.declare(tensor) for tensor in tensors_in(call)]
         graph.inputs = [tracer.number_of(handle) for handle in inputs]
         handles = {}
         for name, tensor in variables.items():
-            handle = tracer.declare(tensor)
+            # PopART's variables are floats, so any other parameter or buffer is compiled in.
+            is_variable = tensor.is_floating_point()
+            handle = tracer.declare(tensor) if is_variable else tracer.constant(tensor)
+            if is_variable:
+                graph.variables[name] = tracer.number_of(handle)
             if isinstance(tensor, torch.nn.Parameter):
                 handle = torch.nn.Parameter(handle, tensor.requires_grad)
             handles[id(tensor)] = handle
-            graph.variables[name] = tracer.number_of(handle)
 
         args, kwargs = replace_tensors(call, inputs)
         with _substituted(model, handles), _unvalidated_distributions():  # noqa: SIM117
@@ -119,7 +152,8 @@ def capture(
         returned = tensors_in(result)
         graph.outputs = [tracer.number_of(t) for t in returned if tracer.is_handle(t)]
         starts = [*graph.inputs, *graph.variables.values()]
-        ends = [tracer.number_of(handle) for handle in (*inputs, *handles.values())]
+        uploaded = [handles[id(variables[name])] for name in graph.variables]
+        ends = [tracer.number_of(handle) for handle in (*inputs, *uploaded)]
         graph.overwritten = {start: end for start, end in zip(starts, ends) if start != end}
         host_outputs = [None if tracer.is_handle(tensor) else tensor for tensor in returned]
     graph.forward_stages = tracer.placer.forward_stages

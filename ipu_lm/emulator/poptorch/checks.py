@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 
 from .enums import OutputMode
@@ -11,6 +13,8 @@ from .operators import LOSSES, MATRIX_PRODUCTS
 from .options import Options
 from .strategies import Place, ShardedExecution
 
+_PROTOBUF_BYTES = 2**31 - 1
+
 
 def check_graph(graph: Graph, options: Options, training: bool) -> None:
     _check_blocks(graph)
@@ -19,6 +23,7 @@ def check_graph(graph: Graph, options: Options, training: bool) -> None:
         _check_stages(graph)
         _check_pipeline_depth(graph.forward_stages, options, training)
     _check_options(graph, options, training)
+    _check_size(graph, options)
 
 
 def ipus_per_replica(graph: Graph) -> int:
@@ -51,11 +56,21 @@ def final_loss(graph: Graph) -> int:
 
 def weights_behind(loss: int, graph: Graph) -> list[str]:
     """Return the trainable parameters that the loss has a gradient for."""
-    reached = {loss}
+    reached, trained = {loss}, _depending_on_weights(graph)
     for node in reversed(graph.nodes):
-        if node.differentiable and node.name != "detach" and reached.intersection(node.results):
+        if node.name != "detach" and reached.intersection(node.results):
             reached.update(n for n in node.operands if graph.types[n].dtype.is_floating_point)
+            if node.name == "batch_norm" and not node.args[5] and trained & {*node.results}:
+                raise refusal("PopART has no gradient for a batch norm in eval().", node.line)
     return [name for name in graph.trainable if graph.variables[name] in reached]
+
+
+def _depending_on_weights(graph: Graph) -> set[int]:
+    values = {graph.variables[name] for name in graph.trainable}
+    for node in graph.nodes:
+        if node.name != "detach" and values.intersection(node.operands):
+            values.update(node.results)
+    return values
 
 
 def _place(node: Node) -> Place:
@@ -119,6 +134,21 @@ def _check_pipeline_depth(stages: int, options: Options, training: bool) -> None
         raise refusal(
             f"A pipeline of {stages} forward stages needs {setting} of at least {needed}, "
             f"not {given}. Every change of IPU starts a stage."
+        )
+
+
+def _check_size(graph: Graph, options: Options) -> None:
+    numbers = [*graph.constants]
+    if not options._Popart.options.get("saveInitializersToFile"):
+        numbers += graph.variables.values()
+    types = [graph.types[number] for number in numbers]
+    size = sum(
+        math.prod(shape) * torch.empty(0, dtype=dtype).element_size() for shape, dtype in types
+    )
+    if size > _PROTOBUF_BYTES:
+        raise refusal(
+            "The model does not fit in a protobuf of 2 GB. Keep its weights outside it with the "
+            "PopART option saveInitializersToFile."
         )
 
 

@@ -27,6 +27,8 @@ class Value:
 
 
 class TensorType(NamedTuple):
+    """The shape and dtype of a value on the device."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
 
@@ -41,13 +43,14 @@ def leaves(nested: Any) -> Iterator[Any]:
 
 @dataclass(eq=False)
 class Node:
+    """One operation. It has a gradient even under `no_grad`, of which the SDK keeps no trace."""
+
     name: str
     kernel: Callable[..., Any]
     args: list[Any]
     kwargs: dict[str, Any]
     place: Place | None
     line: str
-    differentiable: bool
     results: dict[int, TensorType] = field(default_factory=dict)
 
     @property
@@ -61,7 +64,6 @@ class Node:
         def resolve(argument: Any) -> Any:
             if isinstance(argument, Value):
                 tensor = values[argument.number]
-                tensor = tensor if self.differentiable else tensor.detach()
                 return tensor.to(kernel_dtype(tensor.dtype))
             return list(map(resolve, argument)) if isinstance(argument, list) else argument
 
@@ -81,6 +83,8 @@ class Node:
 
 @dataclass
 class Graph:
+    """The operations of a forward pass, and the values that enter and leave it."""
+
     nodes: list[Node] = field(default_factory=list)
     types: list[TensorType] = field(default_factory=list)
     constants: dict[int, torch.Tensor] = field(default_factory=dict)
@@ -121,10 +125,7 @@ class Graph:
 
     def structure(self) -> str:
         """Describe what the SDK's cache hashes: operations, names and shapes, but no values."""
-        steps = [
-            (node.name, _attributes(node), node.place, node.differentiable, node.results)
-            for node in self.nodes
-        ]
+        steps = [(node.name, _attributes(node), node.place, node.results) for node in self.nodes]
         arguments = [self.types[number] for number in (*self.inputs, *self.variables.values())]
         interface = (arguments, self.variables, self.trainable, self.outputs, self.overwritten)
         return repr((steps, self.name_scopes, interface))

@@ -1,15 +1,14 @@
-"""Which operator calls PopTorch compiles, and what they compute on an IPU."""
+"""Which operator calls PopTorch compiles."""
 
 from __future__ import annotations
 
-from typing import Any, Callable, Dict
+from typing import Any, Dict
 
 import torch
 
 from .aten_names import SUPPORTED
 from .errors import not_emulated, refusal
 
-aten = torch.ops.aten
 Arguments = Dict[str, Any]
 
 # PopTorch's tracer deals with these itself, or torch 2.0.1 writes them with supported operators.
@@ -41,7 +40,6 @@ MATRIX_PRODUCTS = frozenset(
 TYPED_BY_INPUT = frozenset(
     {"batch_norm", "conv2d", "convolution", "group_norm", "instance_norm", "layer_norm", "linear"}
 )
-_CLASS_LOSSES = ("cross_entropy_loss", "nll_loss_nd")
 
 
 def base_name(op: Any) -> str:
@@ -104,12 +102,35 @@ def check_arguments(op: Any, given: Arguments) -> None:
         problem = "one argument, because the result's shape would depend on the data"
     elif name == "index" and any(map(_is_mask, given["indices"])):
         problem = "a boolean mask, because the result's shape would depend on the data"
+    elif name == "div" and given.get("rounding_mode"):
+        problem = "a rounding_mode, which it would ignore"
+    elif name.endswith("_norm") and (given.get("weight") is None) != (given.get("bias") is None):
+        problem = "only one of a weight and a bias"
+    elif "pool" in name or "conv" in name or name.startswith("upsample"):
+        problem = _field_problem(name, given)
     if problem:
         raise refusal(f"Unsupported op: PopTorch cannot compile aten::{name} with {problem}.")
     if any(formal.is_out for formal in op._schema.arguments):
         raise not_emulated(f"The out= argument of aten::{name}")
     if name == "instance_norm" and given["use_input_stats"] and given["running_mean"] is not None:
         raise not_emulated("Training an instance norm that tracks running statistics")
+
+
+def _field_problem(name: str, given: Arguments) -> str | None:
+    """Say what an operator that slides over an image or a signal cannot do, if anything."""
+    dilated = any(step != 1 for step in given.get("dilation") or ())
+    if dilated and (name.startswith("max_pool") or given.get("transposed")):
+        return "dilation"
+    if given.get("divisor_override") or given.get("align_corners"):
+        return "divisor_override or align_corners"
+    if not name.startswith(("adaptive", "upsample_bilinear")):
+        return None
+    field = given["self" if "self" in given else "input"].shape[::-1]
+    sizes = list(zip(field, (given["output_size"] or [])[::-1]))
+    if name.startswith("adaptive"):
+        return "an output size that does not divide" if any(a % b for a, b in sizes) else None
+    factors = set(given.get("scale_factors") or [after / before for before, after in sizes])
+    return None if len(factors) == 1 and not factors.pop() % 1 else "uneven or fractional factors"
 
 
 def _is_mask(index: torch.Tensor | None) -> bool:
@@ -125,18 +146,6 @@ def stays_on_host(op: Any) -> bool:
     return base_name(op) != "lift_fresh" and not is_random(op)
 
 
-def kernel_for(op: Any) -> Callable[..., Any]:
-    """Return a function that computes what the IPU does, and changes none of its arguments."""
-    name = base_name(op)
-    if writes_in_place(op):
-        return lambda target, *args, **kwargs: op(target.clone(), *args, **kwargs)
-    if name in _CLASS_LOSSES:
-        return lambda *args, **kwargs: _class_loss(op, named_arguments(op, args, kwargs))
-    if "empty" in name:
-        return lambda *args, **kwargs: op(*args, **kwargs).zero_()
-    return _KERNELS.get(name, op)
-
-
 def writes_in_place(op: Any) -> bool:
     alias = op._schema.arguments[0].alias_info if op._schema.arguments else None
     return alias is not None and alias.is_write
@@ -144,35 +153,3 @@ def writes_in_place(op: Any) -> bool:
 
 def returns_views(op: Any) -> bool:
     return any(result.alias_info is not None for result in op._schema.returns)
-
-
-def _class_loss(op: Any, given: Arguments) -> torch.Tensor:
-    """A mean over no labels is 0 on an IPU, where torch gives NaN."""
-    mean, total = 1, 2
-    if given["reduction"] != mean:
-        return op(*given.values())
-    labels = (given["target"] != given["ignore_index"]).sum()
-    return op(*{**given, "reduction": total}.values()) / labels.clamp(min=1)
-
-
-def _view(tensor: torch.Tensor, shape: Any) -> torch.Tensor:
-    """An IPU tensor has no strides, so any view of the right size works."""
-    if isinstance(shape, torch.dtype):
-        raise refusal("Unsupported op: PopTorch cannot view a tensor as another dtype.")
-    return tensor.reshape(shape)
-
-
-def _batch_norm(x: Any, weight: Any, bias: Any, *rest: Any) -> tuple[torch.Tensor, ...]:
-    """Return the output, then the new running statistics if there are any."""
-    statistics = [None if old is None else old.clone() for old in rest[:2]]
-    output = aten.batch_norm(x, weight, bias, *statistics, *rest[2:])
-    return (output, *(new for new in statistics if new is not None))
-
-
-_KERNELS: dict[str, Callable[..., Any]] = {
-    "gelu": lambda x, approximate="none": aten.gelu(x, approximate="tanh"),
-    "view": _view,
-    "_unsafe_view": _view,
-    "batch_norm": _batch_norm,
-    "lift_fresh": torch.clone,
-}

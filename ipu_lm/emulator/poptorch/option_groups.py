@@ -18,6 +18,7 @@ _HONOURED = {
     "enableFloatingPointChecks",
     "enableStochasticRounding",
     "partialsTypeMatMuls",
+    "saveInitializersToFile",
 }
 # Those that decide only speed, memory or reports.
 _TUNING = {
@@ -37,7 +38,6 @@ _TUNING = {
     "patterns",
     "patterns_level",
     "rearrangeAnchorsOnHost",
-    "saveInitializersToFile",
     "scheduleNonWeightUpdateGradientConsumersEarly",
     "subgraphCopyingStrategy",
     "timeLimitScheduler",

@@ -12,11 +12,12 @@ from dataclasses import dataclass
 from typing import Any, Callable, Iterator
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from . import operators
 from .errors import refusal, user_line
 from .graph import Graph, Node, TensorType, Value, leaves
+from .kernels import kernel_for
 from .precision import device_dtype, kernel_dtype, to_device
 from .strategies import Placer
 
@@ -97,6 +98,14 @@ class Tracer(TorchDispatchMode):
         self._values[number] = value
         return self._bind(number).handle
 
+    def constant(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return the handle of a host tensor whose present contents are compiled in."""
+        with _disable_current_modes():
+            handle = self.declare(to_device(tensor))
+        number = self.number_of(handle)
+        self.graph.constants[number] = self._values[number]
+        return handle
+
     def is_handle(self, tensor: torch.Tensor) -> bool:
         return _storage_id(tensor) in self._bindings
 
@@ -124,10 +133,21 @@ class Tracer(TorchDispatchMode):
         operators.check_arguments(func, given)
 
         name = operators.base_name(func)
-        node = self._node(name, operators.kernel_for(func), args, kwargs)
+        if name in ("lift_fresh", "copy_"):  # These two bring a host tensor to the device.
+            source = 1 if name == "copy_" else 0
+            if isinstance(args[source], torch.Tensor) and not self.is_handle(args[source]):
+                args = (*args[:source], self.constant(args[source]), *args[source + 1 :])
+        if operators.writes_in_place(func) and not self.is_handle(args[0]):
+            raise refusal(
+                "This tensor stays on the host, so the model cannot change it in place. "
+                "Register it as a buffer."
+            )
+        node = self._node(name, kernel_for(func), args, kwargs)
         result = node.compute(self._values)
         if not all(isinstance(leaf, torch.Tensor) for leaf in leaves(result)):
             return result
+        if name == "slice" and not constant and not result.numel():
+            raise refusal("The start and end of a slice must be different.")
         if operators.writes_in_place(func):
             return self._write_in_place(node, result, args[0], operators.is_random(func))
         dtypes = [_result_dtype(name, leaf, tensors, given) for leaf in leaves(result)]
@@ -145,15 +165,8 @@ class Tracer(TorchDispatchMode):
         return handles[0] if isinstance(result, torch.Tensor) else type(result)(handles)
 
     def _node(self, name: str, kernel: Callable[..., Any], args: Any, kwargs: Any) -> Node:
-        return Node(
-            name,
-            kernel,
-            self._argument(args),
-            {key: self._argument(value) for key, value in kwargs.items()},
-            self.placer.current,
-            user_line(),
-            differentiable=torch.is_grad_enabled(),
-        )
+        keywords = {key: self._argument(value) for key, value in kwargs.items()}
+        return Node(name, kernel, self._argument(args), keywords, self.placer.current, user_line())
 
     def _argument(self, given: Any) -> Any:
         if isinstance(given, (list, tuple)):
@@ -164,10 +177,10 @@ class Tracer(TorchDispatchMode):
             return given
         if self.is_handle(given):
             return Value(self.number_of(given))
-        # Neither an input, a parameter nor a buffer: its present contents are compiled in.
-        number = self.number_of(self.declare(to_device(given)))
-        self.graph.constants[number] = self._values[number]
-        return Value(number)
+        raise refusal(
+            f"Expected an IPU tensor but got tensor(device=cpu, shape={list(given.shape)}). Make "
+            "it a buffer, or compile it in with .to(x.device)."
+        )
 
     def _new_number(self, tensor_type: TensorType) -> int:
         self.graph.types.append(tensor_type)
@@ -211,11 +224,6 @@ class Tracer(TorchDispatchMode):
         return self._bind(numbers[0]).handle
 
     def _rebind(self, target: torch.Tensor, number: int) -> None:
-        if not self.is_handle(target):
-            raise refusal(
-                "This tensor stays on the host, so the model cannot change it in place. "
-                "Register it as a buffer."
-            )
         binding = self._bindings[_storage_id(target)]
         binding.number = number
         binding.writes += 1

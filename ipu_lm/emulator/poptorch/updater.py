@@ -212,11 +212,15 @@ class Updater:
                 rate = self._scalar("scaledLearningRate2", name)
             else:
                 rate = self._scalar("scaledLearningRate0", name)
-                weight = weight * self._scalar("weightDecayScaleFactor0", name)
+                weight = weight * self._in_weights_type("weightDecayScaleFactor0", name)
             self._set_weight(name, weight - rate * direction)
 
+    def _in_weights_type(self, key: str, name: str) -> float:
+        """PopART holds SGD's momentum and decay factor in the type of the weight."""
+        return float(torch.tensor(self._scalar(key, name)).to(self._weights[name].dtype))
+
     def _velocity(self, name: str, gradient: torch.Tensor) -> torch.Tensor:
-        key, momentum = f"Accl1___{name}", self._scalar("scaledMomentum2", name)
+        key, momentum = f"Accl1___{name}", self._in_weights_type("scaledMomentum2", name)
         push = self._scalar("dampeningScaleFactor2", name) * gradient.float()
         push += self._scalar("scaledWeightDecay1", name) * self._weight(name)
         velocity = self._keep(key, momentum * self._state[key].float() + push)

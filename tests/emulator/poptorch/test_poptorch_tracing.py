@@ -34,8 +34,8 @@ def multiply_a_chunk(x):
         lambda x: x + torch.ones(4, 4).triu() + torch.arange(4) + torch.tensor([1.0, 2, 3, 4]),
         lambda x: x.gather(1, x.argmax(1, keepdim=True)) + x[:, [0, 2]],
         lambda x: torch.where(x.isfinite(), x.data, torch.zeros_like(x)),
-        lambda x: F.cross_entropy(x, LABELS, ignore_index=3),
-        lambda x: x * LABELS[1].item() + LABELS[:, None].expand(4, 4).tril(),
+        lambda x: F.cross_entropy(x, LABELS.to(x.device), ignore_index=3),
+        lambda x: x * LABELS[1].item() + LABELS[:, None].expand(4, 4).tril().to(x),
         assign_slices,
         multiply_a_chunk,
     ],
@@ -79,7 +79,16 @@ def read_an_old_view(x):
         (lambda x: F.scaled_dot_product_attention(x, x, x), "Write the attention out"),
         (lambda x: F.embedding(LABELS, x, sparse=True), "sparse"),
         (lambda x: F.embedding(LABELS, x, scale_grad_by_freq=True), "scale_grad_by_freq"),
-        (lambda x: F.embedding(LABELS + 1, x), "index out of range"),
+        (lambda x: F.embedding(LABELS.to("ipu") + 1, x), "index out of range"),
+        (lambda x: x[LABELS.to("ipu") - 1], "negative index"),
+        (lambda x: x + LABELS, "Expected an IPU tensor"),
+        (lambda x: x[:, 2:2], "start and end of a slice"),
+        (lambda x: x.div(2, rounding_mode="floor"), "rounding_mode"),
+        (lambda x: F.layer_norm(x, (4,), x[0]), "only one of a weight and a bias"),
+        (lambda x: F.max_pool1d(x, 2, dilation=2), "dilation"),
+        (lambda x: F.conv_transpose1d(x[None], x[:, None], dilation=2), "dilation"),
+        (lambda x: F.adaptive_avg_pool1d(x, 3), "does not divide"),
+        (lambda x: F.interpolate(x[None, None], (6, 6), mode="bilinear"), "fractional"),
         (lambda x: F.cross_entropy(x, LABELS, weight=x[0]), "class weights"),
         (lambda x: F.nll_loss(x, LABELS, weight=x[0]), "class weights"),
         (lambda x: F.cross_entropy(x, LABELS, label_smoothing=0.1), "label_smoothing"),
@@ -126,7 +135,7 @@ def test_python_runs_once_and_its_constants_freeze(module):
 
     def forward(model, x):
         calls.append(poptorch.isRunningOnIpu())
-        return x * model.factor + model.offset if model.training else x
+        return x * model.factor + model.offset.to(x.device) if model.training else x
 
     plain = module(forward, factor=2, offset=torch.ones(()))
     model = poptorch.inferenceModel(plain)
@@ -198,6 +207,71 @@ def test_an_input_changed_in_place_returns_to_the_host(on_ipu):
     x = X.clone()
     on_ipu(lambda x: x.add_(1) * 2, x)
     assert_close(x, X + 1)
+
+
+def test_a_buffer_that_is_not_a_float_is_compiled_in(module):
+    plain = module(lambda model, x: x * model.mask + model.shift)
+    plain.register_buffer("mask", torch.ones(4, dtype=torch.bool))
+    plain.register_buffer("shift", torch.zeros(4))
+    model = poptorch.inferenceModel(plain)
+    model(X)
+    model.load_state_dict({"mask": torch.zeros(4, dtype=torch.bool), "shift": torch.ones(4)})
+    assert_close(model(X), X + 1)
+
+
+def test_modules_cannot_share_a_buffer(module):
+    first, second = nn.BatchNorm1d(4), nn.BatchNorm1d(4)
+    second.running_var = first.running_var
+    with pytest.raises(poptorch.Error, match="running_var is shared"):
+        poptorch.inferenceModel(nn.Sequential(first, second))(X)
+
+
+def test_weights_beyond_a_protobuf_need_a_file_of_their_own(monkeypatch, tmp_path):
+    monkeypatch.setattr("ipu_lm.emulator.poptorch.checks._PROTOBUF_BYTES", 64)
+    layer, options = nn.Linear(4, 4), poptorch.Options()
+    with pytest.raises(poptorch.Error, match="saveInitializersToFile"):
+        poptorch.inferenceModel(layer)(X)
+    options._Popart.set("saveInitializersToFile", str(tmp_path / "weights.onnx"))
+    assert_close(poptorch.inferenceModel(layer, options)(X), layer(X))
+
+
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x * 1)
+    backward = staticmethod(lambda ctx, grad: -grad)
+
+
+def with_a_hook(x):
+    x.register_hook(torch.neg)
+    return x
+
+
+@pytest.mark.parametrize(
+    ("function", "gradient"),
+    [
+        (torch.no_grad()(lambda w: w * 2), [2, 2, 2]),
+        (Reversed.apply, [1, 1, 1]),
+        (with_a_hook, [1, 1, 1]),
+        (torch.amax, [1, 0, 1]),
+        (lambda w: torch.maximum(w, torch.tensor(5.0)), [1, 0, 1]),
+        (lambda w: F.max_pool1d(w[None], 2, 1, 1), [2, 0, 2]),
+    ],
+)
+def test_popart_differentiates_the_operations_in_its_own_way(module, function, gradient):
+    start = torch.tensor([5.0, 1, 5])
+    plain = module(
+        lambda model, _: poptorch.identity_loss(function(model.weight), "sum"),
+        weight=nn.Parameter(start.clone()),
+    )
+    model = poptorch.trainingModel(plain, optimizer=torch.optim.SGD(plain.parameters(), lr=1))
+    model(X)
+    assert (start - plain.weight).tolist() == gradient
+
+
+def test_no_gradient_passes_through_a_batch_norm_in_eval(module):
+    layers = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4).eval().requires_grad_(False))
+    plain = module(lambda model, x: F.mse_loss(model.layers(x), x), layers=layers)
+    with pytest.raises(poptorch.Error, match="no gradient for a batch norm"):
+        poptorch.trainingModel(plain)(X)
 
 
 def test_a_buffer_must_be_copied_into(module):
