@@ -18,6 +18,7 @@ from graphs.capture.stand_ins import stand_ins
 from graphs.graph import flatten_boundary, unflatten_boundary
 from ipu_lm.backends.custom import SUBSTITUTES, substitute_modules
 from ipu_lm.backends.decompositions import Unsupported
+from ipu_lm.backends.half_precision import in_half_precision
 from ipu_lm.core.errors import UnsupportedStage
 from ipu_lm.program.program import Program
 
@@ -75,7 +76,18 @@ def record_stages(
             recordings.append(distinct[key])
     except CaptureError as error:
         raise refusal(backend, error.place, error.reason) from error
-    return recordings
+    return _in_half_precision(graph, recordings) if precision == "float16" else recordings
+
+
+def _in_half_precision(graph: Graph, recordings: list[Recording]) -> list[Recording]:
+    retyped: list[Recording] = []
+    for index, recording in enumerate(recordings):
+        names = graph.stage_parameters(index).items()
+        wide = {own for own, name in names if name in graph.float32_parameters}
+        previous = retyped[-1].outputs if retyped else ()
+        boundary = {boundary_name(at): node for at, node in enumerate(previous)}
+        retyped.append(in_half_precision(recording, wide, boundary))
+    return retyped
 
 
 def decompose(

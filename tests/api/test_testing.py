@@ -103,7 +103,7 @@ def test_faults_are_named_with_every_back_end_at_hand(after, message):
 
 
 def test_each_ipu_back_end_says_why_it_cannot_lower():
-    assert "stage 'middle'" in lowering_problems(with_middle(branch))["poptorch"]
+    assert lowering_problems(with_middle(branch))["poptorch"].startswith("middle (Middle) at ")
     problems = lowering_problems(with_middle(torch.lgamma))
     assert all("lgamma" in problems[name] and "middle" in problems[name] for name in problems)
     assert list(problems) == ["popxl", "poptorch"]

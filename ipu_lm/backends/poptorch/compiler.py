@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import logging
+import os
 import tempfile
 from typing import Any
 
 from torch import Tensor
 
-from ipu_lm.backends.poptorch.optimizers import make_optimizer
+from ipu_lm.backends.poptorch.optimizers import make_optimizer, set_rate
 from ipu_lm.backends.poptorch.pipeline import Pipeline
-from ipu_lm.backends.poptorch.tracing import one_line
+from ipu_lm.backends.poptorch.replay import one_line
 from ipu_lm.backends.sdk import make_cache_folder
 from ipu_lm.core.errors import UserError
 from ipu_lm.program.program import Program
@@ -38,17 +39,15 @@ class CompiledModel:
     ) -> None:
         self._poptorch, self._pipeline, self._example = poptorch, pipeline, example
         self._program, self._target = program, target
-        self._scratch = None if target.ipu.cache_dir else tempfile.TemporaryDirectory()
-        self._cache_dir = (
-            self._scratch.name if self._scratch else make_cache_folder(str(target.ipu.cache_dir))
-        )
+        self._scratch = tempfile.TemporaryDirectory()
+        self._cache_dir = make_cache_folder(str(target.ipu.cache_dir or self._scratch.name))
         _warn_of_rounding(program)
         self.optimizer: Any = None
         self.wrapped = self._wrap(offline=True)
         try:
             self.wrapped.compile(example)
         except poptorch.Error as error:
-            raise pipeline.tracer.explain(error) from error
+            raise pipeline.explain(error) from error
         self.wrapped.destroy()
         self.wrapped = self._wrap(offline=False)
 
@@ -66,19 +65,24 @@ class CompiledModel:
         if self.wrapped.isAttachedToDevice():
             self.wrapped.detachFromDevice()
 
-    def set_rate(self, rate: float) -> None:
-        for group in self.optimizer.param_groups:
-            group["lr"] = rate
+    def prepare_update(self, rate: float, seed: int) -> None:
+        """Give the next call its learning rate and the seed of all its random numbers."""
+        assert self._program.optimizer
+        set_rate(
+            self.optimizer, self._program.optimizer, self._target.precision, rate, seed / 2**64
+        )
         self.wrapped.setOptimizer(self.optimizer)
+        self.wrapped.rng_state = [seed]
 
     def close(self) -> None:
         self.wrapped.destroy()
-        if self._scratch:
-            self._scratch.cleanup()
+        self._scratch.cleanup()
 
     def _wrap(self, offline: bool) -> Any:
         poptorch, program = self._poptorch, self._program
         options = _make_options(poptorch, program, self._target, self._cache_dir)
+        # Or the weights go into the model's protobuf, which cannot exceed 2 GB.
+        options._Popart.set("saveInitializersToFile", os.path.join(self._scratch.name, "weights"))
         if offline:
             options.useOfflineIpuTarget()
         if not program.training:

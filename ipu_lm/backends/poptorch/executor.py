@@ -37,7 +37,7 @@ class PoptorchExecutor(Executor):
         self._fault: str | None = None
         self._pipeline = Pipeline(poptorch, graph, program, target.precision)
         self._copy_weights(state.weights)
-        self._moment_names = MomentNames(graph, program, target.precision, prefix="graph.")
+        self._moment_names = MomentNames(graph, program, target.precision, self._pipeline.names)
         # The SDK takes an optimiser's state only once it is attached.
         self._unsent_moments = self._own_moments(state.moments) if program.training else None
         example = _join_inputs(graph, program, [])
@@ -89,10 +89,9 @@ class PoptorchExecutor(Executor):
         rates = {number: step.learning_rate for number, step in enumerate(steps, counters.step)}
         numbers = range(counters.step, counters.step + len(steps))
         check_rates(self._target, self._program, numbers, rates.__getitem__)
-        model.set_rate(steps[0].learning_rate)
         # Seeding every call makes a resumed run draw what the original drew.
         entropy = np.random.SeedSequence([counters.seed, counters.step])
-        model.wrapped.rng_state = [int(entropy.generate_state(1, np.uint64)[0])]
+        model.prepare_update(steps[0].learning_rate, int(entropy.generate_state(1, np.uint64)[0]))
 
         self._fault = "an update was cut short, so this run's weights are lost"
         *results, totals = model.wrapped(inputs)
@@ -118,7 +117,7 @@ class PoptorchExecutor(Executor):
             raise _stopped(self._fault)
 
     def _parameters(self) -> dict[str, Tensor]:
-        return {name: tensor.data for name, tensor in self._pipeline.graph.named_parameters()}
+        return {name: self._pipeline.weight(name).data for name in self._pipeline.names}
 
     def _copy_weights(self, weights: Mapping[str, Tensor]) -> None:
         for name, parameter in self._parameters().items():

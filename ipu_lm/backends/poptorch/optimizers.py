@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, Iterator, Mapping
 
 import torch
@@ -15,6 +16,7 @@ from ipu_lm.program.program import Program
 _MOMENT_PREFIXES = dict(zip(MOMENTS, ("Accl1", "Accl2")))
 _COUNT_PREFIX = "Step"
 _ANY_RATE = 1e-3  # each call to the device sets its own
+_HALF_STEP = 2.0**-11  # between the float16 numbers just below 1
 _LARGEST_NORM = 65500.0  # LAMB caps a weight's norm, at most at about the largest float16
 
 
@@ -55,6 +57,20 @@ def make_optimizer(poptorch: Any, model: nn.Module, program: Program, precision:
     return (poptorch.optim.Adam if rule.name == "adam" else poptorch.optim.AdamW)(groups, **common)
 
 
+def set_rate(optimizer: Any, rule: Optimizer, precision: str, rate: float, draw: float) -> None:
+    """Set the next call's learning rate. `draw` is a random number from 0 to 1.
+
+    For SGD without momentum, PopART holds `1 - rate * decay` in the weights' type, and in float16
+    that is usually 1. So the decay is rounded at random, without bias, to one that float16 holds.
+    """
+    rounded = rule.name == "sgd" and not rule.momentum and precision == "float16" and rate > 0
+    for group in optimizer.param_groups:
+        group["lr"] = rate
+        if rounded:
+            steps = rate * rule.decay_for(group["params"][0].shape) / _HALF_STEP
+            group["weight_decay"] = math.floor(steps + draw) * _HALF_STEP / rate
+
+
 def _parameter_groups(model: nn.Module, rule: Optimizer) -> list[dict[str, Any]]:
     groups: dict[bool, dict[str, Any]] = {}
     for parameter in model.parameters():
@@ -77,9 +93,11 @@ def _accumulator_type(program: Program, precision: str) -> torch.dtype:
 class MomentNames:
     """Translates between a State's moments and the `ipu_state` in an optimiser's state dict."""
 
-    def __init__(self, graph: nn.Module, program: Program, precision: str, prefix: str) -> None:
-        """`prefix` comes before the graph's parameter names in the model that PopTorch wraps."""
-        self._prefix = prefix
+    def __init__(
+        self, graph: nn.Module, program: Program, precision: str, names: Mapping[str, str]
+    ) -> None:
+        """`names` maps the graph's names of parameters to those that PopTorch sees."""
+        self._names = names
         trainable = {n: t.shape for n, t in graph.named_parameters() if t.requires_grad}
         self.shapes = {
             f"{moment}/{name}": shape
@@ -125,4 +143,4 @@ class MomentNames:
 
     def _device_name(self, key: str) -> str:
         moment, _, parameter = key.partition("/")
-        return f"{_MOMENT_PREFIXES[moment]}___{self._prefix}{parameter}"
+        return f"{_MOMENT_PREFIXES[moment]}___{self._names[parameter]}"

@@ -1,68 +1,97 @@
-"""The module that PopTorch traces: the graph's stages, placed as the Program says."""
+"""The module that PopTorch traces: a graph's recorded stages, placed as the Program says."""
 
 from __future__ import annotations
 
-from typing import Any
+import hashlib
+import re
+from typing import Any, Mapping
 
 import torch
 from torch import Tensor, nn
 
 from graphs import Graph
-from ipu_lm.backends.custom import substitute_modules
-from ipu_lm.backends.poptorch.tracing import Constants, StageTracer
+from graphs.capture.recording import Node
+from ipu_lm.backends.poptorch.replay import cannot_compile, replay
+from ipu_lm.backends.poptorch.rewrites import REWRITES, WHOLE_FUNCTIONS
+from ipu_lm.backends.recording import boundary_name, record_stages
+from ipu_lm.core.errors import UserError
 from ipu_lm.program.program import Block, Program
 
 
 class Pipeline(nn.Module):
-    """A copy of a graph, with each of the Program's blocks placed on its IPU.
+    """A graph's weights and recorded stages, with each of the Program's blocks on its IPU.
 
     It takes one micro-batch of each input stream, in order, and returns the program's outputs.
     In training, the micro-batch's total loss follows them.
     """
 
     def __init__(self, poptorch: Any, graph: Graph, program: Program, precision: str) -> None:
-        """It has tensors of its own. The parameters' values are still to be written."""
+        """It has parameters of its own, whose values are still to be written."""
         super().__init__()
-        dtype = getattr(torch, precision)
-        parameters = dict(graph.named_parameters())
+        self._poptorch, self._program, self._streams = poptorch, program, tuple(graph.inputs)
+        self._stages = record_stages(
+            graph, program, "poptorch", REWRITES, WHOLE_FUNCTIONS, precision
+        )
+        self._stage_parameters = [graph.stage_parameters(i) for i in range(len(self._stages))]
+        # From the graph's name for a parameter to ours, which cannot have dots.
+        self.names: dict[str, str] = {}
+        for number, (name, tensor) in enumerate(graph.named_parameters()):
+            # PopTorch would compile an integer parameter in, so it is held as float32.
+            narrow = tensor.is_floating_point() and name not in graph.float32_parameters
+            data = torch.empty(
+                tensor.shape, dtype=getattr(torch, precision if narrow else "float32")
+            )
+            self.names[name] = f"{name.replace('.', '_')}_{number}"
+            self.register_parameter(self.names[name], nn.Parameter(data, tensor.requires_grad))
+        # The executable cache hashes operations' names and shapes, but no constant's value. Unless
+        # an operation is named after them, changing `x * 0.5` to `x * 0.3` finds the old program.
+        fingerprints = "".join(stage.fingerprint() for stage in self._stages)
+        self._scope = f"constants_{hashlib.sha256(fingerprints.encode()).hexdigest()[:12]}"
 
-        def own_tensor(name: str, tensor: Tensor) -> Tensor:
-            own_dtype = dtype if tensor.is_floating_point() else tensor.dtype
-            if name in parameters:
-                return torch.empty(tensor.shape, dtype=own_dtype)
-            return tensor.to(own_dtype, copy=True)
-
-        self.graph = graph.copy_with(own_tensor)
-        substitute_modules(self.graph, "poptorch")
-        self._constants = Constants(self.graph)
-        self.tracer = StageTracer(poptorch, self._constants)
-        self._poptorch, self._program = poptorch, program
-        self.train(program.training)
+    def weight(self, name: str) -> Tensor:
+        """The parameter that has this name in the graph."""
+        return self.get_parameter(self.names[name])
 
     def forward(self, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        poptorch, program = self._poptorch, self._program
-        streams = dict(zip(self.graph.inputs, inputs))
-        self._constants.start_trace()
-        result: Any = None
-        for block in program.blocks:
-            with poptorch.Block(block.name, ipu_id=block.device):
+        streams, blocks = dict(zip(self._streams, inputs)), self._program.blocks
+        result: Any = ()
+        for block in blocks:
+            with self._poptorch.Block(block.name, ipu_id=block.device):
                 result = self._run_block(block, result, streams)
-                if block is program.blocks[-1]:
+                if block is blocks[-1]:
                     result = self._outputs(result)
         return result
 
-    def _run_block(self, block: Block, result: Any, streams: dict[str, Tensor]) -> Any:
+    def explain(self, error: Exception) -> UserError:
+        """Find the cause of a failure after the trace, when the SDK names only an operator."""
+        operators = re.findall(r"aten::(\w+)", str(error))
+        nodes = (node for stage in self._stages for node in stage.nodes if node.name in operators)
+        return cannot_compile(next((node.place for node in nodes), "this program"), error)
+
+    def _run_block(self, block: Block, result: Any, streams: Mapping[str, Tensor]) -> Any:
+        device = next(iter(streams.values())).device
         for index in block.stages:
-            # PopTorch keeps a block's own input anyway.
-            if self._program.recompute and index != block.stages[0]:
-                result = self._poptorch.recomputationCheckpoint(result)
-            with self.tracer.stage(self.graph.stage_names[index]):
-                result = self.graph.run_stage(index, result, streams)
+            weights = {
+                own: self.weight(name) for own, name in self._stage_parameters[index].items()
+            }
+            boundary = {boundary_name(at): tensor for at, tensor in enumerate(result)}
+            stage = self._stages[index]
+            result = replay(stage, {**streams, **weights, **boundary}, device)
+            if not isinstance(result, dict):
+                # PopTorch keeps a block's own input anyway.
+                keep = self._program.recompute and index != block.stages[-1]
+                result = [self._hand_on(*each, keep) for each in zip(result, stage.outputs)]
         return result
+
+    def _hand_on(self, tensor: Tensor, node: Node, keep: bool) -> Tensor:
+        if node.kind == "parameter":
+            return self._poptorch.nop(tensor)  # A pipeline cannot copy a variable to another IPU.
+        computed = node.kind == "call" and node.varies and tensor.is_floating_point()
+        return self._poptorch.recomputationCheckpoint(tensor) if keep and computed else tensor
 
     def _outputs(self, results: dict[str, Tensor]) -> tuple[Tensor, ...]:
         outputs = tuple(results[name] for name in self._program.outputs)
-        with self._poptorch.NameScope(self._constants.name):
+        with self._poptorch.NameScope(self._scope):
             if not self._program.training:
                 # So that the scope has an operation to name.
                 return tuple(map(self._poptorch.nop, outputs))

@@ -29,6 +29,7 @@ _HOST_OPTIONS = {
     "ipu_version",
     "log_dir",
     "random_seed",
+    "saveInitializersToFile",
 }
 
 

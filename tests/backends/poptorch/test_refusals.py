@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 from graphs import Graph, Stream
-from ipu_lm.backends.poptorch.tracing import Constants, StageTracer
 from ipu_lm.core.errors import UserError
 from ipu_lm.emulator import machine, poptorch
 from ipu_lm.program.target import IpuOptions
@@ -64,7 +63,7 @@ class Stage(nn.Module):
 
 
 def unsupported(values):
-    return values.tril()
+    return values.lgamma()
 
 
 def branching(values):
@@ -75,24 +74,29 @@ def line_of(function):
     return f"{__file__}:{inspect.getsourcelines(function)[1] + 1}"
 
 
-@pytest.mark.parametrize("function, cause", [(unsupported, "tril"), (branching, "value")])
-def test_a_stage_that_cannot_compile_is_named_with_its_line(function, cause):
+def refusal_of(function):
     stream = Stream((3, 3), torch.float32)
     stages = {"first": Stage(torch.relu), "odd": Stage(function), "head": Stage(lambda x: {"y": x})}
     with pytest.raises(UserError) as caught:
         make_session(Graph(stages, {"values": stream}, {"y": stream}), FLOAT32, optimizer=None)
-    place, _, reason = str(caught.value).partition("): ")
-    assert place.endswith(f"stage 'odd' ({line_of(function)}")
+    return str(caught.value)
+
+
+@pytest.mark.parametrize("function, cause", [(unsupported, "lgamma"), (branching, "branches")])
+def test_a_stage_that_cannot_compile_is_named_with_its_line(function, cause):
+    place, _, reason = refusal_of(function).partition(": ")
+    assert place == f"odd (Stage) at {line_of(function)}"
     assert cause in reason and "\n" not in reason
 
 
-def test_an_operator_that_the_sdk_refuses_after_tracing_is_traced_back():
-    tracer = StageTracer(poptorch, Constants(nn.Identity()))
-    with tracer.stage("odd"):
-        unsupported(torch.ones(2, 2))
-    error = tracer.explain(poptorch.Error("Unsupported ops found in compiled model:\n[aten::tril]"))
-    assert f"stage 'odd' ({line_of(unsupported)}): Unsupported ops" in str(error)
-    assert "\n" not in str(error)
+def test_an_operator_that_the_sdk_refuses_after_tracing_is_traced_back(monkeypatch):
+    def compile_late(self, *inputs):
+        raise poptorch.Error("Unsupported ops found in compiled model:\n[aten::lgamma]")
+
+    monkeypatch.setattr(poptorch.PoplarExecutor, "compile", compile_late)
+    message = refusal_of(unsupported)
+    assert message.startswith(f"odd (Stage) at {line_of(unsupported)}: ")
+    assert "Unsupported ops found" in message and "\n" not in message
 
 
 def test_poprun_is_refused(monkeypatch):

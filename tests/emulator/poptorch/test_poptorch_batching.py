@@ -20,7 +20,8 @@ def test_each_device_iteration_is_one_update(regression, batch, options, reducti
     settings = options(accumulation=3, iterations=2, replicas=2)
     settings.Training.accumulationAndReplicationReductionType(reduction)
     settings.Training.setMeanAccumulationAndReplicationReductionStrategy(strategy)
-    poptorch.trainingModel(model, settings, poptorch.optim.SGD(model.parameters(), 0.05))(x, y)
+    trainer = poptorch.trainingModel(model, settings, poptorch.optim.SGD(model.parameters(), 0.05))
+    trainer(x, y)
 
     optimizer = torch.optim.SGD(reference.parameters(), 0.05)
     for rows in (slice(0, 12), slice(12, 24)):
@@ -105,7 +106,8 @@ def test_batch_norm_keeps_its_running_statistics(module):
 
     model, x = module(forward, norm=nn.BatchNorm1d(2)), torch.randn(8, 2)
     reference = copy.deepcopy(model)
-    poptorch.trainingModel(model)(x)
+    trainer = poptorch.trainingModel(model)
+    trainer(x)
     reference(x)
     # The count is an integer, so it is compiled in and never comes back.
     expected = {**dict(reference.named_buffers()), "norm.num_batches_tracked": torch.tensor(0)}

@@ -62,7 +62,8 @@ def test_a_lamb_step_is_as_long_as_the_rate_times_the_weight(linear, limit, leng
     start, gradient = torch.tensor([3.0, 4.0]), torch.tensor([1.0, -7.0])
     model, host = linear(start.clone()), linear(start.clone())
     settings = {"lr": 0.1, "weight_decay": 0.0, "max_weight_norm": limit}
-    poptorch.trainingModel(model, optimizer=optim.LAMB(model.parameters(), **settings))(gradient)
+    trainer = poptorch.trainingModel(model, optimizer=optim.LAMB(model.parameters(), **settings))
+    trainer(gradient)
     host(gradient).backward()
     optim.LAMB(host.parameters(), **settings).step()
     expected = start - 0.1 * length * gradient.sign() / 2**0.5
@@ -72,7 +73,8 @@ def test_a_lamb_step_is_as_long_as_the_rate_times_the_weight(linear, limit, leng
 def test_sgd_clips_before_it_removes_the_loss_scale(linear):
     model = linear(torch.zeros(1))
     optimizer = optim.SGD(model.parameters(), 1.0, loss_scaling=8.0, max_grad_norm=2.0)
-    poptorch.trainingModel(model, optimizer=optimizer)(torch.ones(1))
+    trainer = poptorch.trainingModel(model, optimizer=optimizer)
+    trainer(torch.ones(1))
     assert model.w.item() == -2 / 8
 
 
@@ -80,7 +82,8 @@ def test_sgd_clips_before_it_removes_the_loss_scale(linear):
 def test_loss_scaling_saves_a_small_float16_gradient(linear, options, scale, moment):
     model = linear(torch.zeros(1).half())
     optimizer = optim.AdamW(model.parameters(), loss_scaling=scale)
-    poptorch.trainingModel(model, options(accumulation=2), optimizer)(torch.full((2,), 2.0**-30))
+    trainer = poptorch.trainingModel(model, options(accumulation=2), optimizer)
+    trainer(torch.full((2,), 2.0**-30))
     found = optimizer.state_dict()["ipu_state"]["Accl1___w"]
     assert_close(found, torch.tensor([moment]), rtol=1e-6, atol=0)
 
@@ -99,7 +102,8 @@ def test_only_stochastic_rounding_keeps_small_steps(linear, stochastic):
     model, options = linear(torch.ones(4096).half()), poptorch.Options().randomSeed(0)
     options.Precision.enableStochasticRounding(stochastic)
     optimizer = optim.SGD(model.parameters(), 1e-4)
-    poptorch.trainingModel(model, options, optimizer)(torch.ones(4096))
+    trainer = poptorch.trainingModel(model, options, optimizer)
+    trainer(torch.ones(4096))
     assert set(model.w.tolist()) == ({1, 1 - 2**-11} if stochastic else {1})
     assert 1 - model.w.double().mean().item() == pytest.approx(1e-4 * stochastic, rel=0.1)
 
@@ -154,6 +158,7 @@ def test_requires_grad_freezes_a_weight_and_leaving_it_out_does_not(regression, 
     model = regression()
     model.first.bias.requires_grad = False
     before = copy.deepcopy(model)
-    poptorch.trainingModel(model, optimizer=optim.SGD(model.second.parameters(), 0.1))(*batch())
+    trainer = poptorch.trainingModel(model, optimizer=optim.SGD(model.second.parameters(), 0.1))
+    trainer(*batch())
     assert torch.equal(model.first.bias, before.first.bias)
     assert not torch.equal(model.first.weight, before.first.weight)

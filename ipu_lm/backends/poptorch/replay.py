@@ -1,0 +1,108 @@
+"""Replays a stage's recording on the IPU's tensors, while PopTorch traces."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Mapping
+
+import torch
+from torch import Tensor
+
+from graphs.capture.recording import Node, Recording, call, map_leaves
+from ipu_lm.backends.recording import refusal
+from ipu_lm.core.errors import UserError
+
+aten = torch.ops.aten
+
+_ON_DEVICE = {torch.int64: torch.int32, torch.float64: torch.float32}
+_WITH_A_CONDITION = ("where", "masked_fill")
+
+
+def replay(stage: Recording, tensors: Mapping[str, Tensor], device: torch.device) -> Any:
+    """Return the stage's outputs, given its inputs and parameters by name.
+
+    What depends on neither is compiled in. That includes buffers, which no stage may change.
+    """
+    values = _Values(device)
+    for node in stage.nodes:
+        if node.kind in ("input", "parameter"):
+            values[node] = _converted(tensors[node.target], node.dtype)
+        elif node.varies:
+            try:
+                values[node] = _call(node, values)
+            except Exception as error:
+                raise cannot_compile(node.place, error) from error
+    return map_leaves(values.__getitem__, stage.outputs, Node)
+
+
+def cannot_compile(place: str, error: Exception) -> UserError:
+    return refusal("poptorch", place, f"PopTorch refuses it: {one_line(error)}")
+
+
+def one_line(error: Exception) -> str:
+    """A `poptorch.Error` has a `message` without its C++ trace."""
+    return " ".join((getattr(error, "message", "") or str(error) or repr(error)).split())
+
+
+class _Values(dict):  # type: ignore[type-arg]
+    """The tensor of each node. A constant moves to the device when it is first read."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.device = device
+
+    def __missing__(self, node: Node) -> Tensor:
+        self[node] = self.constant(node.value)
+        return self[node]
+
+    def constant(self, value: Tensor) -> Tensor:
+        return _converted(value.detach(), value.dtype).contiguous().to(self.device)
+
+
+def _converted(tensor: Tensor, dtype: Any) -> Tensor:
+    return tensor.to(_ON_DEVICE.get(dtype, dtype))
+
+
+def _call(node: Node, values: _Values) -> Any:
+    def operation(*args: Any, **kwargs: Any) -> Any:
+        if _is_arithmetic(node):
+            # PopTorch would divide integers as integers, and take no root of one.
+            args = map_leaves(lambda tensor: _converted(tensor, node.dtype), args, Tensor)
+        if "device" in kwargs:
+            kwargs["device"] = values.device
+        return node.target(*args, **kwargs)
+
+    if node.name == "_to_copy":
+        return _converted(values[node.args[0]], node.dtype)
+    if node.name == "gather":
+        return _gather(node, values)
+    if node.name == "max_pool2d_with_indices":  # PopTorch gives no indices.
+        return [call(node, aten.max_pool2d, values)]
+    return call(node, operation, values)
+
+
+def _is_arithmetic(node: Node) -> bool:
+    pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    numeric = node.dtype not in (None, torch.bool)
+    return pointwise and numeric and node.name not in _WITH_A_CONDITION
+
+
+def _gather(node: Node, values: _Values) -> Tensor:
+    """Look up whole rows where the index repeats along the last axes.
+
+    PopTorch would look each element up on its own, or lose an axis if there is just one row.
+    """
+    source, dim, index = node.args[:3]
+    shape, rank = source.shape, len(source.shape)
+    compact = index.args[0].shape if index.name == "expand" else index.shape
+    compact, dim, split = (1,) * (rank - len(compact)) + compact, dim % rank, rank
+    while (
+        split > dim + 1 and compact[split - 1] == 1 and index.shape[split - 1] == shape[split - 1]
+    ):
+        split -= 1
+    numbers = torch.arange(math.prod(shape[:split]), device="cpu").reshape(shape[:split])
+    firsts = numbers.narrow(dim, 0, 1)[tuple(slice(size) for size in index.shape[:split])]
+    positions = values[index][(..., *[0] * (rank - split))]
+    rows = positions * math.prod(shape[dim + 1 : split]) + values.constant(firsts)
+    table = values[source].reshape(-1, math.prod(shape[split:]))
+    return table.index_select(0, rows.flatten()).reshape(index.shape)
