@@ -33,7 +33,7 @@ from .arithmetic import (
 )
 from .call import CallSiteInfo, call, call_with_info
 from .conditional import conditional
-from .convolution import average_pool, conv, conv_transpose, max_pool
+from .conv import average_pool, conv, conv_transpose, max_pool
 from .indexing import (
     dynamic_slice,
     dynamic_update,
@@ -74,8 +74,8 @@ from .logic import (
     logical_or,
     where,
 )
-from .losses import nll_loss, nll_loss_with_softmax_grad
 from .matmul import matmul
+from .negative_log_likelihood import nll_loss, nll_loss_with_softmax_grad
 from .norms import group_norm, layer_norm
 from .print_tensor import print_tensor
 from .random import dropout, random_normal, random_uniform, shaped_dropout, split_random_seed

@@ -8,16 +8,16 @@ from typing import Callable
 
 import torch
 
-from ...unsupported import missing_names
-from .. import dtypes
-from .._engine.op import Collective, Kernel
-from .._engine.values import Replicated
-from .._engine.weights import join_shards, split_evenly
-from ..context import gir
-from ..errors import refusal
-from ..replica_grouping import ReplicaGrouping
-from ..tensor import Tensor, TensorSpec
-from ._rules import axis_of, check_floats, check_operands
+from ....unsupported import missing_names
+from ... import dtypes
+from ..._engine.op import Collective, Kernel
+from ..._engine.values import Replicated
+from ..._engine.weights import join_shards, split_evenly
+from ...context import gir
+from ...errors import refusal
+from ...replica_grouping import ReplicaGrouping
+from ...tensor import Tensor, TensorSpec
+from .._rules import axis_of, check_floats, check_operands
 
 
 def _sum(values: Replicated) -> torch.Tensor:

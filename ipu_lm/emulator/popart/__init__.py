@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from . import machine
-from .location import caller_line
-from .unsupported import missing_names, not_emulated
+from .. import machine
+from ..location import caller_line
+from ..unsupported import missing_names, not_emulated
 
 
 class popart_exception(Exception):
@@ -79,5 +79,4 @@ def _has_type(value: Any, declared: str) -> bool:
     return isinstance(value, kinds[declared])
 
 
-__path__: list[str] = []  # A package, so that importing a submodule says "not emulated".
 __getattr__ = missing_names("popart")
