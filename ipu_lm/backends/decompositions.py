@@ -7,6 +7,7 @@ is computed once, on the host. `.double()` here means float32 even in half preci
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Any, Callable, Sequence, TypeVar
 
@@ -26,8 +27,8 @@ class Unsupported(Exception):
 
 # For these, torch's own decomposition has the right gradient and makes a sane IPU program.
 BY_TORCH = (
-    *("addcdiv", "addcmul", "baddbmm", "binary_cross_entropy", "glu", "hardsigmoid", "hardswish"),
-    *("huber_loss", "leaky_relu", "mish", "native_batch_norm", "_prelu_kernel", "smooth_l1_loss"),
+    *("addcdiv", "addcmul", "binary_cross_entropy", "glu", "hardsigmoid", "hardswish"),
+    *("huber_loss", "leaky_relu", "mish", "native_batch_norm", "_prelu_kernel"),
     *("_native_batch_norm_legit_no_training", "threshold"),
 )
 # By the operation's name. None stands for torch's own.
@@ -52,6 +53,7 @@ DECOMPOSITIONS.update(
     expm1=lambda input: (input / 2).tanh() * (input.exp() + 1),
     trunc=lambda input: input.sign() * input.abs().floor(),
     logical_xor=lambda input, other: input.bool() != other.bool(),
+    bitwise_xor=lambda input, other: (input | other) & ~(input & other),
     log_sigmoid_forward=lambda input: (-_softplus(-input), input),
     celu=lambda input, alpha=1.0: _elu(input, alpha, 1, 1 / alpha),
     clamp_min=lambda input, min: _clamp(input, min),
@@ -208,6 +210,12 @@ def _norm(
     return _root((input if order == 2 else input.abs()).pow(order).sum(dim, keepdim), order)
 
 
+@_decomposes("cosine_similarity")
+def _cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    first, second = (functional.normalize(t, 2, dim, eps) for t in torch.broadcast_tensors(x1, x2))
+    return (first * second).sum(dim)
+
+
 @_decomposes("_weight_norm_interface")
 def _weight_norm(direction: Tensor, length: Tensor, dim: int = 0) -> tuple[Tensor, Tensor]:
     others = [axis for axis in range(direction.dim()) if axis != dim]
@@ -256,6 +264,13 @@ def _mse_loss(input: Tensor, target: Tensor, reduction: int = _MEAN) -> Tensor:
     return _reduced((input - target).square(), reduction)
 
 
+@_decomposes("smooth_l1_loss")
+def _smooth_l1_loss(input: Tensor, target: Tensor, reduction: int = _MEAN, beta: float = 1) -> Any:
+    if beta == 0:
+        return _reduced((input - target).abs(), reduction)
+    return aten.huber_loss(input, target, reduction, beta) / beta
+
+
 @_decomposes("binary_cross_entropy_with_logits")
 def _binary_cross_entropy_with_logits(
     input: Tensor, target: Tensor, weight: Any = None, positive: Any = None, reduction: int = _MEAN
@@ -266,6 +281,12 @@ def _binary_cross_entropy_with_logits(
         for_positives = for_positives * (1 + (positive - 1) * target)
     losses = (for_positives + (1 - target) * logits).to(input.dtype)
     return _reduced(losses if weight is None else losses * weight, reduction)
+
+
+@_decomposes("baddbmm")
+def _baddbmm(input: Tensor, left: Tensor, right: Tensor, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    product = left.bmm(right) if alpha == 1 else left.bmm(right) * alpha
+    return product.add(input, alpha=beta) if beta else product
 
 
 @_decomposes("scaled_dot_product_attention")
@@ -302,6 +323,19 @@ def _attention(
 def _along(axis: int, rank: int, size: int) -> Tensor:
     """0, 1, 2 and so on along one axis."""
     return torch.arange(size).reshape(-1, *[1] * (rank - axis % rank - 1))
+
+
+@_decomposes("split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes")
+def _split(input: Tensor, sizes: Any, dim: int = 0) -> list[Tensor]:
+    """As slices, so that a piece which nothing uses costs nothing."""
+    places = torch.arange(input.shape[dim]).split(sizes)
+    ends = list(itertools.accumulate(map(len, places)))
+    return [input.narrow(dim, start, end - start) for start, end in zip([0, *ends], ends)]
+
+
+@_decomposes("unbind")
+def _unbind(input: Tensor, dim: int = 0) -> list[Tensor]:
+    return [input.select(dim, index) for index in range(input.shape[dim])]
 
 
 @_decomposes("one_hot")

@@ -25,7 +25,15 @@ from ipu_lm.program.program import Program
 Decompositions = Mapping[str, Optional[Callable[..., Any]]]
 
 # torch would take these apart in ways that suit a CPU, so each is recorded as one call.
-_WHOLE = ("dropout", "scaled_dot_product_attention", "lstm", "gru", "rnn_tanh", "rnn_relu")
+_WHOLE = (
+    "dropout",
+    "scaled_dot_product_attention",
+    "cosine_similarity",
+    "lstm",
+    "gru",
+    "rnn_tanh",
+    "rnn_relu",
+)
 # A model that asks for float32 leaves no trace in a float32 recording, unless it makes a copy.
 _IN_HALF = {"float": lambda tensor, **options: tensor.to(torch.float32, copy=True, **options)}
 

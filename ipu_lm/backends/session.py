@@ -15,9 +15,13 @@ from graphs import Graph
 from ipu_lm.backends import heap
 from ipu_lm.backends.executor import Executor, Outputs, Step
 from ipu_lm.backends.timeline import recording
+from ipu_lm.core.errors import UnsupportedStage, UserError
 from ipu_lm.core.state import LazyTensors, State
+from ipu_lm.program.optimizer import Optimizer
+from ipu_lm.program.planner import plan_program
 from ipu_lm.program.program import Program
-from ipu_lm.program.target import Target
+from ipu_lm.program.settings import ExecutionSettings
+from ipu_lm.program.target import BackendSpec, Target
 
 
 class Session:
@@ -38,7 +42,14 @@ class Session:
             weights=self._checked_weights(state.weights),
             moments=self._checked_moments(state.moments),
         )
-        self.executor: Executor = target.spec.make_executor(graph, program, target, state)
+        try:
+            self.executor: Executor = target.spec.make_executor(graph, program, target, state)
+        except UnsupportedStage as error:
+            able = target.spec.alternatives(lambda other: self._would_compile(other, state))
+            *others, last = (spec.name for spec in able)
+            raise UnsupportedStage(
+                f"{error}. Use --backend {', '.join(others)} or {last}"
+            ) from error
         self._attached = False
         self._while_attached = ExitStack()
 
@@ -99,6 +110,26 @@ class Session:
         timeline = self.executor.timeline
         with timeline.span("Run", "host", steps=len(steps)) if timeline else nullcontext():
             return self.executor.run(steps)
+
+    def _would_compile(self, spec: BackendSpec, state: State) -> bool:
+        """Whether another back end can run the graph. An IPU's is tried on its emulator."""
+        if spec is self.target.spec or not spec.compiled:
+            return not spec.compiled
+        target = Target(spec.name, precision=self.target.precision, emulated=True)
+        rows = self.program.batch.micro_batch_size
+        try:
+            program = plan_program(
+                self.graph,
+                target,
+                ExecutionSettings(micro_batch_size=rows, data_parallel=1),
+                rows=rows,
+                outputs=self.program.outputs,
+                optimizer=Optimizer("sgd") if self.program.training else None,
+            )
+            spec.make_executor(self.graph, program, target, State(state.weights)).close()
+        except UserError:
+            return False
+        return True
 
     def _checked_weights(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         return _checked_tensors(weights, dict(self.graph.named_parameters()))

@@ -32,14 +32,14 @@ class ShardedBuffer:
     """
 
     def __init__(
-        self, builder: Builder, shape: tuple[int, ...], count: int, kinds: Sequence[str]
+        self, builder: Builder, shape: tuple[int, ...], dtype: Any, count: int, kinds: Sequence[str]
     ) -> None:
         """`kinds` are what a parameter has besides its weights: nothing, if it isn't trained."""
         self._builder, self.shape, self.trained = builder, shape, bool(kinds)
         self.size = math.prod(shape)
         self.slices = math.ceil(self.size / (builder.replicas * LARGEST_SHARD))
         self.shard = math.ceil(self.size / (builder.replicas * self.slices))
-        dtypes = {WEIGHTS: builder.precision, **dict.fromkeys(kinds, builder.popxl.float32)}
+        dtypes = {WEIGHTS: dtype, **dict.fromkeys(kinds, builder.popxl.float32)}
         self.remote = {
             kind: builder.popxl.remote_buffer((self.shard,), dtype, count * self.slices)
             for kind, dtype in dtypes.items()
@@ -82,20 +82,23 @@ class ParameterStore:
 
     def __init__(self, builder: Builder, graph: Graph, program: Program, state: State) -> None:
         self._builder = builder
-        alike: dict[tuple[tuple[int, ...], bool], list[str]] = {}
+        alike: dict[tuple[tuple[int, ...], Any, bool], list[str]] = {}
         for name, tensor in graph.named_parameters():
-            key = (tuple(tensor.shape), program.training and tensor.requires_grad)
+            dtype = builder.popxl.float32 if name in graph.float32_parameters else builder.precision
+            dtype = dtype if tensor.is_floating_point() else builder.popxl.int32
+            key = (tuple(tensor.shape), dtype, program.training and tensor.requires_grad)
             alike.setdefault(key, []).append(name)
         self.buffers: dict[str, ShardedBuffer] = {}
         self.offsets: dict[str, int] = {}
-        for (shape, trained), names in alike.items():
+        for (shape, dtype, trained), names in alike.items():
             buffer = ShardedBuffer(
-                builder, shape, len(names), (GRADIENTS, *program.moments) if trained else ()
+                builder, shape, dtype, len(names), (GRADIENTS, *program.moments) if trained else ()
             )
             for position, name in enumerate(names):
                 self.buffers[name], self.offsets[name] = buffer, position * buffer.slices
 
-        self.names = [name for name, _ in graph.named_parameters()]
+        self._types = {name: tensor.dtype for name, tensor in graph.named_parameters()}
+        self.names = list(self._types)
         self.trained = [name for name in self.names if self.buffers[name].trained]
         self._variables: dict[tuple[str, str], list[Any]] = {}
         for name in self.names:
@@ -121,7 +124,8 @@ class ParameterStore:
     def read(self, session: Any, kind: str, name: str) -> Tensor:
         variables, buffer = self._variables[kind, name], self.buffers[name]
         flat = np.concatenate([session.get_tensor_data(each).reshape(-1) for each in variables])
-        return torch.from_numpy(flat[: buffer.size]).reshape(buffer.shape).float()
+        tensor = torch.from_numpy(flat[: buffer.size]).reshape(buffer.shape)
+        return tensor.float() if tensor.is_floating_point() else tensor.to(self._types[name])
 
     def write_weights(self, session: Any, weights: Mapping[str, Tensor]) -> None:
         data: dict[Any, np.ndarray] = {}

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Hashable, Iterator, Sequence
+from typing import Any, Hashable, Iterator, Mapping, Sequence
 
 from ipu_lm.backends.popxl.builder import Builder, DeviceTensor, Tensors
 from ipu_lm.backends.popxl.parameters import GRADIENTS, ParameterStore
-from ipu_lm.backends.popxl.stages import SEED, Stage
-from ipu_lm.backends.popxl.tracing import PREVIOUS, RESULT
+from ipu_lm.backends.popxl.stages import SEED, Spec, Stage
 from ipu_lm.backends.popxl.transfers import Place, Transfers
 from ipu_lm.program.instructions import (
     Backward,
@@ -22,8 +21,6 @@ from ipu_lm.program.instructions import (
     Update,
 )
 from ipu_lm.program.program import Program
-
-_GRADIENT = "next stage"
 
 
 @dataclass(frozen=True)
@@ -91,11 +88,15 @@ class Phase:
         self._block = block = program.blocks[step.block]
         self._stages = [stages[index] for index in block.stages]
         self._trained = [n for n in block.parameters if step.backward and store.buffers[n].trained]
-        self._input = stages[block.stages[0] - 1].graph.outputs[RESULT] if step.block else None
-        self._output = self._stages[-1].graph.outputs.get(RESULT)
+        # The boundaries after each block but the last, and this block's two.
+        self._boundaries = [stages[each.stages[-1]].graph.outputs for each in program.blocks[:-1]]
+        self._last = step.block == len(self._boundaries)
+        self._inputs = self._boundaries[step.block - 1] if step.block else {}
+        self._outputs = {} if self._last else self._boundaries[step.block]
+        self._graded_inputs = stages[block.stages[0] - 1].graph.graded if step.block else ()
         self._random = any(SEED in stage.graph.inputs for stage in self._stages)
         self.name = f"{block.name}_{'backward' if step.backward else 'forward'}"
-        self.controls = ("backward_scale",) if step.backward and self._output is None else ()
+        self.controls = ("backward_scale",) if step.backward and self._last else ()
         self.carried = ("squared_norm",) if step.backward and block.updates else ()
 
     def signature(self) -> Hashable:
@@ -108,18 +109,19 @@ class Phase:
             (self._store.buffers[name], name in step.resumed, self._completes(name))
             for name in block.parameters
         )
-        return step.forward, step.backward, self._input, stages, parameters
+        inputs = tuple(self._inputs.items()), self._graded_inputs
+        return step.forward, step.backward, inputs, stages, parameters
 
     def numbers(self) -> dict[str, int]:
-        # Inference needs no activation twice, so each block overwrites the one that it read.
-        slot = self._program.batch.micro_batches if self._program.training else 0
-        offsets = {f"offset {name}": self._store.offsets[name] for name in self._block.parameters}
-        numbers = {"first_stage": self._block.stages[0]} if self._random else {}
-        if self._input is not None:
-            numbers["input_slot"] = (self._step.block - 1) * slot
-        if self._output is not None and self._step.forward:
-            numbers["output_slot"] = self._step.block * slot
-        return {**numbers, **offsets}
+        step = self._step
+        numbers = {f"offset {name}": self._store.offsets[name] for name in self._block.parameters}
+        if self._random:
+            numbers["first_stage"] = self._block.stages[0]
+        for key, spec in self._inputs.items():
+            numbers[f"read {key}"] = self._first_entry(step.block - 1, key, spec)
+        for key, spec in self._outputs.items() if step.forward else ():
+            numbers[f"write {key}"] = self._first_entry(step.block, key, spec)
+        return numbers
 
     def build(self, tensors: Tensors) -> Tensors:
         """`tensors` are the numbers, controls and carried values. Returns the carried ones."""
@@ -162,63 +164,69 @@ class Phase:
         streams = [name for stage in self._stages for name in stage.graph.streams]
         streams += [SEED] if self._random else []
         places = {name: (transfers.input_buffers[name], index) for name in streams}
-        if self._input is not None:
-            places[PREVIOUS] = self._activations(self._input, index + tensors["input_slot"])
-        if step.backward and self._output is not None:
-            places[_GRADIENT] = self._gradients(self._output, index)
+        for key, spec in self._inputs.items():
+            places[key] = self._activations(key, spec, index + tensors[f"read {key}"])
+        graded = self._stages[-1].graph.graded if step.backward else ()
+        for key in () if self._last else graded:
+            places[f"gradient of {key}"] = self._gradients(key, self._outputs[key], index)
         loaded = transfers.load(places)
 
         outputs, calls = self._forward(loaded, tensors)
-        if step.forward and self._output is not None:
-            place = self._activations(self._output, index + tensors["output_slot"])
-            transfers.store(place, outputs[RESULT])
-        elif step.forward:
-            for name in self._program.outputs:
+        if step.forward:
+            for key, spec in self._outputs.items():
+                place = self._activations(key, spec, index + tensors[f"write {key}"])
+                transfers.store(place, outputs[key])
+            for name in self._program.outputs if self._last else ():
                 transfers.send_output(name, outputs[name])
         if not step.backward:
             return
 
-        if self._output is None:
-            gradient = self._zeros_like(outputs["loss"]) + tensors["backward_scale"]
+        if self._last:
+            zeros = self._builder.ops.init(outputs["loss"].shape, outputs["loss"].dtype)
+            gradients = {"loss": zeros + tensors["backward_scale"]}
         else:
-            gradient = loaded[_GRADIENT]
-        gradient = self._backward(calls, gradient, tensors)
-        if self._input is not None:
-            transfers.store(self._gradients(self._input, index), gradient)
+            gradients = {key: loaded[f"gradient of {key}"] for key in graded}
+        gradients = self._backward(calls, gradients, tensors)
+        for key in self._graded_inputs:
+            transfers.store(self._gradients(key, self._inputs[key], index), gradients[key])
 
     def _forward(self, loaded: Tensors, tensors: Tensors) -> tuple[Tensors, list[Any]]:
         builder = self._builder
-        outputs, calls = {RESULT: loaded.get(PREVIOUS)}, []
+        outputs, calls = loaded, []
         for position, stage in enumerate(self._stages):
-            values = {**loaded, PREVIOUS: outputs[RESULT]}
+            values = {**loaded, **outputs}
             values.update({own: tensors[f"weight {n}"] for own, n in stage.parameters.items()})
             if SEED in stage.graph.inputs:
                 # From the stage's index alone, so that no phase split changes the masks.
                 index = tensors["first_stage"] + builder.int32(position)
                 values[SEED] = loaded[SEED] + builder.cast(index, builder.popxl.uint32)
             outputs, call = stage.graph.forward(values)
-            calls.append((call, values[PREVIOUS]))
+            calls.append(call)
         return outputs, calls
 
-    def _backward(self, calls: list[Any], gradient: DeviceTensor, tensors: Tensors) -> DeviceTensor:
+    def _backward(self, calls: list[Any], gradients: Tensors, tensors: Tensors) -> Tensors:
         accumulate = self._builder.ops.var_updates.accumulate_
-        for stage, (call, previous) in zip(reversed(self._stages), reversed(calls)):
-            gradients = stage.graph.backward(call, gradient)
+        for stage, call in zip(reversed(self._stages), reversed(calls)):
+            gradients = stage.graph.backward(call, gradients)
             for own, name in stage.parameters.items():
                 if own in gradients:
                     accumulate(tensors[f"sum {name}"], gradients[own])
-            if previous is not None:
-                reached = PREVIOUS in gradients
-                gradient = gradients[PREVIOUS] if reached else self._zeros_like(previous)
-        return gradient
+        return gradients
 
-    def _zeros_like(self, tensor: DeviceTensor) -> DeviceTensor:
-        return self._builder.ops.init(tensor.shape, tensor.dtype, init_type="zero")
+    def _first_entry(self, boundary: int, key: str, spec: Spec) -> int:
+        """Inference needs no activation twice, so each block overwrites the one that it read."""
+        earlier = self._boundaries[:boundary] if self._program.training else []
+        return _count(earlier, key, spec) * self._program.batch.micro_batches
 
-    def _activations(self, spec: Any, offset: DeviceTensor) -> Place:
-        slots = len(self._program.blocks) - 1 if self._program.training else 1
-        return self._transfers.boundary("activations", spec, slots), offset
+    def _activations(self, key: str, spec: Spec, offset: DeviceTensor) -> Place:
+        slots = _count(self._boundaries, key, spec) if self._program.training else 1
+        return self._transfers.boundary("activations", key, spec, slots), offset
 
-    def _gradients(self, spec: Any, offset: DeviceTensor) -> Place:
+    def _gradients(self, key: str, spec: Spec, offset: DeviceTensor) -> Place:
         """Each is read once, so a block overwrites the gradient that it read."""
-        return self._transfers.boundary("gradients", spec, 1), offset
+        return self._transfers.boundary("gradients", key, spec, 1), offset
+
+
+def _count(boundaries: Sequence[Mapping[str, Spec]], key: str, spec: Spec) -> int:
+    """How many of the boundaries have such a tensor, and so share a buffer for it."""
+    return sum(boundary.get(key) == spec for boundary in boundaries)

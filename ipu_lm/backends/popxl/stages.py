@@ -2,108 +2,141 @@
 
 from __future__ import annotations
 
-import inspect
+import dataclasses
+import math
 from dataclasses import dataclass
-from typing import Any, Mapping
+from typing import Any, Collection, Mapping, NamedTuple
 
 import torch
-from torch import fx, nn
 
 from graphs import Graph
-from ipu_lm.backends.custom import POPXL_RULES, substitute_modules
+from graphs.capture.recording import Node, Recording, ancestors, map_leaves
+from ipu_lm.backends.custom import POPXL_RULES
+from ipu_lm.backends.decompositions import DECOMPOSITIONS
 from ipu_lm.backends.popxl.builder import Builder, DeviceTensor, Tensors, identifier
-from ipu_lm.backends.popxl.custom_rules import apply_custom_rule, call_whole
-from ipu_lm.backends.popxl.rules import RULES, Lowering, Unsupported
-from ipu_lm.backends.popxl.shapes import Shapes, Spec, propagate_shapes
-from ipu_lm.backends.popxl.tracing import (
-    PREVIOUS,
-    RESULT,
-    Trace,
-    operation_name,
-    own_name,
-    refusal,
-    trace_stage,
-)
+from ipu_lm.backends.popxl.rules import Lowering
+from ipu_lm.backends.recording import boundary_name, record_stages, refusal
 from ipu_lm.program.program import Program
 
 SEED = "random seed"
 
+# These keep the elements and their order, so each is lowered as a reshape.
+_RESHAPES = ("reshape", "squeeze", "unsqueeze", "alias", "clone")
+_RECURRENT = {"lstm": "LSTM", "gru": "GRU", "rnn_tanh": "RNN", "rnn_relu": "RNN"}
+
+
+class Spec(NamedTuple):
+    """The shape and PopXL type in which a tensor travels."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+
 
 class StageGraph:
-    """A lowered trace. Its inputs are PREVIOUS, streams, parameters and, with dropout, SEED.
+    """A lowered recording.
 
-    Streams travel as int32 or float32, and so do a last stage's outputs.
+    Its inputs are the tensors of the previous boundary, streams, parameters and, with dropout,
+    SEED. Its outputs are those of its own boundary or, in the last stage, the output streams.
+    A tensor that only rides along never enters the graph.
     """
 
     def __init__(
-        self, builder: Builder, name: str, trace: Trace, inputs: Mapping[str, Spec], training: bool
+        self, builder: Builder, name: str, recording: Recording, graded: Collection[str]
     ) -> None:
-        self._builder = builder
-        last = RESULT not in trace.outputs
-        self._start = ("loss" if last else RESULT) if training else None
-        shapes = propagate_shapes(trace, inputs, self._start)
-        self.outputs = shapes.outputs
-        self.streams = tuple(key for key in trace.inputs if key != PREVIOUS)
-        self.parameters = tuple(
-            key for key, tensor in trace.attributes.items() if isinstance(tensor, nn.Parameter)
-        )
-        self.graph = builder.ir.create_empty_graph(identifier(name))
+        """`graded` names the outputs that the backward pass has a gradient for."""
+        self._builder, self.graded = builder, tuple(graded)
+        outputs = named_outputs(recording)
+        self._last = isinstance(recording.outputs, dict)
+        self.outputs = {key: self._spec(node, self._last) for key, node in outputs.items()}
+        self.streams = tuple(key for key in recording.named("input") if not _is_boundary(key))
+        self.parameters = tuple(recording.named("parameter"))
+        self._riders = {
+            key: node.target
+            for key, node in outputs.items()
+            if node.kind == "input" and _is_boundary(node.target) and not self._last
+        }
+        self._computed = {key: node for key, node in outputs.items() if key not in self._riders}
         self.inputs: Tensors = {}
         self._outputs: Tensors = {}
+        self.graph = builder.ir.create_empty_graph(identifier(name))
         with self.graph:
-            self._lower(trace, shapes)
-        self._differentiable = [
-            key for key in (PREVIOUS, *self.parameters) if key in shapes.differentiable
-        ]
-        if self._differentiable and self._start:
+            self._lower(_without_needless_reshapes(Recording.of(recording.nodes, self._computed)))
+        self._provided = [key for key in graded if key in self._computed]
+        self._required = gradient_sources(recording, self._provided)
+        if self._provided:
             self._gradient = builder.transforms.autodiff(
                 self.graph,
-                grads_provided=[self._outputs[self._start]],
-                grads_required=[self.inputs[key] for key in self._differentiable],
+                grads_provided=[self._outputs[key] for key in self._provided],
+                grads_required=[self.inputs[key] for key in self._required],
             )
 
     def forward(self, values: Mapping[str, DeviceTensor]) -> tuple[Tensors, Any]:
         """Call the graph. Returns its outputs, and the call that `backward` needs."""
-        call = self._builder.ops.call_with_info(self.graph, *(values[key] for key in self.inputs))
-        return dict(zip(self._outputs, call.outputs)), call
+        outputs, call = {key: values[source] for key, source in self._riders.items()}, None
+        if self._outputs:
+            arguments = (values[key] for key in self.inputs)
+            call = self._builder.ops.call_with_info(self.graph, *arguments)
+            outputs.update(zip(self._outputs, call.outputs))
+        return outputs, call
 
-    def backward(self, call: Any, gradient: DeviceTensor) -> Tensors:
-        """From the gradient of the result or loss, those of the inputs that it depends on."""
-        if not self._differentiable:
-            return {}
-        info = self._gradient
-        backward = self._builder.ops.call_with_info(
-            info.graph, gradient, inputs_dict=info.inputs_dict(call)
-        )
-        gradients = info.fwd_graph_ins_to_grad_parent_outs(backward)
-        return {key: gradients[self.inputs[key]] for key in self._differentiable}
+    def backward(self, call: Any, given: Mapping[str, DeviceTensor]) -> Tensors:
+        """From the gradients of the `graded` outputs, those of the inputs that they reach."""
+        gradients = {}
+        if self._provided:
+            info = self._gradient
+            backward = self._builder.ops.call_with_info(
+                info.graph,
+                *(given[key] for key in self._provided),
+                inputs_dict=info.inputs_dict(call),
+            )
+            results = info.fwd_graph_ins_to_grad_parent_outs(backward)
+            gradients = {key: results[self.inputs[key]] for key in self._required}
+        for key, source in self._riders.items():
+            if key in self.graded:
+                gradients[source] = (
+                    gradients[source] + given[key] if source in gradients else given[key]
+                )
+        return gradients
 
-    def _lower(self, trace: Trace, shapes: Shapes) -> None:
-        builder, low = self._builder, Lowering(self._builder)
-        values = dict(shapes.constants)
-        for node, spec in shapes.specs.items():
-            if node.op == "get_attr":
-                values[node] = self._add_input(low, str(node.target), spec)
+    def _spec(self, node: Node, is_stream: bool) -> Spec:
+        """Streams travel as float32 or int32, and nothing travels as booleans."""
+        assert node.shape is not None and node.dtype is not None
+        popxl = self._builder.popxl
+        if node.dtype == torch.float16 and not is_stream:
+            return Spec(node.shape, popxl.float16)
+        return Spec(node.shape, popxl.float32 if node.dtype.is_floating_point else popxl.int32)
+
+    def _lower(self, recording: Recording) -> None:
+        ops, low = self._builder.ops, Lowering(self._builder)
+        values: dict[Node, Any] = {}
+        for node in recording.nodes:
+            if not node.varies:
+                values[node] = node.value
+            elif node.kind != "call":
+                values[node] = self._add_input(low, node)
+            elif node.name in _RECURRENT and node.name not in POPXL_RULES:
+                raise refusal("popxl", node.place, f"PopXL has no {_RECURRENT[node.name]}")
             else:
-                low.result = spec
-                values[node] = _apply_rule(low, node, values)
-        for name, node in trace.outputs.items():
-            spec = shapes.outputs[name]
-            dtype = activation_type(builder, spec) if name == RESULT else stream_type(builder, spec)
+                values[node] = low.call(node, values)
+        for key, node in recording.outputs.items():
+            tensor = low.tensor(values[node], self.outputs[key].dtype)
             # A new tensor, since a graph's outputs must differ from its inputs and each other.
-            self._outputs[name] = builder.ops.identity(low.tensor(values[node], dtype))
-            builder.popxl.graph_output(self._outputs[name])
+            # PopART would fold a constant's copy, and so drop the digest in its name.
+            new = ops.identity(tensor) if node.varies else ops.init(*self.outputs[key]) + tensor
+            self._outputs[key] = new
+            self._builder.popxl.graph_output(new)
         if low.seed is not None:
             self.inputs[SEED] = low.seed
         order = self.graph.inputs
         self.inputs = dict(sorted(self.inputs.items(), key=lambda item: order.index(item[1])))
 
-    def _add_input(self, low: Lowering, key: str, spec: Spec) -> DeviceTensor:
-        builder = self._builder
-        dtype = (stream_type if key in self.streams else activation_type)(builder, spec)
-        if key not in self.inputs:
-            self.inputs[key] = builder.popxl.graph_input(spec.shape, dtype, identifier(key))
-        return low.tensor(self.inputs[key], low.popxl.bool if spec.dtype == torch.bool else None)
+    def _add_input(self, low: Lowering, node: Node) -> DeviceTensor:
+        assert node.dtype is not None
+        if node.dtype.is_complex:
+            raise refusal("popxl", node.place, f"{node.target!r} holds complex numbers")
+        spec = self._spec(node, node.target in self.streams)
+        self.inputs[node.target] = low.popxl.graph_input(*spec, identifier(node.target))
+        return low.tensor(self.inputs[node.target], low.type_for(node.dtype))
 
 
 @dataclass(frozen=True)
@@ -116,60 +149,64 @@ class Stage:
 
 def lower_stages(builder: Builder, graph: Graph, program: Program) -> list[Stage]:
     """Stages that compute the same on the same shapes share one StageGraph."""
-    # A copy without data of its own, so that setting the mode leaves the caller's graph alone.
-    model = graph.copy_with(lambda name, tensor: tensor).train(program.training)
-    substitute_modules(model, "popxl")
-    specs = stream_specs(graph, program)
+    recordings = record_stages(
+        graph, program, "popxl", DECOMPOSITIONS, POPXL_RULES, builder.target.precision
+    )
+    # Going back from the loss, find the outputs of each stage that a gradient passes through.
+    graded, wanted = [], ["loss"] if program.training else []
+    for recording in reversed(recordings):
+        graded.append(tuple(key for key in sorted(wanted) if gradient_sources(recording, [key])))
+        wanted = list(filter(_is_boundary, gradient_sources(recording, wanted)))
+
     shared: dict[Any, StageGraph] = {}
     stages = []
-    for index, (name, module) in enumerate(zip(model.stage_names, model.stages)):
-        inputs = ([PREVIOUS] if index else []) + list(model.stage_streams[index])
-        last = index == len(model.stage_names) - 1
-        trace = trace_stage(name, module, inputs, computed_outputs(program) if last else None)
-        key = (trace.fingerprint(), specs.get(PREVIOUS))
+    for index, (recording, outputs) in enumerate(zip(recordings, reversed(graded))):
+        key = (recording.fingerprint(), outputs)
         if key not in shared:
-            shared[key] = StageGraph(builder, name, trace, specs, program.training)
-        names = model.stage_parameters(index)
-        parameters = {own: names[own_name(own)] for own in shared[key].parameters}
-        stages.append(Stage(shared[key], parameters))
-        if not last:
-            specs[PREVIOUS] = shared[key].outputs[RESULT]
+            shared[key] = StageGraph(builder, graph.stage_names[index], recording, outputs)
+        names = graph.stage_parameters(index)
+        stages.append(Stage(shared[key], {own: names[own] for own in shared[key].parameters}))
     return stages
 
 
-def computed_outputs(program: Program) -> list[str]:
-    return list(dict.fromkeys([*program.outputs, *(["loss"] if program.training else [])]))
+def named_outputs(recording: Recording) -> dict[str, Node]:
+    """A boundary's tensors go by the names that the next stage knows them by."""
+    if isinstance(recording.outputs, dict):
+        return recording.outputs
+    return {boundary_name(position): node for position, node in enumerate(recording.outputs)}
 
 
-def stream_specs(graph: Graph, program: Program) -> dict[str, Spec]:
-    rows = program.batch.micro_batch_size
-    return {name: Spec((rows, *each.shape), each.dtype) for name, each in graph.inputs.items()}
+def gradient_sources(recording: Recording, outputs: Collection[str]) -> list[str]:
+    """The inputs and parameters that get a gradient from the named outputs."""
+    nodes = named_outputs(recording)
+    reached = ancestors([nodes[key] for key in outputs], lambda node: not node.requires_grad)
+    return [
+        node.target
+        for node in recording.nodes
+        if node in reached and node.requires_grad and node.kind != "call"
+    ]
 
 
-def stream_type(builder: Builder, spec: Spec) -> Any:
-    return builder.popxl.float32 if spec.dtype.is_floating_point else builder.popxl.int32
+def _is_boundary(name: str) -> bool:
+    return name.rstrip("0123456789") == boundary_name(0)[:-1]
 
 
-def activation_type(builder: Builder, spec: Spec) -> Any:
-    return builder.precision if spec.dtype.is_floating_point else builder.popxl.int32
+def _without_needless_reshapes(recording: Recording) -> Recording:
+    """Each reshape is a copy in PopXL, so a chain of them reads the first one's source."""
 
+    def only_reshapes(node: Node) -> bool:
+        if node.kind != "call" or not node.varies or not hasattr(node.target, "overloadpacket"):
+            return False
+        if node.name == "expand":
+            return math.prod(node.shape or ()) == math.prod(node.args[0].shape)
+        return node.name in _RESHAPES
 
-def _apply_rule(low: Lowering, node: fx.Node, values: Mapping[fx.Node, Any]) -> Any:
-    name, place = operation_name(node), node.meta["place"]
-    args: Any = fx.map_arg(node.args, values.__getitem__)
-    kwargs: Any = fx.map_arg(node.kwargs, values.__getitem__)
-    if node.target is call_whole or name in POPXL_RULES:
-        return apply_custom_rule(low, node, args, kwargs)
-    if node.op == "call_method" and f"Tensor.{name}" in RULES:
-        name = f"Tensor.{name}"
-    if name not in RULES:
-        instead = "poptorch, cpu or cuda" if name in ("lstm", "lstm_cell") else "cpu or cuda"
-        raise refusal(place, f"it has no rule for `{name}` (see ipu_lm.substitute)", instead)
-    try:
-        inspect.signature(RULES[name]).bind(low, *args, **kwargs)
-    except TypeError as error:
-        raise refusal(place, f"it has no rule for `{name}` called so ({error})") from error
-    try:
-        return RULES[name](low, *args, **kwargs)
-    except Unsupported as error:
-        raise refusal(place, f"it has no rule for `{name}` {error}") from error
+    new: dict[Node, Node] = {}
+    for old in recording.nodes:
+        args, kwargs, state = map_leaves(new.get, (old.args, old.kwargs, old.state), Node)
+        new[old] = node = dataclasses.replace(old, args=args, kwargs=kwargs, state=state)
+        if only_reshapes(node):
+            source = args[0].args[0] if only_reshapes(args[0]) else args[0]
+            node.target = torch.ops.aten.reshape.default
+            node.args, node.kwargs = (source, node.shape), {}
+    return Recording.of(new.values(), map_leaves(new.get, recording.outputs, Node))

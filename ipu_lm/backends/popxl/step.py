@@ -9,7 +9,7 @@ from graphs import Graph
 from ipu_lm.backends.popxl.builder import Builder, DeviceTensor, Tensors, identifier
 from ipu_lm.backends.popxl.parameters import ParameterStore
 from ipu_lm.backends.popxl.phases import Phase, PhaseStep, phase_steps
-from ipu_lm.backends.popxl.stages import SEED, lower_stages, stream_specs, stream_type
+from ipu_lm.backends.popxl.stages import SEED, lower_stages
 from ipu_lm.backends.popxl.transfers import Transfers
 from ipu_lm.backends.popxl.updates import BlockUpdate, Updater
 from ipu_lm.core.state import State
@@ -35,9 +35,10 @@ class DeviceProgram:
         with builder.ir.main_graph, popxl.in_sequence():
             self.store = ParameterStore(builder, graph, program, state)
             self.transfers = Transfers(builder, batch.micro_batches)
-            for name, spec in stream_specs(graph, program).items():
+            for name, stream in graph.inputs.items():
                 if any(name in stage.graph.streams for stage in self._stages):
-                    self.transfers.add_input(name, spec.shape, stream_type(builder, spec))
+                    dtype = popxl.float32 if stream.dtype.is_floating_point else popxl.int32
+                    self.transfers.add_input(name, (batch.micro_batch_size, *stream.shape), dtype)
             if any(SEED in stage.graph.inputs for stage in self._stages):
                 self.transfers.add_input(SEED, (2,), popxl.uint32)
             carried = {}

@@ -6,8 +6,7 @@ import contextlib
 from typing import Any, ContextManager, Mapping, Tuple
 
 from ipu_lm.backends.popxl.builder import Builder, DeviceTensor, Tensors, identifier
-from ipu_lm.backends.popxl.shapes import Spec
-from ipu_lm.backends.popxl.stages import activation_type
+from ipu_lm.backends.popxl.stages import Spec
 
 Place = Tuple[Any, DeviceTensor]  # a remote buffer and an offset
 
@@ -21,20 +20,19 @@ class Transfers:
         self.inputs: dict[str, Any] = {}
         self.outputs: dict[str, Any] = {}
         self.input_buffers: dict[str, Any] = {}
-        self._boundaries: dict[tuple[str, Spec], Any] = {}
+        self._boundaries: dict[tuple[str, str, Spec], Any] = {}
 
     def add_input(self, name: str, shape: tuple[int, ...], dtype: Any) -> None:
         popxl = self._builder.popxl
         self.inputs[name] = popxl.h2d_stream(shape, dtype, identifier(f"input_{name}"))
         self.input_buffers[name] = popxl.remote_buffer(shape, dtype, self._micro_batches)
 
-    def boundary(self, kind: str, spec: Spec, slots: int) -> Any:
-        """The buffer for what passes between blocks. A slot holds all micro-batches of a step."""
-        if (kind, spec) not in self._boundaries:
-            self._boundaries[kind, spec] = self._builder.popxl.remote_buffer(
-                spec.shape, activation_type(self._builder, spec), slots * self._micro_batches
-            )
-        return self._boundaries[kind, spec]
+    def boundary(self, kind: str, name: str, spec: Spec, slots: int) -> Any:
+        """The buffer for a tensor that passes between blocks. A slot holds a step's worth."""
+        if (kind, name, spec) not in self._boundaries:
+            entries = slots * self._micro_batches
+            self._boundaries[kind, name, spec] = self._builder.popxl.remote_buffer(*spec, entries)
+        return self._boundaries[kind, name, spec]
 
     def fetch_inputs(self) -> None:
         """Move a step's inputs to Streaming Memory, where any phase can read them again."""

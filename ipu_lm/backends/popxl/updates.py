@@ -82,7 +82,7 @@ class Updater:
         weight, step, moments = self._step(buffer, old, tensors)
         weight = builder.ops.scaled_add(weight, step, b=-tensors["learning_rate"])
         # In float16 this cast is where stochastic rounding keeps small steps from being lost.
-        weight = builder.cast(weight, builder.precision)
+        weight = builder.cast(weight, old[WEIGHTS].dtype)
         # Chosen, not multiplied by zero: a skipped update is full of NaN.
         new = {
             kind: builder.ops.where(tensors["applies"], value, old[kind])

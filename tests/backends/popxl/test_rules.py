@@ -3,6 +3,7 @@
 import inspect
 import math
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,17 +12,51 @@ import torch.nn.functional as F
 from torch import nn
 
 from graphs import Graph, Stream
-from ipu_lm.backends.popxl import stages
+from ipu_lm.backends import recording
 from ipu_lm.backends.popxl.builder import Builder
-from ipu_lm.backends.popxl.rules import RULES, rule
-from ipu_lm.backends.popxl.shapes import Spec
-from ipu_lm.backends.popxl.tracing import PREVIOUS, RESULT, operation_name, trace_stage
+from ipu_lm.backends.popxl.rules import RULES, Lowering, rule
+from ipu_lm.backends.popxl.stages import SEED, lower_stages
 from ipu_lm.core.errors import UserError
-from ipu_lm.program.program import Batch, Program
+from ipu_lm.program.program import Batch
 from tests.backends.popxl.common import ipus
 
+BOUNDARY = recording.boundary_name(0)
 X_SHAPE, W_SHAPE, IDS_SHAPE = (2, 4, 6), (6, 6), (2, 4)
 SCALE = torch.linspace(0.5, 1.5, 6)
+
+
+def written_in_place(x, w, ids):
+    h = x * 2
+    skip = h
+    h += w[0]
+    h[:, 1:3] = h[:, :2].tanh()
+    h[0].mul_(w[1])
+    h[..., ::2] -= 1
+    h.masked_fill_(ids[..., None] == 0, 0.5)
+    return F.relu(h, inplace=True) + skip * h
+
+
+def partly_without_gradient(x, w, ids):
+    with torch.no_grad():
+        frozen = x @ w
+    return x * frozen
+
+
+def assigned_by_index(x, w, ids):
+    h = x.clone()
+    h[ids == 2] = w[0]
+    h[:, [3, 1]] = x[:, :2] * 2
+    h[torch.arange(2), ids[:, 1].long()] = w[:2]
+    return h.index_put((ids[0].long() % 2,), x[1, 0], accumulate=True)
+
+
+def image(x):
+    return x.view(2, 1, 4, 6) * torch.tensor([1, -0.5]).view(2, 1, 1)
+
+
+def joined(*tensors):
+    return torch.cat([tensor.flatten() for tensor in tensors])
+
 
 # x is [2, 4, 6], w is a [6, 6] parameter, and ids are [2, 4] integers below 4.
 CASES = {
@@ -116,6 +151,131 @@ CASES = {
         + F.scaled_dot_product_attention(x, x, x @ w, ids[:, None] == ids[..., None])
         + F.scaled_dot_product_attention(x, x, x, x[..., :4])
     ),
+    "writes in place": written_in_place,
+    "no_grad": partly_without_gradient,
+    "assignment by index": assigned_by_index,
+    "alpha and beta": lambda x, w, ids: (
+        torch.add(x, w[0], alpha=2).sub(x, alpha=3)
+        + torch.addmm(w[1], x[0], w, beta=0.5, alpha=2)
+        + torch.baddbmm(x, x, w.expand(2, 6, 6), alpha=0.5)
+    ),
+    "division with rounding": lambda x, w, ids: joined(
+        x * (x.detach() // 0.25) + x % -0.75 + x.fmod(w[0].abs() + 0.5),
+        x.div(0.5, rounding_mode="trunc"),
+        (ids - 2) // 2 + (ids - 2) % 3 * 10 + (ids - 2).div(2, rounding_mode="trunc") * 100,
+    ),
+    "rounding": lambda x, w, ids: (
+        x * (x.floor() + x.ceil() * 2 + x.trunc() * 4 + x.sign()) + (ids[..., None] / 2).round()
+    ),
+    "more functions": lambda x, w, ids: (
+        (x * x + 1).log2() + (x * x + 2).log10().reciprocal() + x.expm1() + (x * x).log1p()
+    ),
+    "small values keep their digits": lambda x, w, ids: joined(
+        (x.float() - 15).sigmoid().log(), ((x * x + 1) * 1e-9).log1p() * 1e9
+    ),
+    "more activations": lambda x, w, ids: joined(
+        *(f(x * 2) for f in (F.elu, F.selu, F.celu, F.mish, F.hardswish, F.hardsigmoid, F.glu)),
+        *(f(x * 60) / 60 for f in (F.softplus, F.logsigmoid, F.elu)),
+        F.relu6(x - x.detach().relu()) + F.threshold(x, 0.5, 2) + F.prelu(x, w[0, :4]),
+    ),
+    "three operands": lambda x, w, ids: (
+        x.addcmul(x, w[0], value=2) + x.addcdiv(w[1], x * x + 1) + x.lerp(w[2], 0.25)
+    ),
+    "values that are not finite": lambda x, w, ids: (
+        x * (ids / (ids % 2) ** 2.0).nan_to_num(2, 3)[..., None].clamp(max=3)
+        + x * ((1 / ids).isinf() ^ (ids > 1))[..., None]
+    ),
+    "ties": lambda x, w, ids: joined(
+        x.relu().maximum(x * 0 + x.detach().relu()),
+        (x - x.detach()).amax(1) + (x - x.detach()).max() + (x - x.detach()).min(1)[0],
+    ),
+    "smallest": lambda x, w, ids: x.min() + x.argmin(1) + x.argmax() + x[:, 0] * (ids > 2).amax(),
+    "topk": lambda x, w, ids: x.topk(2)[0] * x.topk(2, largest=False)[1],
+    "cumsum": lambda x, w, ids: x.cumsum(1) * (ids > 0).cumsum(-1)[..., None],
+    "deviations": lambda x, w, ids: x.std(-1) + x.var() + sum(torch.var_mean(x, 2, unbiased=False)),
+    "norms, also of zeros": lambda x, w, ids: joined(
+        F.normalize(x, dim=-1) + F.normalize(x, p=1),
+        (x * (ids > 0)[..., None]).norm(dim=-1) + x.norm(math.inf) + x.logsumexp(-1),
+        F.cosine_similarity(x, w[:4], -1),
+    ),
+    "weight_norm": lambda x, w, ids: x @ torch._weight_norm(w, w[:, :1], 0),
+    "group and instance norms": lambda x, w, ids: (
+        F.group_norm(x, 2, w[0, :4], w[1, :4]) + F.group_norm(x, 4) + F.instance_norm(x)
+    ),
+    "frozen batch norm": lambda x, w, ids: F.batch_norm(
+        x, SCALE[:4], SCALE[2:], w[0, :4], w[1, :4]
+    ),
+    "einsum": lambda x, w, ids: (
+        torch.einsum("bld,de,bme->blm", x, w, x) + x[0, 0].dot(w[0]) + x[0].mv(w[1])
+    ),
+    "triangles": lambda x, w, ids: x.tril() + x.triu(2) * 2,
+    "rearrangements": lambda x, w, ids: joined(
+        x.flip(1, -1) + x.roll((1, -2), (1, 2)) + x.roll(5),
+        x.repeat(2, 1, 2, 1) + x[:, :1].repeat(1, 8, 1),
+        x.repeat_interleave(2, 1),
+        x.unfold(2, 3, 2),
+        F.unfold(image(x), (2, 3), padding=1, stride=2),
+    ),
+    "index tensors apart": lambda x, w, ids: x[ids[0].long() % 2, :, ids[1].long()],
+    "constant mask as an index": lambda x, w, ids: x[..., SCALE > 0.8],
+    "gather by constants": lambda x, w, ids: x.gather(
+        2, (torch.arange(4)[:, None] + torch.arange(3)).expand(2, 4, 3)
+    ),
+    "gather shared by rows": lambda x, w, ids: x.gather(2, ids.long().T.expand(2, 4, 2)),
+    "scatters": lambda x, w, ids: (
+        x.scatter(2, ids.long()[..., None], 3.0)
+        + x.scatter(2, ids.long()[..., None] + torch.arange(2), x[..., :2] ** 2)
+        + x.scatter_add(1, ids.long()[..., None].expand(2, 4, 6), x * x)
+        + x.index_add(1, ids[1].long(), x * x)
+        + x.index_copy(1, ids[0].long(), x * x)
+    ),
+    "pads": lambda x, w, ids: joined(
+        F.pad(x, (1, 2, -1, 0), value=0.5),
+        *(F.pad(x, (2, 1), mode) for mode in ("reflect", "replicate", "circular")),
+        F.pad(image(x), (1, 0, 2, 1), "reflect"),
+    ),
+    "convolutions": lambda x, w, ids: joined(
+        F.conv1d(x, w.view(6, 2, 3), w[0], stride=2, padding=1, groups=2),
+        F.conv2d(image(x), w.view(3, 2, 2, 3), padding="same", dilation=(1, 2)),
+        F.conv3d(image(x)[:, None], w.view(3, 1, 2, 2, 3), stride=2),
+    ),
+    "transposed convolutions": lambda x, w, ids: joined(
+        F.conv_transpose1d(x, w.view(4, 3, 3), w[0], 3, 1, 2, groups=2, dilation=2),
+        F.conv_transpose2d(image(x), w.view(2, 3, 2, 3), stride=(2, 1)),
+    ),
+    "average pools": lambda x, w, ids: joined(
+        F.avg_pool2d(image(x), 2),
+        F.avg_pool2d(image(x), 3, 2, 1, ceil_mode=True),
+        F.avg_pool1d(x, 3, 1, 1, count_include_pad=False),
+        F.adaptive_avg_pool2d(image(x), (3, 4)),
+        F.adaptive_avg_pool1d(x, 1),
+    ),
+    "max pools, with ties": lambda x, w, ids: joined(
+        F.max_pool2d(image(x - x.detach()), 3, 2, 1),
+        F.max_pool2d(image(x), 2, dilation=2, ceil_mode=True),
+        F.max_pool2d(image(x).detach(), 3, 1, 1),
+        F.max_pool1d(x, 4, 1),
+    ),
+    "interpolation": lambda x, w, ids: joined(
+        *(
+            F.interpolate(image(x), (5, 9), mode=mode)
+            for mode in ("nearest", "bilinear", "bicubic")
+        ),
+        F.interpolate(x, scale_factor=2, mode="linear", align_corners=True),
+    ),
+    "cross_entropy with weights, smoothing or soft labels": lambda x, w, ids: joined(
+        F.cross_entropy(x.mT, ids.long(), SCALE, ignore_index=1),
+        F.cross_entropy(x.mT, ids.long(), reduction="none", label_smoothing=0.1),
+        F.cross_entropy(x[0], w[:4].softmax(-1)),
+    ),
+    "cross_entropy with a masked class": lambda x, w, ids: F.cross_entropy(
+        x[0].masked_fill(SCALE > 1.4, -math.inf), ids[0].long()
+    ),
+    "more losses": lambda x, w, ids: joined(
+        F.smooth_l1_loss(x[0], w[:4]) + F.huber_loss(x[1], w[2:], delta=0.5),
+        F.binary_cross_entropy(x[..., 0].sigmoid(), ids / 3),
+        F.binary_cross_entropy_with_logits(x, x.detach().sigmoid(), SCALE, pos_weight=SCALE),
+    ),
 }
 
 
@@ -151,6 +311,20 @@ class Gpt2Block(nn.Module):
         return x + self.mlp(self.norms[1](x))
 
 
+class TorchLayers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder = nn.TransformerEncoderLayer(6, 2, 8, 0.0, batch_first=True)
+        self.attention = nn.MultiheadAttention(6, 3, batch_first=True)
+        self.norm = nn.RMSNorm(6) if hasattr(nn, "RMSNorm") else nn.Identity()
+        self.cell = nn.GRUCell(6, 6)
+
+    def forward(self, x, ids):
+        hidden = self.encoder(x, src_key_padding_mask=ids == 2)
+        mixed, weights = self.attention(x, hidden, hidden, key_padding_mask=ids == 0)
+        return self.norm(mixed + weights @ x) + self.cell(x[:, 0])[:, None]
+
+
 class TanhPooler(nn.Module):
     def __init__(self):
         super().__init__()
@@ -160,19 +334,46 @@ class TanhPooler(nn.Module):
         return self.pool(x[:, 0])
 
 
+class Given(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.x = nn.Parameter(torch.zeros(X_SHAPE))
+
+    def forward(self, ids):
+        return self.x * 1
+
+
+class Loss(nn.Module):
+    def forward(self, x):
+        return {"loss": x.sum()}
+
+
+def lower_with(stage, precision="float32"):
+    """Lower a graph whose second stage, "middle", is the one given."""
+    graph = Graph(
+        {"given": Given(), "middle": stage, "loss": Loss()},
+        {"ids": Stream(IDS_SHAPE[1:], torch.int32)},
+        {"loss": Stream((), torch.float32)},
+    )
+    program = SimpleNamespace(batch=Batch(2, 1), outputs=("loss",), training=True)
+    builder = Builder(ipus(precision=precision))
+    return builder, lower_stages(builder, graph, program)[1].graph
+
+
 def on_emulator(module, x, ids, output_gradient, precision):
     """One call of a stage's graph and of its gradient's. Returns all results by name."""
-    builder = Builder(ipus(precision=precision))
-    trace = trace_stage("stage", module, [PREVIOUS, "ids"], None)
-    specs = {PREVIOUS: Spec(X_SHAPE, torch.float32), "ids": Spec(IDS_SHAPE, torch.int32)}
-    stage = stages.StageGraph(builder, "stage", trace, specs, training=True)
-    floats = {PREVIOUS: x, **{name: trace.attributes[name] for name in stage.parameters}}
+    builder, stage = lower_with(module, precision)
+    floats = {BOUNDARY: x, **dict(module.named_parameters())}
     with builder.ir.main_graph:
         values = {key: builder.constant(t.detach(), builder.precision) for key, t in floats.items()}
-        outputs, call = stage.forward({**values, "ids": builder.int32(ids)})
-        gradient = builder.constant(output_gradient, builder.precision)
+        seed = builder.constant([1, 2], builder.popxl.uint32)
+        outputs, call = stage.forward({**values, "ids": builder.int32(ids), SEED: seed})
+        gradients = {BOUNDARY: builder.constant(output_gradient, outputs[BOUNDARY].dtype)}
         streams = {}
-        for name, tensor in {**outputs, **stage.backward(call, gradient)}.items():
+        for name, tensor in {
+            "result": outputs[BOUNDARY],
+            **stage.backward(call, gradients),
+        }.items():
             streams[name] = builder.popxl.d2h_stream(tensor.shape, tensor.dtype)
             builder.ops.host_store(streams[name], tensor)
     with builder.popxl.Session(builder.ir, "ipu_hw") as session:
@@ -190,8 +391,8 @@ def assert_lowers_like_torch(make_module, precision="float32", tolerance=2e-5):
     result = module(x, ids)
     output_gradient = torch.randn(result.shape)
     result.backward(output_gradient)
-    expected = {RESULT: result.detach(), PREVIOUS: x.grad}
-    expected.update({f"stage.{name}": tensor.grad for name, tensor in module.named_parameters()})
+    expected = {"result": result.detach(), BOUNDARY: x.grad}
+    expected.update({name: tensor.grad for name, tensor in module.named_parameters()})
     expected = {name: tensor for name, tensor in expected.items() if tensor is not None}
     actual = on_emulator(module, x, ids, output_gradient, precision)
     assert actual.keys() == expected.keys()
@@ -207,17 +408,45 @@ def test_rule_matches_torch(case, precision, tolerance):
 
 
 @pytest.mark.parametrize("precision, tolerance", [("float32", 1e-5), ("float16", 1e-2)])
-@pytest.mark.parametrize("module", [Gpt2Block, TanhPooler])
+@pytest.mark.parametrize("module", [Gpt2Block, TanhPooler, TorchLayers])
 def test_ordinary_modules(module, precision, tolerance):
     assert_lowers_like_torch(module, precision, tolerance)
 
 
-def test_every_rule_has_a_case():
-    traces = [trace_stage("s", Expression(f), [PREVIOUS, "ids"], None) for f in CASES.values()]
-    nodes = [node for trace in traces for node in trace.graph.nodes if node.op.startswith("call")]
-    covered = {operation_name(node) for node in nodes}
-    covered |= {f"Tensor.{node.target}" for node in nodes if node.op == "call_method"}
-    assert set(RULES) - covered == set()
+RANDOM = {
+    # Each with the mean and the standard deviation of what it gives for ones.
+    "dropout": (lambda ones: F.dropout(ones, 0.2), 1, 0.5),
+    "dropout of channels": (lambda ones: F.dropout1d(ones[..., None], 0.2), 1, 0.5),
+    "rand_like": (torch.rand_like, 0.5, 12**-0.5),
+    "randn_like": (torch.randn_like, 0, 1),
+    "uniform_": (lambda ones: torch.empty_like(ones).uniform_(1, 3), 2, 3**-0.5),
+    "normal_": (lambda ones: torch.empty_like(ones).normal_(1, 0.5), 1, 0.5),
+}
+
+
+def random_stage(case):
+    return Expression(lambda x, w, ids: RANDOM[case][0](x[0, 0, 0].expand(100, 100)) * x[0, 0, 0])
+
+
+@pytest.mark.parametrize("case", RANDOM)
+def test_random_numbers_have_torchs_distribution(case):
+    ones, ids = torch.ones(X_SHAPE), torch.zeros(IDS_SHAPE)
+    shape = random_stage(case)(ones, ids).shape
+    drawn = on_emulator(random_stage(case), ones, ids, torch.ones(shape), "float32")["result"]
+    assert (drawn.mean(), drawn.std()) == pytest.approx(RANDOM[case][1:], abs=0.03)
+
+
+def test_every_rule_has_a_case(monkeypatch):
+    called, call = set(), Lowering.call
+
+    def watch(low, node, values):
+        called.add(node.name)
+        return call(low, node, values)
+
+    monkeypatch.setattr(Lowering, "call", watch)
+    for stage in (*map(Expression, CASES.values()), *map(random_stage, RANDOM)):
+        lower_with(stage)
+    assert set(RULES) - called == set()
 
 
 def test_the_manual_lists_every_rule():
@@ -227,51 +456,27 @@ def test_the_manual_lists_every_rule():
 
 
 def test_one_registration_adds_a_rule(monkeypatch):
-    def softsign():
-        return Expression(lambda x, w, ids: torch.reciprocal(x.abs() + 1) * x)
+    def tangent():
+        return Expression(lambda x, w, ids: torch.tan(x.tanh()))
 
-    with pytest.raises(UserError, match="no rule for `reciprocal`"):
-        assert_lowers_like_torch(softsign)
-    monkeypatch.setitem(RULES, "reciprocal", None)  # so that it is removed afterwards
-    rule("reciprocal")(lambda low, input: low.tensor(1, input.dtype) / input)
-    assert_lowers_like_torch(softsign)
-
-
-def lower_with(stage):
-    """Lower a graph whose second stage, "middle", is the one given."""
-
-    class Loss(nn.Module):
-        def forward(self, x):
-            return {"loss": x.sum((1, 2))}
-
-    class Embed(nn.Embedding):
-        def forward(self, ids):
-            return super().forward(ids)
-
-    graph = Graph(
-        {"embed": Embed(4, 6), "middle": stage, "loss": Loss()},
-        {"ids": Stream((4,), torch.int32)},
-        {"loss": Stream((), torch.float32)},
-    )
-    program = Program((), Batch(2, 1))
-    return stages.lower_stages(Builder(ipus()), graph, program)
+    with pytest.raises(UserError, match="no rule for `tan`"):
+        assert_lowers_like_torch(tangent)
+    monkeypatch.setitem(RULES, "tan", None)  # so that it is removed afterwards
+    rule("tan")(lambda low, input: low.ops.sin(input) / low.ops.cos(input))
+    assert_lowers_like_torch(tangent)
 
 
 REFUSED = {
     "no rule for `sort`": lambda x, w, ids: x.sort(-1)[0],
-    "no rule for `rand_like`": lambda x, w, ids: x * torch.rand_like(torch.zeros_like(x)),
-    "`add` called so .*alpha": lambda x, w, ids: torch.add(x, x, alpha=2),
-    "`getitem` with a mask": lambda x, w, ids: x * x[x > 0].sum(),
-    "not neighbours": lambda x, w, ids: x[ids[0].long() * 0, :, ids[1].long()][None],
-    "`and_` on the bits": lambda x, w, ids: x * (ids & 1)[..., None],
-    "label_smoothing": lambda x, w, ids: x * F.cross_entropy(x, x, label_smoothing=0.1),
-    "with pos_weight": lambda x, w, ids: F.binary_cross_entropy_with_logits(x, x, pos_weight=w[0]),
-    "soft labels": lambda x, w, ids: x * F.cross_entropy(x, x),
+    "`round` called so .*decimals": lambda x, w, ids: x * x.round(decimals=2),
+    "shape of `index` depends on a tensor's data": lambda x, w, ids: x * x[x > 0].sum(),
+    "`bitwise_and` on the bits": lambda x, w, ids: x * (ids & 1)[..., None],
+    "beyond 32 bits": lambda x, w, ids: x * (ids.long() + 2**40)[..., None],
+    "without num_classes": lambda x, w, ids: x * F.one_hot(ids.long()).sum(),
     "branches on a tensor's data": lambda x, w, ids: x if x.sum() > 0 else -x,
-    "no rule for `item`": lambda x, w, ids: x * x.sum().item(),
-    "`masked_fill_` changes a tensor in place": lambda x, w, ids: (x.masked_fill_(x > 0, 0), x)[1],
-    "`relu` changes a tensor in place": lambda x, w, ids: F.relu(x, inplace=True) + x,
-    "`matmul` fails": lambda x, w, ids: x @ x,
+    "reads a number from a tensor's data": lambda x, w, ids: x * x.sum().item(),
+    "writes to its parameter 'w'": lambda x, w, ids: x @ w.detach().mul_(2),
+    "fails on example rows": lambda x, w, ids: x @ x,
 }
 
 
@@ -282,10 +487,9 @@ def test_a_refusal_names_the_cause_module_and_line(message):
         lower_with(Expression(function))
     place = f"middle (Expression) at {__file__}:{function.__code__.co_firstlineno}: "
     assert str(refusal.value).startswith(place)
-    assert str(refusal.value).endswith("--backend cpu or cuda")
 
 
-def test_an_lstm_is_sent_to_poptorch():
+def test_an_lstm_is_refused_at_its_line():
     class Recurrent(nn.Module):
         def __init__(self):
             super().__init__()
@@ -295,22 +499,21 @@ def test_an_lstm_is_sent_to_poptorch():
             return self.lstm(x)[0]
 
     line = inspect.getsourcelines(Recurrent.forward)[1] + 1
-    with pytest.raises(UserError, match=rf"middle.lstm \(LSTM\) at .*py:{line}: .*poptorch"):
+    with pytest.raises(
+        UserError, match=rf"middle.lstm \(LSTM\) at .*py:{line}: .*PopXL has no LSTM"
+    ):
         lower_with(Recurrent())
 
 
-def test_a_stage_must_pass_on_one_tensor():
+def test_a_stage_must_pass_on_tensors():
     with pytest.raises(UserError, match=r"middle.*must return a tensor"):
-        lower_with(Expression(lambda x, w, ids: (x, x)))
+        lower_with(Expression(lambda x, w, ids: [x, x]))
 
 
-def test_tracing_leaves_the_graph_and_the_random_state_alone():
+def test_lowering_leaves_the_graph_and_the_random_state_alone():
     stage = Expression(lambda x, w, ids: F.dropout(x * torch.ones(6), 0.5))
     attributes = set(vars(stage))
-    lower_with(stage)
     state = torch.get_rng_state()
-    trace = trace_stage("s", stage, [PREVIOUS, "ids"], None)
-    specs = {PREVIOUS: Spec(X_SHAPE, torch.float32)}
-    stages.StageGraph(Builder(ipus()), "s", trace, specs, training=True)
+    lower_with(stage)
     assert set(vars(stage)) == attributes and stage.training
     np.testing.assert_array_equal(torch.get_rng_state(), state)

@@ -1,82 +1,162 @@
-"""Arithmetic, activations, comparisons and casts."""
+"""Arithmetic, activations, comparisons, casts and random numbers."""
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
 
+from ipu_lm.backends.decompositions import Unsupported
 from ipu_lm.backends.popxl.builder import DeviceTensor
-from ipu_lm.backends.popxl.rules.table import Lowering, Operand, Unsupported, rule
+from ipu_lm.backends.popxl.rules.table import Lowering, Operand, rule
+
+# The gradient of a quotient squares the divisor, and exp(2 * 40) still fits in float32.
+_LOWEST_LOGIT = -40.0
+# Stands for -inf in a float16 mask, where training turns a result out of range into NaN.
+_HALF_MASK = -(2.0**14)
 
 
-def _arithmetic(names: tuple[str, ...], on_numbers: str, on_booleans: str | None = None) -> None:
-    @rule(*names)
-    def lower(low: Lowering, input: Operand, other: Operand) -> DeviceTensor:
-        left, right = low.promote(input, other, to_float=low.result.dtype.is_floating_point)
-        name = on_booleans if on_booleans and left.dtype == low.popxl.bool else on_numbers
-        return getattr(low.ops, name)(left, right)
+def _typed(low: Lowering, *operands: Operand) -> list[DeviceTensor]:
+    return [low.tensor(operand, low.dtype) for operand in operands]
 
 
-_arithmetic(("add",), "add", "logical_or")
-_arithmetic(("sub",), "sub")
-_arithmetic(("mul",), "mul", "logical_and")
-_arithmetic(("truediv", "div"), "div")
+def _finite_mask(low: Lowering, operand: Operand) -> Operand:
+    if low.on_device(operand) or low.dtype != low.popxl.float16:
+        return operand
+    values = torch.as_tensor(operand).float()
+    return values.masked_fill(values == -math.inf, _HALF_MASK)
+
+
+def _scaled(low: Lowering, operand: Operand, factor: float) -> Operand:
+    if factor == 1 or not low.on_device(operand):
+        return operand if factor == 1 else operand * factor
+    return low.ops.mul(*_typed(low, operand, factor))
+
+
+@rule("add")
+def add(low: Lowering, input: Operand, other: Operand, alpha: float = 1) -> DeviceTensor:
+    operation = low.ops.logical_or if low.dtype == low.popxl.bool else low.ops.add
+    operands = (_finite_mask(low, each) for each in (input, _scaled(low, other, alpha)))
+    return operation(*_typed(low, *operands))
+
+
+@rule("sub")
+def subtract(low: Lowering, input: Operand, other: Operand, alpha: float = 1) -> DeviceTensor:
+    return low.ops.sub(*_typed(low, input, _scaled(low, other, alpha)))
+
+
+@rule("mul")
+def multiply(low: Lowering, input: Operand, other: Operand) -> DeviceTensor:
+    operation = low.ops.logical_and if low.dtype == low.popxl.bool else low.ops.mul
+    return operation(*_typed(low, input, other))
+
+
+@rule("div")
+def divide(
+    low: Lowering, input: Operand, other: Operand, rounding_mode: str | None = None
+) -> DeviceTensor:
+    """An IPU's quotient of integers is rounded towards zero."""
+    left, right = _typed(low, input, other)
+    if not low.is_float(low.dtype):
+        return (left - remainder(low, left, right) if rounding_mode == "floor" else left) / right
+    if rounding_mode is None:
+        return left / right
+    # Through the remainder, as torch does, since the quotient may round up to a whole number.
+    rest = remainder(low, left, right) if rounding_mode == "floor" else fmod(low, left, right)
+    return low.ops.floor((left - rest) / right + low.tensor(0.5, low.dtype))
+
+
+@rule("floor_divide")
+def floor_divide(low: Lowering, input: Operand, other: Operand) -> DeviceTensor:
+    return divide(low, input, other, "floor")
+
+
+@rule("fmod")
+def fmod(low: Lowering, input: Operand, other: Operand) -> DeviceTensor:
+    """PopXL's has no gradient for the divisor, so the second term, which is zero, supplies it."""
+    left, right = _typed(low, input, other)
+    if not low.is_float(low.dtype):
+        return low.ops.fmod(left, right)
+    fixed = low.detached(right)
+    rest = low.ops.fmod(left, fixed)
+    return rest - low.detached((left - rest) / fixed) * (right - fixed)
+
+
+@rule("remainder")
+def remainder(low: Lowering, input: Operand, other: Operand) -> DeviceTensor:
+    """This takes the divisor's sign, where `fmod` takes the dividend's."""
+    rest, right = fmod(low, input, other), low.tensor(other, low.dtype)
+    signs_differ = ~equal(low, less(low, rest, 0), less(low, right, 0))
+    return low.ops.where(signs_differ & not_equal(low, rest, 0), rest + right, rest)
 
 
 def _function(name: str, popxl_name: str) -> None:
     @rule(name)
-    def lower(low: Lowering, input: DeviceTensor, inplace: bool = False) -> DeviceTensor:
-        (input,) = low.promote(input, to_float=low.result.dtype.is_floating_point)
-        return getattr(low.ops, popxl_name)(input)
+    def lower(low: Lowering, input: DeviceTensor) -> DeviceTensor:
+        if name in ("ceil", "floor") and not low.is_float(low.dtype):
+            return input
+        return getattr(low.ops, popxl_name)(*_typed(low, input))
 
 
-for _name in ("abs", "cos", "exp", "log", "relu", "sin", "sqrt", "tanh"):
+for _name in ("abs", "ceil", "cos", "exp", "floor", "log", "sign", "sin", "sqrt", "tanh"):
     _function(_name, _name)
 _function("neg", "negate")
 _function("silu", "swish")
 
 
+@rule("relu")
+def relu(low: Lowering, input: DeviceTensor) -> DeviceTensor:
+    if low.is_float(low.dtype):
+        return low.ops.relu(input)
+    return where(low, greater(low, input, 0), input, 0)
+
+
 @rule("gelu")
 def gelu(low: Lowering, input: DeviceTensor, approximate: str = "none") -> DeviceTensor:
-    """PopXL's plain `gelu` is the tanh form."""
-    return low.ops.gelu(input) if approximate == "tanh" else low.ops.geluerf(input)
+    """PopXL's plain `gelu` is the tanh form, which also serves for the exact one in float16.
+
+    The two differ by less than 0.0005, and only the tanh form has a vectorised gradient.
+    """
+    exact = approximate == "none" and low.dtype != low.popxl.float16
+    return low.ops.geluerf(input) if exact else low.ops.gelu(input)
 
 
 @rule("sigmoid")
 def sigmoid(low: Lowering, input: DeviceTensor) -> DeviceTensor:
-    """Written with tanh, which unlike exp cannot overflow."""
-    input, half = low.promote(input, 0.5)
-    return low.ops.tanh(input * half) * half + half
+    logits = low.ops.clip(low.tensor(input, low.popxl.float32), min=_LOWEST_LOGIT)
+    one = low.builder.float32(1)
+    return low.tensor(one / (one + low.ops.exp(-logits)), low.dtype)
 
 
-@rule("leaky_relu")
-def leaky_relu(
-    low: Lowering, input: DeviceTensor, negative_slope: float = 0.01, inplace: bool = False
-) -> DeviceTensor:
-    input, slope = low.promote(input, negative_slope)
-    return low.ops.where(greater(low, input, 0), input, input * slope)
+@rule("reciprocal")
+def reciprocal(low: Lowering, input: DeviceTensor) -> DeviceTensor:
+    return power(low, input, -1)
 
 
 @rule("rsqrt")
 def rsqrt(low: Lowering, input: DeviceTensor) -> DeviceTensor:
-    one, input = low.promote(1.0, input)
-    return one / low.ops.sqrt(input)
+    return power(low, input, -0.5)
 
 
-@rule("pow", "square")
-def power(low: Lowering, input: Operand, exponent: Operand = 2) -> DeviceTensor:
-    if isinstance(exponent, (int, float)) and exponent in (2, 3):
-        (base,) = low.promote(input, to_float=isinstance(exponent, float))
-        return base * base if exponent == 2 else base * base * base
-    if not low.result.dtype.is_floating_point:
+@rule("pow")
+def power(low: Lowering, input: Operand, exponent: Operand) -> DeviceTensor:
+    base = low.tensor(input, low.dtype)
+    number = exponent if isinstance(exponent, (int, float)) else None
+    if number in (1, 2, 3):
+        return math.prod([base] * (int(number) - 1), start=base)
+    if not low.is_float(low.dtype):
         raise Unsupported("of integers")
-    return low.ops.pow(*low.promote(input, exponent, to_float=True))
+    if number in (0.5, -0.5, -1):
+        base = base if number == -1 else low.ops.sqrt(base)
+        return base if number > 0 else low.tensor(1, low.dtype) / base
+    return low.ops.pow(base, low.tensor(exponent, low.dtype))
 
 
 def _comparable(low: Lowering, left: Operand, right: Operand) -> list[DeviceTensor]:
     """Detached, because PopXL raises if a gradient reaches a comparison."""
-    return [low.detached(tensor) for tensor in low.promote(left, right)]
+    operands = zip((left, right), low.promote(left, right))
+    return [low.detached(tensor) if low.on_device(given) else tensor for given, tensor in operands]
 
 
 @rule("eq")
@@ -109,49 +189,37 @@ def at_most(low: Lowering, input: Operand, other: Operand) -> DeviceTensor:
     return at_least(low, other, input)
 
 
-def _logic(*names: str) -> None:
-    @rule(*names)
+def _test(name: str) -> None:
+    @rule(name)
+    def lower(low: Lowering, input: DeviceTensor) -> DeviceTensor:
+        return getattr(low.ops, name)(low.tensor(low.detached(input), low.popxl.float32))
+
+
+_test("isinf")
+_test("isnan")
+
+
+def _logic(kind: str) -> None:
+    @rule(f"logical_{kind}", f"bitwise_{kind}")
     def lower(low: Lowering, *operands: Operand) -> DeviceTensor:
-        if low.result.dtype != torch.bool:
+        if low.dtype != low.popxl.bool:
             raise Unsupported("on the bits of integers")
-        return getattr(low.ops, names[0])(*(low.tensor(each, low.popxl.bool) for each in operands))
+        return getattr(low.ops, f"logical_{kind}")(*_typed(low, *operands))
 
 
-_logic("logical_and", "and_")
-_logic("logical_or", "or_")
-_logic("logical_not", "invert")
+for _name in ("and", "or", "not"):
+    _logic(_name)
 
 
 @rule("where")
 def where(low: Lowering, condition: Operand, input: Operand, other: Operand) -> DeviceTensor:
-    return low.ops.where(low.tensor(condition, low.popxl.bool), *low.promote(input, other))
-
-
-@rule("Tensor.where")
-def where_method(low: Lowering, input: Operand, condition: Operand, other: Operand) -> DeviceTensor:
-    return where(low, condition, input, other)
+    choices = _typed(low, _finite_mask(low, input), _finite_mask(low, other))
+    return low.ops.where(low.tensor(condition, low.popxl.bool), *choices)
 
 
 @rule("masked_fill")
 def masked_fill(low: Lowering, input: Operand, mask: Operand, value: Operand) -> DeviceTensor:
-    input = low.tensor(input)
-    return where(low, mask, low.tensor(value, input.dtype), input)
-
-
-@rule("maximum", "clamp_min")
-def maximum(low: Lowering, input: Operand, other: Operand) -> DeviceTensor:
-    return where(low, less(low, input, other), other, input)
-
-
-@rule("minimum", "clamp_max")
-def minimum(low: Lowering, input: Operand, other: Operand) -> DeviceTensor:
-    return where(low, greater(low, input, other), other, input)
-
-
-@rule("clamp", "clip")
-def clamp(low: Lowering, input: Operand, min: Operand = None, max: Operand = None) -> DeviceTensor:
-    raised = input if min is None else maximum(low, input, min)
-    return raised if max is None else minimum(low, raised, max)
+    return where(low, mask, value, input)
 
 
 @rule("detach")
@@ -159,23 +227,24 @@ def detach(low: Lowering, input: DeviceTensor) -> DeviceTensor:
     return low.detached(input)
 
 
-@rule("float", "double", "int", "long", "bool")
-def convert(low: Lowering, input: DeviceTensor) -> DeviceTensor:
-    return low.tensor(input, low.dtype(low.result.dtype))
+@rule("_to_copy")
+def convert(low: Lowering, input: DeviceTensor, **options: Any) -> DeviceTensor:
+    return low.tensor(input, low.dtype)
 
 
-@rule("half")
-def half(low: Lowering, input: DeviceTensor) -> DeviceTensor:
-    return low.tensor(input, low.popxl.float16)
+@rule("dropout")
+def dropout(low: Lowering, input: Operand, p: float = 0.5, *_: Any, **options: Any) -> Any:
+    """Dropout that is off has left nothing in the recording."""
+    if p == 1:
+        return multiply(low, input, 0)
+    return low.ops.dropout(low.tensor(input), low.next_seed(), p)
 
 
-@rule("to", "type", "type_as")
-def to(low: Lowering, input: Operand, *args: Any, **kwargs: Any) -> DeviceTensor:
-    """The arguments name a type, a tensor to take it from, or only a device."""
-    for argument in (*args, *kwargs.values()):
-        if low.on_device(argument):
-            return low.tensor(input, argument.dtype)
-        dtype = argument.dtype if isinstance(argument, torch.Tensor) else argument
-        if isinstance(dtype, torch.dtype):
-            return low.tensor(input, low.dtype(dtype))
-    return input
+def _sample(name: str, popxl_name: str) -> None:
+    @rule(name)
+    def lower(low: Lowering, size: Any, **options: Any) -> DeviceTensor:
+        return getattr(low.ops, popxl_name)(low.next_seed(), low.shape, dtype=low.dtype)
+
+
+_sample("rand", "random_uniform")
+_sample("randn", "random_normal")

@@ -1,91 +1,173 @@
-"""Matrix products, normalisation, dropout and attention."""
+"""Reductions, matrix products, convolution, pooling, normalisation and the loss."""
 
 from __future__ import annotations
 
 import math
-from typing import Sequence
+from typing import Any, Sequence
 
+import numpy as np
 import torch
 
+from ipu_lm.backends.decompositions import Unsupported
 from ipu_lm.backends.popxl.builder import DeviceTensor
-from ipu_lm.backends.popxl.rules.elementwise import where
-from ipu_lm.backends.popxl.rules.table import Lowering, Operand, Unsupported, rule
+from ipu_lm.backends.popxl.rules.elementwise import add, multiply
+from ipu_lm.backends.popxl.rules.table import Lowering, Operand, rule
 
 
-@rule("matmul", "bmm", "mm")
+def _reduction(name: str, popxl_name: str) -> None:
+    @rule(name)
+    def lower(
+        low: Lowering, input: Operand, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+    ) -> DeviceTensor:
+        tensor = _as_numbers(low, low.tensor(input, low.dtype))
+        if tensor.rank:
+            named = range(tensor.rank) if dim is None or not np.size(dim) else np.ravel(dim)
+            axes = sorted(int(axis) % tensor.rank for axis in named)
+            tensor = getattr(low.ops, popxl_name)(tensor, axes, keepdim)
+        return low.tensor(tensor, low.dtype)
+
+
+_reduction("sum", "sum")
+_reduction("mean", "mean")
+_reduction("amax", "max")
+
+
+def _as_numbers(low: Lowering, tensor: DeviceTensor) -> DeviceTensor:
+    return low.tensor(tensor, low.popxl.int32) if tensor.dtype == low.popxl.bool else tensor
+
+
+@rule("argmax")
+def argmax(
+    low: Lowering, input: DeviceTensor, dim: int | None = None, keepdim: bool = False
+) -> DeviceTensor:
+    if dim is None:
+        input, dim = low.reshape(input, (input.nelms,)), 0
+    indices = low.ops.argmax(low.detached(_as_numbers(low, input)), dim % input.rank, True)
+    return low.reshape(low.tensor(indices, low.dtype), low.shape)
+
+
+@rule("topk")
+def topk(
+    low: Lowering, input: DeviceTensor, k: int, dim: int = -1, largest: bool = True, *_: Any
+) -> tuple[DeviceTensor, DeviceTensor]:
+    return low.ops.topk(input, k, dim % input.rank, largest, True, low.memory_proportion)
+
+
+@rule("cumsum")
+def cumsum(low: Lowering, input: DeviceTensor, dim: int, *, dtype: Any = None) -> DeviceTensor:
+    """PopXL's is a matrix product, so integers pass through float32."""
+    sums = low.ops.cumsum(low.tensor(input, low.popxl.float32), dim % input.rank)
+    return low.tensor(sums, low.dtype)
+
+
+@rule("_softmax")
+def softmax(low: Lowering, input: DeviceTensor, dim: int, half_to_float: bool) -> DeviceTensor:
+    """PopXL's flattens every axis from the one named, so it agrees with torch only on the last."""
+    last = low.swap_axes(input, dim, -1)
+    return low.swap_axes(low.ops.softmax(last, input.rank - 1), dim, -1)
+
+
+@rule("nll_loss_forward")
+def nll_loss(
+    low: Lowering, input: Operand, target: Operand, weight: None, reduction: int, ignored: int
+) -> tuple[DeviceTensor]:
+    """PopXL's multiplies every class by 0 or 1, which would turn a masked class's -inf into NaN."""
+    finite = low.ops.clip(low.tensor(input, low.popxl.float32), min=torch.finfo(torch.float32).min)
+    return (low.ops.nll_loss(finite, low.tensor(target), ignored, "none", log_prob=True),)
+
+
+@rule("mm", "bmm")
 def matmul(low: Lowering, input: Operand, other: Operand) -> DeviceTensor:
-    """In float16 if either operand is, so that one float32 factor doesn't widen a whole layer."""
-    if not any(low.on_device(each) and low.is_float(each) for each in (input, other)):
+    if not low.is_float(low.dtype):
         raise Unsupported("of integers")
-    half = any(low.on_device(each) and each.dtype == low.popxl.float16 for each in (input, other))
-    dtype = low.popxl.float16 if half else low.popxl.float32
-    return low.ops.matmul(
-        low.tensor(input, dtype),
-        low.tensor(other, dtype),
-        available_memory_proportion=low.builder.target.ipu.available_memory_proportion[0],
-    )
+    left, right = (low.tensor(each, low.dtype) for each in (input, other))
+    return low.ops.matmul(left, right, available_memory_proportion=low.memory_proportion)
 
 
-@rule("linear")
-def linear(low: Lowering, input: Operand, weight: Operand, bias: Operand = None) -> DeviceTensor:
-    tensor = low.tensor(input)
-    rows = low.reshape(tensor, (math.prod(tensor.shape[:-1]), tensor.shape[-1]))
-    product = matmul(low, rows, low.swap_axes(low.tensor(weight), 0, -1))
-    if bias is not None:
-        product = product + low.tensor(bias, product.dtype)
-    return low.reshape(product, low.result.shape)
+@rule("addmm")
+def addmm(
+    low: Lowering, bias: Operand, input: Operand, other: Operand, *, beta: Any = 1, alpha: Any = 1
+) -> DeviceTensor:
+    product = matmul(low, input, other)
+    return add(low, product if alpha == 1 else multiply(low, product, alpha), bias, beta)
 
 
-@rule("layer_norm")
-def layer_norm(
+@rule("convolution")
+def convolution(
     low: Lowering,
     input: Operand,
-    normalized_shape: Sequence[int],
-    weight: Operand = None,
-    bias: Operand = None,
-    eps: float = 1e-5,
+    weight: Operand,
+    bias: Operand,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
 ) -> DeviceTensor:
-    """PopXL's takes `[rows, width]` without checking, and needs a weight and a bias."""
-    tensor, width = low.tensor(input), math.prod(normalized_shape)
-    scale = low.tensor(torch.ones(width) if weight is None else weight, tensor.dtype)
-    shift = low.tensor(torch.zeros(width) if bias is None else bias, tensor.dtype)
-    rows = low.reshape(tensor, (tensor.nelms // width, width))
-    normal = low.ops.layer_norm(
-        rows, low.reshape(scale, (width,)), low.reshape(shift, (width,)), eps
+    axes = len(low.shape) - 2
+    stride, padding, dilation = (_each_axis(each, axes) for each in (stride, padding, dilation))
+    result = low.ops.conv(
+        low.tensor(input, low.dtype),
+        low.tensor(weight, low.dtype),
+        stride,
+        padding * 2,
+        dilation,
+        groups,
+        available_memory_proportions=[low.memory_proportion],
     )
-    return low.reshape(normal, tensor.shape)
+    if bias is None:
+        return result
+    return add(low, result, low.reshape(bias, (*bias.shape, *[1] * axes)))
 
 
-@rule("dropout")
-def dropout(
-    low: Lowering, input: Operand, p: float = 0.5, training: bool = True, inplace: bool = False
-) -> DeviceTensor:
-    tensor = low.tensor(input)
-    if not training or p == 0:
-        return tensor
-    if p == 1:
-        return tensor * low.tensor(0, tensor.dtype)
-    return low.ops.dropout(tensor, low.next_seed(), p)
+def _each_axis(sizes: Sequence[int], axes: int) -> list[int]:
+    return list(sizes) * (axes // len(sizes))
 
 
-@rule("scaled_dot_product_attention")
-def attention(
+def _pool(name: str, popxl_name: str, as_tuple: bool) -> None:
+    @rule(name)
+    def lower(
+        low: Lowering, input: Operand, kernel: Any, stride: Any = (), padding: Any = (0,), *_: Any
+    ) -> Any:
+        """The decomposition has dealt with any other option."""
+        kernel, stride, padding = (
+            _each_axis(each, 2) for each in (kernel, stride or kernel, padding)
+        )
+        result = getattr(low.ops, popxl_name)(input, kernel, stride, padding * 2)
+        return (result,) if as_tuple else result
+
+
+_pool("avg_pool2d", "average_pool", as_tuple=False)
+_pool("max_pool2d_with_indices", "max_pool", as_tuple=True)
+
+
+@rule("native_layer_norm")
+def layer_norm(
+    low: Lowering, input: Operand, shape: Sequence[int], weight: Operand, bias: Operand, eps: float
+) -> tuple[DeviceTensor]:
+    width = math.prod(shape)
+    return group_norm(low, input, weight, bias, math.prod(input.shape) // width, width, 1, 1, eps)
+
+
+@rule("native_group_norm")
+def group_norm(
     low: Lowering,
-    query: Operand,
-    key: Operand,
-    value: Operand,
-    attn_mask: Operand = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-) -> DeviceTensor:
-    query, factor = low.promote(query, query.shape[-1] ** -0.5 if scale is None else scale)
-    scores = matmul(low, query * factor, low.swap_axes(low.tensor(key), -2, -1))
-    if is_causal:
-        attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
-    if attn_mask is not None:
-        if attn_mask.dtype in (torch.bool, low.popxl.bool):
-            scores = where(low, attn_mask, scores, torch.finfo(torch.float32).min / 2)
-        else:
-            scores = low.ops.add(*low.promote(scores, attn_mask))
-    return matmul(low, dropout(low, low.ops.softmax(scores, scores.rank - 1), dropout_p), value)
+    input: Operand,
+    weight: Operand,
+    bias: Operand,
+    rows: int,
+    channels: int,
+    field: int,
+    groups: int,
+    eps: float,
+) -> tuple[DeviceTensor]:
+    """PopXL's takes `[rows, channels, ...]` without checking, and needs a weight and a bias."""
+    tensor = low.tensor(
+        low.reshape(input, (rows, channels, field) if field > 1 else (rows, channels))
+    )
+    scale, shift = (
+        low.tensor(low.reshape(default if given is None else given, (channels,)), tensor.dtype)
+        for given, default in ((weight, torch.ones(channels)), (bias, torch.zeros(channels)))
+    )
+    return (low.reshape(low.ops.group_norm(tensor, scale, shift, groups, eps), input.shape),)
