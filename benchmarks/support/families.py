@@ -123,6 +123,7 @@ def _model(model_class: Any, shrink: Callable[[str, Any], Any]) -> nn.Module:
 
 def _small_config(config: Any, shrink: Callable[[str, Any], Any]) -> Any:
     """Made anew from the changed settings alone, so that it derives the others from them."""
+    accepted = inspect.signature(type(config).__init__).parameters
     depth = getattr(config, "num_hidden_layers", None)
     changes = {}
     for name, value in vars(config).items():
@@ -138,7 +139,7 @@ def _small_config(config: Any, shrink: Callable[[str, Any], Any]) -> Any:
         elif _is_one_for_each_layer(name, value, depth):
             others = [each for each in value if each != value[0]]
             changes[name] = [shrink(name, each) for each in (value[0], (others or value)[0])]
-        elif shrink(name, value) != value:
+        elif name in accepted and shrink(name, value) != value:
             changes[name] = shrink(name, value)
     for name in "pad_token_id", "decoder_start_token_id":
         if getattr(config, name, None) is None:
