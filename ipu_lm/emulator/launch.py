@@ -4,15 +4,28 @@ from __future__ import annotations
 
 import importlib
 import importlib.abc
+import importlib.metadata
 import importlib.util
 import os
 import runpy
 import sys
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import ModuleType
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Iterator, Sequence
 
 SDK_PACKAGES = ("popxl", "poptorch", "popdist", "popart")
+
+
+class _PoptorchDistribution(importlib.metadata.Distribution):
+    """What a program finds when it asks which version of PopTorch is installed."""
+
+    def read_text(self, filename: str) -> str | None:
+        version = importlib.import_module("poptorch").__version__
+        return f"Name: poptorch\nVersion: {version}\n" if filename == "METADATA" else None
+
+    def locate_file(self, path: Any) -> Any:
+        return Path(__file__).parent / path
 
 
 class _SdkImporter(importlib.abc.MetaPathFinder, importlib.abc.Loader):
@@ -29,6 +42,10 @@ class _SdkImporter(importlib.abc.MetaPathFinder, importlib.abc.Loader):
                 raise
             raise ModuleNotFoundError(f"{fullname} is not emulated.", name=fullname) from None
         return importlib.util.spec_from_loader(fullname, self)
+
+    def find_distributions(self, context: Any) -> Iterator[importlib.metadata.Distribution]:
+        if context.name == "poptorch":
+            yield _PoptorchDistribution()
 
     def exec_module(self, module: ModuleType) -> None:
         # The import system hands out whatever is in sys.modules once this returns.

@@ -1,4 +1,4 @@
-"""Stochastic rounding to float16, on values that stay in float32.
+"""Rounding to float16, at random or inside a product, on values that stay in float32.
 
 Nearly every float16 result passes through here, so it takes as few passes as torch allows.
 """
@@ -17,9 +17,21 @@ _STEPS = 2.0**10  # float16 values from one power of two to the next.
 _LOWEST_POWER, _HIGHEST_POWER = 2.0**-14, 2.0**15  # Below the lowest, the spacing stays the same.
 _HEADROOM = 2.0**112  # Scaled by this, a value overflows float32 just when it overflows float16.
 
+# An IPU rounds half partials at a rate that depends on its plan. This many roundings
+# show the loss of range and precision at a bearable cost.
+_HALF_PARTIAL_SUMS = 4
+
 # As tensors, because torch takes longer to wrap a number than to round a small block.
 _EXPONENT_BITS = torch.tensor(0x7F800000, dtype=torch.int32)
 _ZERO, _UNDO_HEADROOM = torch.tensor([0, 1 / _HEADROOM], dtype=torch.float32)
+
+
+def product_with_half_partials(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """Multiply two matrices, or batches of them, with a running sum that is kept in float16."""
+    total = torch.zeros(())
+    for columns, rows in zip(a.chunk(_HALF_PARTIAL_SUMS, -1), b.chunk(_HALF_PARTIAL_SUMS, -2)):
+        total = (columns @ rows).add_(total).half()
+    return total.float()
 
 
 class StochasticRounding:

@@ -1,6 +1,7 @@
 import sys
 
 import pytest
+from transformers.utils.versions import require_version
 
 from ipu_lm import emulator
 from ipu_lm.emulator.launch import SDK_PACKAGES
@@ -50,6 +51,13 @@ def test_a_script_finds_poptorch(tmp_path, capsys):
     )
     assert emulator.run_script(tmp_path / "script.py") == 0
     assert capsys.readouterr().out == "[0.0, 2.0]\n"
+
+
+def test_a_library_can_ask_for_poptorchs_version():
+    emulator.install()
+    require_version("poptorch>=3.3")
+    with pytest.raises(ImportError, match=r"found poptorch==3\.4\.0"):
+        require_version("poptorch>=3.5")
 
 
 def test_a_module_runs_from_the_working_folder(tmp_path, monkeypatch, capsys):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, fields
+from enum import IntEnum
 from typing import Any
 
 from .. import machine
@@ -15,6 +16,22 @@ class popart_exception(Exception):
 
 
 exception = popart_exception
+
+
+class AccumulateOuterFragmentSchedule(IntEnum):
+    """How the updates of different IPUs' weights overlap. It decides only speed and memory."""
+
+    Scheduler = 0
+    Serial = 1
+    OverlapCycleOptimized = 2
+    OverlapMemoryOptimized = 3
+
+
+class SubgraphCopyingStrategy(IntEnum):
+    """When a called graph's inputs and outputs are copied. It decides only speed and memory."""
+
+    OnEnterAndExit = 0
+    JustInTime = 1
 
 
 @dataclass

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import logging
 
-from . import enums, ops, optim
+from . import _impl, enums, ops, optim  # noqa: F401
+from . import executor as _poplar_executor  # noqa: F401
 from .blocks import BeginBlock, Block, BlockFunction, LegacyBeginBlockFn, removeBlocks
 from .dataloader import DataLoader
 from .enums import (
@@ -29,8 +30,12 @@ from .errors import (
 from .executor import VERSION, PoplarExecutor, inferenceModel, trainingModel
 from .hardware import ipuHardwareIsAvailable, ipuHardwareVersion
 from .ops import (
+    Attribute,
     NameScope,
     cond,
+    custom_op,
+    dynamic_slice,
+    dynamic_update,
     identity_loss,
     isRunningOnIpu,
     nop,
@@ -43,6 +48,7 @@ from .options import Options
 from .strategies import PipelinedExecution, ShardedExecution, Stage
 
 __all__ = [
+    "Attribute",
     "AutoStage",
     "BeginBlock",
     "Block",
@@ -69,6 +75,9 @@ __all__ = [
     "UnrecoverableError",
     "cond",
     "createPoptorchError",
+    "custom_op",
+    "dynamic_slice",
+    "dynamic_update",
     "enums",
     "identity_loss",
     "inferenceModel",

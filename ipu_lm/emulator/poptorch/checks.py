@@ -9,7 +9,7 @@ import torch
 from .enums import OutputMode
 from .errors import not_emulated, refusal
 from .graph import Graph, Node
-from .operators import LOSSES, MATRIX_PRODUCTS
+from .operators import LOSSES
 from .options import Options
 from .strategies import Place, ShardedExecution
 
@@ -168,8 +168,3 @@ def _check_options(graph: Graph, options: Options, training: bool) -> None:
         raise not_emulated("Changing a trainable parameter inside forward")
     if training and options.Distributed.numProcesses > 1:
         raise not_emulated("Training across several processes")
-    if options._Popart.options.get("partialsTypeMatMuls") == "half":
-        for node in graph.nodes:
-            dtypes = [result.dtype for result in node.results.values()]
-            if node.name in MATRIX_PRODUCTS and torch.float16 in dtypes:
-                raise not_emulated("A matrix product with float16 partials", node.line)

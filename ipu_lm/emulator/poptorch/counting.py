@@ -53,7 +53,9 @@ def _flops(
 ) -> tuple[int, int]:
     """Return a micro-batch's FLOPs with float16 partials, and those with float32 partials."""
     differentiated = _differentiated(graph, loss, trained)
-    asks_for_half = options._Popart.options.get("partialsTypeMatMuls") == "half"
+    popart = options._Popart.options
+    of_products = popart.get("partialsTypeMatMuls")
+    of_convolutions = popart.get("convolutionOptions", {}).get("partialsType")
     half = single = 0
     for node in graph.nodes:
         if node.name in _FIRST_FACTOR:
@@ -63,7 +65,7 @@ def _flops(
             products = 1 + len(gradients) if differentiated.intersection(node.results) else 1
             flops = 2 * products * _multiplications(graph, node, factors)
             is_half = graph.types[factors[0]].dtype == torch.float16
-            if asks_for_half and is_half and "conv" not in node.name:
+            if is_half and (of_convolutions if "conv" in node.name else of_products) == "half":
                 half += flops
             else:
                 single += flops

@@ -11,7 +11,7 @@ import torch
 from ipu_lm.emulator import counters
 from ipu_lm.emulator.cache import leave_marker
 
-from . import checks, counting
+from . import checks, counting, partials
 from .enums import MeanReductionStrategy, OutputMode, ReductionType
 from .errors import refusal
 from .graph import Graph
@@ -43,6 +43,8 @@ class Executable:
     ) -> None:
         self._loss = checks.final_loss(graph) if optimizer else None
         checks.check_graph(graph, options, training=optimizer is not None)
+        if options._Popart.options.get("partialsTypeMatMuls") == "half":
+            partials.use_half_partials(graph)
         self.graph, self._options = graph, options
         self.ipus = checks.ipus_per_replica(graph) * options.replication_factor
         self._replicas: int = options.replication_factor
@@ -84,15 +86,17 @@ class Executable:
         leave_marker(folder, hashed, self.graph.constant_values(), refusal)
 
     def write_variables(self, host: Tensors) -> None:
-        for name, old in self._variables.items():
-            new = to_device(host[name])
+        """Upload those of these tensors that are variables of the program."""
+        for name in self._variables.keys() & host.keys():
+            old, new = self._variables[name], to_device(host[name])
             if (new.shape, new.dtype) != (old.shape, old.dtype):
                 raise refusal(
                     f"{name} was compiled as {old.dtype} of shape {tuple(old.shape)}, and is now "
                     f"{new.dtype} of shape {tuple(new.shape)}."
                 )
             self._variables[name] = new
-        self._own_buffers = [{} for _ in range(self._replicas)]
+            for buffers in self._own_buffers:
+                buffers.pop(name, None)
 
     def read_variables(self) -> Tensors:
         return {**self._variables, **self._own_buffers[0]}

@@ -227,6 +227,17 @@ class PoplarExecutor:
         self._read_optimizer_state()
         executable.write_variables(host_variables(self._model))
 
+    def copyNamedBuffersToDevice(self) -> None:
+        """Upload the host's values of the updatable buffers, and leave the other variables."""
+        executable = self._attached()
+        names = self._options._Popart.options.get("updatableNamedBuffers")
+        if names is None:
+            raise refusal("No buffers were named with Options.updatableNamedBuffers.")
+        self._host_weights_are_stale = False
+        self._read_optimizer_state()
+        buffers = dict(self._model.named_buffers())
+        executable.write_variables({name: buffers[name] for name in names})
+
     def _attached(self) -> Executable:
         executable = self._compiled
         if not self._attachment:

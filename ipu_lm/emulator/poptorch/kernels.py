@@ -82,6 +82,16 @@ def _max_pool(op: Any, given: Arguments) -> Tensor:
     return _with_ties(result, windows, list(range(-axes, 0)))
 
 
+def _divide(op: Any, given: Arguments) -> Tensor:
+    """PopTorch ignores the rounding mode, so a quotient of integers is always truncated."""
+    operands = given["self"], given["other"]
+    mode = given.get("rounding_mode")
+    quotient = torch.div(*operands, rounding_mode=mode)
+    if mode == "floor" and not quotient.equal(torch.div(*operands, rounding_mode="trunc")):
+        raise RuntimeError("an IPU rounds a negative quotient towards zero, not down")
+    return quotient
+
+
 def _index(x: Tensor, indices: list[Tensor | None]) -> Tensor:
     if any(index is not None and (index < 0).any() for index in indices):
         raise IndexError("a negative index does not count from the end on an IPU")
@@ -106,6 +116,7 @@ _BY_ARGUMENT_NAMES: dict[str, Callable[[Any, Arguments], Any]] = {
     **dict.fromkeys(("cross_entropy_loss", "nll_loss_nd"), _class_loss),
     **dict.fromkeys(("amax", "amin", "max", "min", "maximum", "minimum"), _extreme),
     **dict.fromkeys(("max_pool1d", "max_pool2d", "max_pool3d"), _max_pool),
+    "div": _divide,
 }
 _KERNELS: dict[str, Callable[..., Any]] = {
     "gelu": lambda x, approximate="none": aten.gelu(x, approximate="tanh"),

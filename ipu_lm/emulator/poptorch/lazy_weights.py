@@ -74,15 +74,33 @@ class _Destroy:
 def watch(model: torch.nn.Module, trainer: Any) -> None:
     vars(model)["destroy"] = _Destroy(trainer)
     for tensor in (*model.parameters(), *model.buffers()):
-        parameter = isinstance(tensor, torch.nn.Parameter)
-        tensor.__class__ = _WatchedParameter if parameter else _Watched
         _trainers[tensor] = weakref.ref(trainer)
+    resume(model)
 
 
 def release(model: torch.nn.Module) -> None:
+    suspend(model)
     vars(model).pop("destroy", None)
     for tensor in (*model.parameters(), *model.buffers()):
+        _trainers.pop(tensor, None)
+
+
+def suspend(model: torch.nn.Module) -> None:
+    """Make the model and its tensors plain again, but remember which executor trains them."""
+    _set_watching(model, False, torch.nn.Parameter, torch.Tensor)
+
+
+def resume(model: torch.nn.Module) -> None:
+    _set_watching(model, True, _WatchedParameter, _Watched)
+
+
+def _set_watching(
+    model: torch.nn.Module, armed: bool, of_parameters: type, of_buffers: type
+) -> None:
+    destroy = vars(model).get("destroy")
+    if isinstance(destroy, _Destroy) and destroy.trainer() is not None:
+        destroy.armed = armed
+    for tensor in (*model.parameters(), *model.buffers()):
         if tensor in _trainers:
-            parameter = isinstance(tensor, torch.nn.Parameter)
-            tensor.__class__ = torch.nn.Parameter if parameter else torch.Tensor
-            del _trainers[tensor]
+            is_parameter = isinstance(tensor, torch.nn.Parameter)
+            tensor.__class__ = of_parameters if is_parameter else of_buffers

@@ -33,9 +33,6 @@ LOSSES = frozenset(
     {name for name in SUPPORTED if "loss" in name or "cross_entropy" in name}
     | {"kl_div", "identity_loss"}
 )
-MATRIX_PRODUCTS = frozenset(
-    {"addmm", "baddbmm", "bmm", "conv2d", "convolution", "einsum", "linear", "matmul", "mm"}
-)
 # Their result has the type of their input, whatever the type of their weights.
 TYPED_BY_INPUT = frozenset(
     {"batch_norm", "conv2d", "convolution", "group_norm", "instance_norm", "layer_norm", "linear"}
@@ -102,8 +99,8 @@ def check_arguments(op: Any, given: Arguments) -> None:
         problem = "one argument, because the result's shape would depend on the data"
     elif name == "index" and any(map(_is_mask, given["indices"])):
         problem = "a boolean mask, because the result's shape would depend on the data"
-    elif name == "div" and given.get("rounding_mode"):
-        problem = "a rounding_mode, which it would ignore"
+    elif name == "div" and given.get("rounding_mode") and _divides_floats(given):
+        problem = "a rounding_mode on floats, which it would ignore"
     elif name.endswith("_norm") and (given.get("weight") is None) != (given.get("bias") is None):
         problem = "only one of a weight and a bias"
     elif "pool" in name or "conv" in name or name.startswith("upsample"):
@@ -131,6 +128,13 @@ def _field_problem(name: str, given: Arguments) -> str | None:
         return "an output size that does not divide" if any(a % b for a, b in sizes) else None
     factors = set(given.get("scale_factors") or [after / before for before, after in sizes])
     return None if len(factors) == 1 and not factors.pop() % 1 else "uneven or fractional factors"
+
+
+def _divides_floats(given: Arguments) -> bool:
+    operands = (given["self"], given["other"])
+    return any(
+        x.is_floating_point() if torch.is_tensor(x) else isinstance(x, float) for x in operands
+    )
 
 
 def _is_mask(index: torch.Tensor | None) -> bool:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable
+from typing import Any, Callable, Sequence
 
 import torch
 
 from .blocks import BeginBlock, Block, BlockFunction, removeBlocks
 from .enums import MatMulSerializationMode
-from .errors import located, module_getattr, refusal, require
+from .errors import located, module_getattr, not_emulated, refusal, require
 from .tracer import active_tracer
 
 __all__ = [
@@ -17,6 +17,9 @@ __all__ = [
     "BlockFunction",
     "NameScope",
     "cond",
+    "custom_op",
+    "dynamic_slice",
+    "dynamic_update",
     "identity_loss",
     "nop",
     "recomputationCheckpoint",
@@ -94,6 +97,68 @@ def serializedMatMul(
     return _labelled((lhs @ rhs).clone(), f"serialized({mode.value}, {factor}, {keep_precision})")
 
 
+def dynamic_slice(
+    tensor: torch.Tensor, dim: int, start: torch.Tensor, size: int, step: int
+) -> torch.Tensor:
+    """Take every `step`-th of `size` positions along `dim`, from one that a tensor holds."""
+    _check_tensor(tensor, "dynamic_slice")
+    positions = _positions(start, size, "dynamic_slice")
+    if not isinstance(step, int) or step < 1:
+        raise refusal(f"A slice's step is an integer of at least 1, not {step!r}.")
+    if isRunningOnIpu() and tensor.shape[dim] % size:
+        raise refusal(f"A dynamic slice's size ({size}) must be a factor of {tensor.shape[dim]}.")
+    return tensor.index_select(dim, positions[::step])
+
+
+def dynamic_update(
+    input: torch.Tensor, src: torch.Tensor, dim: int, start: torch.Tensor, size: int
+) -> torch.Tensor:
+    """Return a copy of `input` that holds `src` along `dim`, from a position in a tensor."""
+    _check_tensor(input, "dynamic_update")
+    _check_tensor(src, "dynamic_update")
+    positions = _positions(start, size, "dynamic_update")
+    shape = list(input.shape)
+    shape[dim] = size
+    if (list(src.shape), src.dtype) != (shape, input.dtype):
+        raise refusal(
+            f"dynamic_update needs a source of {input.dtype} and shape {shape}, not "
+            f"{src.dtype} and {list(src.shape)}."
+        )
+    along_dim = [1] * input.dim()
+    along_dim[dim] = size
+    return input.scatter(dim, positions.reshape(along_dim).expand(shape), src)
+
+
+def _positions(start: torch.Tensor, size: int, function: str) -> torch.Tensor:
+    _check_tensor(start, function)
+    if start.is_floating_point() or start.numel() != 1:
+        raise refusal(f"{function} starts at one integer, not {start.dtype} {list(start.shape)}.")
+    if not isinstance(size, int) or size < 1:
+        raise refusal(f"A slice's size is an integer of at least 1, not {size!r}.")
+    return start.reshape(1) + torch.arange(size)
+
+
+def custom_op(
+    inputs: Sequence[torch.Tensor],
+    name: str,
+    domain: str,
+    domain_version: int,
+    example_outputs: Sequence[torch.Tensor],
+    attributes: dict[str, Any] | None = None,
+) -> list[torch.Tensor]:
+    """Run a C++ operation. Only FastGatherLastDim, which comes with PopTorch, is emulated."""
+    if (domain, name, domain_version) != ("poptorch.custom_ops", "FastGatherLastDim", 1):
+        raise not_emulated(f"The custom operation {domain}.{name}, version {domain_version},")
+    if not isRunningOnIpu():  # On the host the SDK runs nothing.
+        return [torch.zeros_like(example) for example in example_outputs]
+    data, indices = inputs
+    if (attributes or {}).get("axis", -1) not in (-1, data.dim() - 1):
+        raise refusal("FastGatherLastDim gathers only along the last axis.")
+    if data.shape[:-1] != indices.shape[:-1]:
+        raise refusal("FastGatherLastDim's data and indices may differ only in their last axis.")
+    return [data.gather(-1, indices)]
+
+
 def cond(
     condition: torch.Tensor,
     then_body: Callable[..., Any],
@@ -136,3 +201,19 @@ class NameScope:
         tracer = active_tracer()
         if tracer and len(tracer.graph.nodes) > self._first_node:
             tracer.graph.name_scopes.append(self.name)
+
+
+class Attribute:
+    """Labels operations for PopART. `__outline` keeps those that differ in it from sharing code."""
+
+    def __init__(self, **kwargs: dict[str, str]) -> None:
+        if others := sorted(kwargs.keys() - {"__outline"}):
+            raise not_emulated(f"The attribute {others[0]}")
+        self._label = repr(kwargs)
+
+    def __enter__(self) -> None:
+        if tracer := active_tracer():
+            tracer.graph.name_scopes.append(self._label)
+
+    def __exit__(self, type: Any, value: Any, traceback: Any) -> None:
+        pass

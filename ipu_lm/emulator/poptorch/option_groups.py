@@ -19,6 +19,7 @@ _HONOURED = {
     "enableStochasticRounding",
     "partialsTypeMatMuls",
     "saveInitializersToFile",
+    "updatableNamedBuffers",
 }
 # Those that decide only speed, memory or reports.
 _TUNING = {
@@ -30,6 +31,7 @@ _TUNING = {
     "defaultBufferingDepth",
     "defaultPrefetchBufferingDepth",
     "disableGradAccumulationTensorStreams",
+    "enableExplicitIR",
     "enableOutlining",
     "enablePrefetchDatastreams",
     "enableStableNorm",
@@ -86,7 +88,9 @@ class PrecisionOptions(Settings):
     def setPartialsType(self, dtype: torch.dtype) -> PrecisionOptions:
         if dtype not in (torch.float32, torch.float16):
             raise ValueError(located(f"Partials are torch.float or torch.half, not {dtype}."))
-        self._popart.set("partialsTypeMatMuls", "half" if dtype == torch.float16 else "float")
+        name = "half" if dtype == torch.float16 else "float"
+        self._popart.set("partialsTypeMatMuls", name)
+        self._popart.set("convolutionOptions", {"partialsType": name})
         return self
 
 

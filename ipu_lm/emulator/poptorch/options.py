@@ -95,6 +95,11 @@ class Options(Settings):
     def broadcastBuffers(self, broadcast_buffers: bool = True) -> Options:
         return self._with(broadcast_buffers=broadcast_buffers)
 
+    def updatableNamedBuffers(self, buffers: list[str]) -> Options:
+        """Name the buffers that `copyNamedBuffersToDevice` uploads."""
+        self._popart.set("updatableNamedBuffers", buffers)
+        return self
+
     def randomSeed(self, random_seed: int) -> Options:
         """Seed the device and, as the SDK does, torch's generator on the host too."""
         require(isinstance(random_seed, int), "The random seed must be an integer.")

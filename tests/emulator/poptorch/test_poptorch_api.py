@@ -73,7 +73,8 @@ def test_the_operator_list_is_the_sdks(sdk_tables):
 @pytest.mark.parametrize(
     "use",
     [
-        lambda: poptorch.custom_op,
+        lambda: poptorch.custom_op([], "Cube", "com.acme", 1, []),
+        lambda: poptorch.Attribute(__ipu_number={"value": "1"}),
         lambda: poptorch.optim.Adagrad,
         lambda: poptorch.Options().anchorTensor,
         lambda: poptorch.Options()._Popart.set("syntheticDataMode", 2),

@@ -196,13 +196,6 @@ def test_floating_point_exceptions_stop_the_run_when_enabled(module):
         model(X)
 
 
-def test_float16_partials_are_not_passed_over(module):
-    options = poptorch.Options()
-    options.Precision.setPartialsType(torch.half)
-    with pytest.raises(NotImplementedError, match="partials"):
-        poptorch.inferenceModel(module(lambda _, x: x @ x), options)(X.half())
-
-
 def test_an_input_changed_in_place_returns_to_the_host(on_ipu):
     x = X.clone()
     on_ipu(lambda x: x.add_(1) * 2, x)

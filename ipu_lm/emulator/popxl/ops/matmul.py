@@ -6,15 +6,13 @@ import math
 
 import torch
 
+from ipu_lm.emulator.rounding import product_with_half_partials
+
 from .. import dtypes
 from .._engine.op import Gradient, Product, compute
 from ..errors import refusal
 from ..tensor import Tensor, TensorSpec
 from ._rules import broadcast_shapes, check_floats, check_same_dtype
-
-# An IPU rounds half partials at a rate that depends on its plan. This many roundings
-# show the loss of range and precision at a bearable cost.
-_HALF_PARTIAL_SUMS = 4
 
 
 def matmul(
@@ -35,7 +33,7 @@ def matmul(
     full = (*batch, left[-2], right[-1])
     shape = (*batch, *lhs.shape[-2:-1], *(rhs.shape[-1:] if rhs.rank > 1 else ()))
     half = _has_half_partials(lhs, partials_type) and lhs.dtype is dtypes.float16
-    product = _product_with_half_partials if half else torch.matmul
+    product = product_with_half_partials if half else torch.matmul
 
     def lhs_gradient(grad: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         return product(grad.reshape(full), b.reshape(right).mT).sum_to_size(left).reshape(lhs.shape)
@@ -63,10 +61,3 @@ def _has_half_partials(lhs: Tensor, partials_type: dtypes.dtype | None) -> bool:
     if chosen not in ("float", "half", dtypes.float32, dtypes.float16):
         raise refusal(f"Partials are 'float' or 'half', not {chosen!r}.", ValueError)
     return chosen in ("half", dtypes.float16)
-
-
-def _product_with_half_partials(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    total = torch.zeros(())
-    for columns, rows in zip(a.chunk(_HALF_PARTIAL_SUMS, -1), b.chunk(_HALF_PARTIAL_SUMS, -2)):
-        total = (columns @ rows).add_(total).half()
-    return total.float()
