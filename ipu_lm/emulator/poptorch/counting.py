@@ -83,7 +83,7 @@ def _multiplications(graph: Graph, node: Node, factors: list[int]) -> int:
 
 def _differentiated(graph: Graph, loss: int | None, trained: Collection[str]) -> set[int]:
     """Return the values that lie between a trained weight and the loss."""
-    nodes = [node for node in graph.nodes if node.differentiable and node.name != "detach"]
+    nodes = [node for node in graph.nodes if node.name != "detach"]
     after_weights, before_loss = {graph.variables[name] for name in trained}, {loss}
     for node in nodes:
         if after_weights.intersection(node.operands):
