@@ -223,6 +223,8 @@ class _Recorder:
             result = args[1] if len(args) > 1 else 0
             if not isinstance(result, Tensor):
                 result = self._compute(aten.full_like.default, (tensor, result), {})
+        elif functional is aten.bernoulli.p and len(args) == 1:  # which has no default
+            result = self._compute(functional, (tensor, 0.5), kwargs)
         else:
             result = self._compute(functional, args, kwargs)
         if result.dtype != tensor.dtype:

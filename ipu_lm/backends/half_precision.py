@@ -23,7 +23,14 @@ _NORMS = {"native_layer_norm", "native_group_norm"}
 _WIDENING = {
     *("sum", "mean", "var", "var_mean", "std", "prod", "cumsum", "cumprod", "linalg_vector_norm"),
     *("exp", "expm1", "log", "log1p", "pow", "sqrt", "rsqrt", "reciprocal"),
-    *("logsumexp", "_log_softmax", "nll_loss_forward", "nll_loss2d_forward", "mse_loss"),
+    *(
+        "logsumexp",
+        "_log_softmax",
+        "nll_loss_forward",
+        "nll_loss2d_forward",
+        "mse_loss",
+        "ctc_loss",
+    ),
 }
 _ARITHMETIC = {"add", "sub", "rsub", "mul", "div"}
 _MASKING = {"add", "where", "masked_fill"}
@@ -93,6 +100,8 @@ class _Retyping:
     def _choose(self, node: Node) -> torch.dtype:
         if node.name == "_to_copy" and _is_float(node):
             return _after_cast(node)
+        if node.name in _WIDENING:
+            return FLOAT
         is_whole = not hasattr(node.target, "overloadpacket") and node.name != "dropout"
         if node.name in _PRODUCTS or is_whole:
             # A product without weights makes such things as rotary angles.
@@ -101,7 +110,7 @@ class _Retyping:
         counts = any(
             source.dtype != torch.bool and not _is_float(source) for source in node.sources
         )
-        if node.name in _WIDENING or not node.sources or (counts and not _is_learned(node)):
+        if not node.sources or (counts and not _is_learned(node)):
             return FLOAT
         numbers = [] if node.name in _NORMS else [*node.args, *node.kwargs.values()]
         kinds = (int, float) if node.name in _ARITHMETIC else float

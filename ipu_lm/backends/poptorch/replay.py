@@ -15,6 +15,7 @@ from ipu_lm.core.errors import UserError
 aten = torch.ops.aten
 
 _ON_DEVICE = {torch.int64: torch.int32, torch.float64: torch.float32}
+_PRIMS = ("sum", "div")  # torch 2.0's decompositions take a mean with these
 _WITH_A_CONDITION = ("where", "masked_fill")
 
 
@@ -36,7 +37,7 @@ def replay(stage: Recording, tensors: Mapping[str, Tensor], device: torch.device
 
 
 def cannot_compile(place: str, error: Exception) -> UserError:
-    return refusal("poptorch", place, f"PopTorch refuses it: {one_line(error)}")
+    return refusal("poptorch", place, f"PopTorch refuses it: {one_line(error).rstrip('.')}")
 
 
 def one_line(error: Exception) -> str:
@@ -77,7 +78,9 @@ def _call(node: Node, values: _Values) -> Any:
     if node.name == "gather":
         return _gather(node, values)
     if node.name == "max_pool2d_with_indices":  # PopTorch gives no indices.
-        return [call(node, aten.max_pool2d, values)]
+        return call(node, aten.max_pool2d, values)
+    if node.name in _PRIMS and getattr(node.target, "namespace", "") == "prims":
+        return call(node, getattr(torch, node.name), values)
     return call(node, operation, values)
 
 

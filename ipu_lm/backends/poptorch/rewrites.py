@@ -16,7 +16,7 @@ aten = torch.ops.aten
 # PopTorch has these right, and a better program for them than their decomposition.
 _NATIVE = ("_log_softmax", "all", "any", "argmin", "expm1", "log1p", "scatter", "scatter_add")
 # PopTorch has these torch functions, but not the parts that torch makes of them on a CPU.
-WHOLE_FUNCTIONS = ("bilinear", "cdist", "ctc_loss")
+WHOLE_FUNCTIONS = ("bilinear", "bincount", "cdist", "ctc_loss", "rrelu")
 
 
 def _gelu(input: Tensor, approximate: str = "none") -> Any:
@@ -37,6 +37,17 @@ def _divide(input: Tensor, other: Any, rounding_mode: str | None = None) -> Any:
         return quotient
     # float32 cannot hold every int32, so divide what is left over too.
     return quotient + ((input - quotient * other) / other).floor().to(quotient.dtype)
+
+
+def _round(input: Tensor, decimals: int = 0) -> Any:
+    return (input * 10**decimals).round() / 10**decimals if decimals else NotImplemented
+
+
+def _norm(input: Tensor, order: Any = 2, *args: Any, **kwargs: Any) -> Any:
+    """Only PopTorch's own takes an order below 1, and only ours has torch's gradient at 0."""
+    if order is not None and order < 1:
+        return NotImplemented
+    return DECOMPOSITIONS["norm"](input, order, *args, **kwargs)
 
 
 def _both_or_neither(weight: Tensor | None, bias: Tensor | None) -> tuple[Any, Any] | None:
@@ -82,5 +93,11 @@ REWRITES = {
     "native_layer_norm": _layer_norm,
     "native_group_norm": _group_norm,
     "cat": _cat,
+    "linalg_vector_norm": _norm,
+    "norm": _norm,
+    "round": _round,
+    "exponential": lambda input, lambd=1.0: (1 - torch.rand(input.shape)).log() / -lambd,
+    "random": lambda input, *bounds: torch.randint(*bounds, input.shape).to(input.dtype),
+    "xlogy": lambda input, other: input * torch.where(input == 0, 1.0, other).log(),
     "max_pool3d_with_indices": _max_pool_3d,
 }

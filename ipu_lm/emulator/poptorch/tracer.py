@@ -146,6 +146,8 @@ class Tracer(TorchDispatchMode):
         result = node.compute(self._values)
         if not all(isinstance(leaf, torch.Tensor) for leaf in leaves(result)):
             return result
+        if name == "gather" and self._loses_an_axis(args[0], args[1], args[2]):
+            raise refusal("PopTorch drops an axis from a gather whose index expands one element.")
         if name == "slice" and not constant and not result.numel():
             raise refusal("The start and end of a slice must be different.")
         if operators.writes_in_place(func):
@@ -163,6 +165,14 @@ class Tracer(TorchDispatchMode):
         # torch 2.0 copies a factory's result if anything else holds it, so hand out an alias.
         handles = [binding.handle.detach() for binding in bindings]
         return handles[0] if isinstance(result, torch.Tensor) else type(result)(handles)
+
+    def _loses_an_axis(self, source: torch.Tensor, dim: int, index: torch.Tensor) -> bool:
+        """The SDK turns a gather from a matrix into a lookup of rows, and squeezes their index."""
+        binding = self._bindings[_storage_id(index)]
+        if not (binding.view and binding.base and binding.view.name.startswith("expand")):
+            return False
+        is_matrix = sum(size > 1 for size in source.shape) == 2 and source.shape[dim] > 1
+        return is_matrix and binding.base.handle.numel() == index.shape[dim] == 1 < index.numel()
 
     def _node(self, name: str, kernel: Callable[..., Any], args: Any, kwargs: Any) -> Node:
         keywords = {key: self._argument(value) for key, value in kwargs.items()}

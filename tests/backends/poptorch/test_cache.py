@@ -38,6 +38,23 @@ def test_a_changed_constant_is_another_program(optimizer, cached, tmp_path):
     assert counts == [1, 1, 2, 3]
 
 
+class Masked(nn.Module):
+    def __init__(self, mask):
+        super().__init__()
+        self.register_buffer("mask", torch.tensor(mask))
+
+    def forward(self, values):
+        return {"kept": values.masked_fill(self.mask, 0)}
+
+
+def test_a_changed_buffer_is_another_program(cached):
+    stream, ones = Stream((2,), torch.float32), torch.ones(1, 2).numpy()
+    for mask in [True, False], [False, True]:
+        graph = Graph({"head": Masked(mask)}, {"values": stream}, {"kept": stream})
+        with make_session(graph, cached, optimizer=None) as session:
+            assert session.run({"values": ones})["kept"].tolist() == [mask[::-1]]
+
+
 @pytest.mark.parametrize("split, compilations", [((1, 2), 1), ((1, 1, 1), 2)])
 def test_a_second_compilation_is_announced(split, compilations, cached, tmp_path, caplog):
     with make_session(small_graph(), cached, layers_per_ipu=split, data_parallel=1):

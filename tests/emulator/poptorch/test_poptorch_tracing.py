@@ -81,6 +81,7 @@ def read_an_old_view(x):
         (lambda x: F.embedding(LABELS, x, scale_grad_by_freq=True), "scale_grad_by_freq"),
         (lambda x: F.embedding(LABELS.to("ipu") + 1, x), "index out of range"),
         (lambda x: x[LABELS.to("ipu") - 1], "negative index"),
+        (lambda x: x.gather(0, x[0].argmax().view(1, 1).expand(1, 4)), "drops an axis"),
         (lambda x: x + LABELS, "Expected an IPU tensor"),
         (lambda x: x[:, 2:2], "start and end of a slice"),
         (lambda x: x.div(2, rounding_mode="floor"), "rounding_mode"),
