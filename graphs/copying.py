@@ -9,21 +9,56 @@ from torch import Tensor, nn
 
 Model = TypeVar("Model", bound=nn.Module)
 
+_NEED_THEIR_WEIGHTS_TYPE = (nn.Linear, nn.modules.conv._ConvNd, nn.LayerNorm, nn.GroupNorm, nn.LSTM)
+
 
 def copy_module(model: Model, convert: Callable[[str, Tensor], Tensor]) -> Model:
     """Copy the modules, with `convert(name, tensor)` for each parameter and buffer.
 
-    Ties survive, and no data is copied unless `convert` does so.
+    Ties survive, and no data is copied unless `convert` does so. A frozen normalisation layer that
+    is in evaluation mode stays so in the copy.
     """
-    memo: dict[int, Any] = {
-        id(buffer): convert(name, buffer) for name, buffer in model.named_buffers()
-    }
-    for name, parameter in model.named_parameters():
-        data = convert(name, parameter.detach())
-        memo[id(parameter)] = nn.Parameter(data, parameter.requires_grad)
+    memo: dict[int, Any] = {}
     for module in model.modules():
+        memo.update({id(tensor): tensor for tensor in module.parameters(recurse=False)})
         for value in vars(module).values():
             # The older weight_norm keeps its last result, which torch refuses to copy.
             if isinstance(value, Tensor) and not value.is_leaf:
                 memo[id(value)] = value.detach()
-    return copy.deepcopy(model, memo)
+    for name, buffer in model.named_buffers():
+        memo[id(buffer)] = convert(name, buffer)
+    for name, parameter in model.named_parameters():
+        data = convert(name, parameter.detach())
+        memo[id(parameter)] = nn.Parameter(data, parameter.requires_grad)
+    copied = copy.deepcopy(model, memo)
+    for module in frozen_norms(copied):
+        module.train = _keep_mode  # type: ignore[assignment]
+    return copied
+
+
+def frozen_norms(model: nn.Module) -> list[nn.Module]:
+    """The layers with running statistics that are in evaluation mode and have nothing to train."""
+    return [
+        module
+        for module in model.modules()
+        if isinstance(module, nn.modules.batchnorm._NormBase) and not module.training
+        if not any(tensor.requires_grad for tensor in module.parameters())
+    ]
+
+
+def _keep_mode(mode: bool = True) -> None:
+    """Stands in for the `train` method of a layer whose mode must not change."""
+
+
+def convert_layer_inputs(model: nn.Module) -> None:
+    """Float streams and buffers stay float32 in half precision, so layers convert their input."""
+    for module in model.modules():
+        if isinstance(module, _NEED_THEIR_WEIGHTS_TYPE):
+            module.register_forward_pre_hook(_match_weights)
+
+
+def _match_weights(layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    weight = next(layer.parameters(), None)
+    if weight is None or not args or not isinstance(args[0], Tensor):
+        return args
+    return (args[0].type_as(weight), *args[1:])

@@ -5,8 +5,9 @@ from __future__ import annotations
 import inspect
 import numbers
 from dataclasses import dataclass
-from typing import Any, Callable, Mapping, Sequence, Tuple, Union
+from typing import Any, Callable, Collection, Mapping, Sequence, Tuple, Union
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -35,6 +36,19 @@ def unflatten_boundary(tensors: Sequence[Tensor], like: Boundary | None) -> Boun
 def map_boundary(convert: Callable[[Tensor], Tensor], boundary: Boundary | None) -> Boundary | None:
     """Apply `convert` to each tensor of a boundary."""
     return unflatten_boundary([convert(tensor) for tensor in flatten_boundary(boundary)], boundary)
+
+
+def backward_pass(results: Any, gradients: Any = None) -> None:
+    """`torch.autograd.backward`, without a fault of torch 2.0's.
+
+    There oneDNN gives garbage for a GELU whose result is then transposed, as in speech models.
+    """
+    enabled = torch.backends.mkldnn.enabled
+    torch.backends.mkldnn.enabled = enabled and torch.__version__ >= "2.1"  # type: ignore[assignment]
+    try:
+        torch.autograd.backward(results, gradients)
+    finally:
+        torch.backends.mkldnn.enabled = enabled
 
 
 @dataclass(frozen=True)
@@ -118,9 +132,21 @@ class Graph(nn.Module):
     def run_stage(
         self, index: int, previous: Boundary | None, streams: Mapping[str, Tensor]
     ) -> Any:
-        stage = self.get_submodule(self.stage_names[index])
+        stage = self.stages[index]
         named = {name: streams[name] for name in self.stage_streams[index]}
         return stage(previous, **named) if index else stage(**named)
+
+    def drop_padding(self, streams: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """A micro-batch without the padding that its rows share, if the stages can take that."""
+        return streams
+
+    def weigh_labels(self, streams: Mapping[str, Any]) -> np.ndarray | None:
+        """The weight of each value of `loss` in a step, if the step's labels decide it."""
+        return None
+
+    def keep_outputs(self, names: Collection[str]) -> None:
+        """Drop the other outputs, which the last stage then need not compute."""
+        self.outputs = {name: stream for name, stream in self.outputs.items() if name in names}
 
     def stage_parameters(self, index: int) -> dict[str, str]:
         """Map a stage's own parameter names to the graph's, where a tied one has a single name."""

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from ipu_lm.api.tasks import pretrain as pretrain
     from ipu_lm.api.tasks import sentiment as sentiment
     from ipu_lm.api.tasks import squad as squad
+    from ipu_lm.api.to_graph import to_graph as to_graph
     from ipu_lm.api.training import TrainResult as TrainResult
     from ipu_lm.api.training import Update as Update
     from ipu_lm.api.training import train as train
@@ -40,6 +41,7 @@ export_lazily(
         "pretrain": "api.tasks",
         "sentiment": "api.tasks",
         "squad": "api.tasks",
+        "to_graph": "api.to_graph",
         "TrainResult": "api.training",
         "Update": "api.training",
         "train": "api.training",

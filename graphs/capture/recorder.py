@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import operator
-import random
 import re
 import sys
 import traceback
@@ -12,7 +11,6 @@ import warnings
 from contextlib import contextmanager
 from typing import Any, Callable, Collection, Iterator, Mapping
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -23,6 +21,7 @@ from graphs.capture.recording import (
     CaptureError,
     Node,
     Recording,
+    ancestors,
     leaves,
     map_leaves,
 )
@@ -105,7 +104,7 @@ class _Recorder:
         self._whole_functions = {"one_hot", *whole_functions}
         self._whole_module, self._forced = whole_module, forced
         self._paths = {module: path for path, module in root.named_modules(prefix=name)}
-        self._modules = [name or type(root).__name__]  # left as it was when an error is raised
+        self._modules = [name or "the model"]  # left as it was when an error is raised
         self._nodes: list[Node] = []
         self._branches: dict[str, Branch] = {}
         self._aliases: dict[int, Alias] = {}
@@ -117,7 +116,7 @@ class _Recorder:
 
     def run(self, function: Callable[..., Any], inputs: Mapping[str, Tensor]) -> Recording:
         self._frame = sys._getframe()
-        python_state = _python_random_state()
+        python_state = watching.python_random_state()
         with torch.inference_mode(False), torch.enable_grad(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             own = {name: tensor.clone() for name, tensor in inputs.items()}
@@ -129,9 +128,8 @@ class _Recorder:
                 with modules, functions, watching.OperationCalls(self._on_operation):
                     result = function(**own)
                 outputs = map_leaves(self._read, result, Tensor)
-        if _python_random_state() != python_state:
-            reason = "it draws from Python's or NumPy's random numbers (use torch's)"
-            raise CaptureError(self._modules[0], reason)
+        if watching.python_random_state() != python_state:
+            raise CaptureError(self._modules[0], watching.DRAWS_IN_PYTHON)
         return Recording.of(self._nodes, outputs, list(self._branches.values()))
 
     @contextmanager
@@ -164,6 +162,8 @@ class _Recorder:
             return function(*args, **kwargs)
         if name in self._whole_functions:
             return self._call_whole(function, args, kwargs)
+        if name == "register_hook":
+            raise self._refusal("it registers a gradient hook")
         if name in _EXPORTS and self._read(args[0]).varies:
             raise self._refusal(f"it reads a tensor's data with `{name}`")
         return function(*args, **kwargs)
@@ -296,7 +296,8 @@ class _Recorder:
         if "random" in node.depends and not node.depends & {"input", "parameter"}:
             raise self._refusal("it branches on a random number, as LayerDrop does (turn that off)")
         line = self._line()
-        branch = Branch(node.place, line, self._forced.get(line, value))
+        reads = {each.target for each in ancestors([node]) if each.kind not in ("call", "constant")}
+        branch = Branch(node.place, line, self._forced.get(line, value), frozenset(reads))
         if self._branches.setdefault(line, branch).taken != branch.taken:
             raise branch_error(branch)
         return branch.taken
@@ -420,8 +421,3 @@ def _is_never_true(read: Node) -> bool:
 
 def _address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
-
-
-def _python_random_state() -> Any:
-    _, keys, *position = np.random.get_state()  # type: ignore[misc]
-    return random.getstate(), keys.tobytes(), position  # type: ignore[union-attr]

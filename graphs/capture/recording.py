@@ -63,6 +63,26 @@ class Node:
     def sources(self) -> list[Node]:
         return leaves((self.args, self.kwargs, self.state), Node)
 
+    def like(
+        self, kind: str, target: Any, *args: Any, shape: tuple[int, ...] | None = None
+    ) -> Node:
+        """A new node with the same type, place and dependence, and by default the same shape."""
+        shape = self.shape if shape is None else shape
+        return Node(
+            kind, target, args, {}, shape, self.dtype, self.place, self.requires_grad, self.depends
+        )
+
+    def with_sources(self, others: Mapping[Node, Node]) -> Node:
+        """A copy that reads each source's replacement in `others`, where it has one."""
+        fields = {name: getattr(self, name) for name in ("args", "kwargs", "state", "overwrites")}
+        return dataclasses.replace(self, **map_leaves(lambda n: others.get(n, n), fields, Node))
+
+    def on(self, device: torch.device) -> Node:
+        """The same call, with its result on `device` if it names one."""
+        if "device" not in self.kwargs:
+            return self
+        return dataclasses.replace(self, kwargs={**self.kwargs, "device": device})
+
     def __repr__(self) -> str:
         return f"<{self.name} {self.dtype} {self.shape}>"
 
@@ -74,6 +94,7 @@ class Branch:
     place: str
     line: str  # the file and line alone
     taken: bool
+    reads: frozenset[str]  # the inputs, parameters and buffers that decide it
 
 
 @dataclass(frozen=True)

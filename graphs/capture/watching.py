@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
+import random
 import sys
 import threading
 import types
 from contextlib import contextmanager
 from typing import Any, Callable, Iterable, Iterator
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
@@ -18,6 +20,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 # Takes what would have been called, its arguments and its keyword arguments.
 Handler = Callable[[Any, "tuple[Any, ...]", "dict[str, Any]"], Any]
 
+DRAWS_IN_PYTHON = (
+    "it draws from Python's or NumPy's random numbers, as LayerDrop and SpecAugment do, and a "
+    "recomputation would draw others (turn that off, or use torch's)"
+)
 _NOT_THE_MODEL = (
     os.path.dirname(torch.__file__) + os.sep,
     os.path.dirname(__file__) + os.sep,
@@ -93,7 +99,7 @@ def _see_through(function: Any) -> Any:
     return types.FunctionType(function.__code__, names, argdefs=function.__defaults__)
 
 
-def frames_above(outermost: types.FrameType) -> Iterator[tuple[types.FrameType, int]]:
+def frames_above(outermost: types.FrameType | None) -> Iterator[tuple[types.FrameType, int]]:
     """The running frames and their lines, innermost first, up to but without `outermost`."""
     frame: types.FrameType | None = sys._getframe(1)
     while frame is not None and frame is not outermost:
@@ -112,3 +118,8 @@ def source_line(frames: Iterable[tuple[types.FrameType, int]]) -> str:
 
 def in_custom_function(frames: Iterable[tuple[types.FrameType, int]]) -> bool:
     return any(frame.f_code is _APPLY for frame, _ in frames)
+
+
+def python_random_state() -> Any:
+    _, keys, *position = np.random.get_state()  # type: ignore[misc]
+    return random.getstate(), keys.tobytes(), position  # type: ignore[union-attr]

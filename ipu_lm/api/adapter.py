@@ -8,11 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from graphs import Graph, Stream
+from graphs.copying import convert_layer_inputs
 from ipu_lm.core.errors import UserError
 
 LABEL_WEIGHTS = "label_weights"
-
-_NEED_THEIR_WEIGHTS_TYPE = (nn.Linear, nn.modules.conv._ConvNd, nn.LayerNorm, nn.GroupNorm, nn.LSTM)
 
 
 def check_graph(graph: object) -> None:
@@ -31,9 +30,7 @@ def check_outputs(graph: Graph, names: Sequence[str]) -> None:
 def for_inference(graph: Graph) -> Graph:
     """Float streams stay float32 in half precision, so layers convert what they are given."""
     model = graph.copy_with(lambda name, tensor: tensor)
-    for module in model.modules():
-        if isinstance(module, _NEED_THEIR_WEIGHTS_TYPE):
-            module.register_forward_pre_hook(_match_weights)
+    convert_layer_inputs(model)
     return model
 
 
@@ -70,10 +67,3 @@ class _Weighting:
         loss = outputs["loss"].float() * self._weights
         del self._weights  # it may belong to a trace, which can't be copied with the graph
         return {**outputs, "loss": loss.sum(self.label_axes) if self.label_axes else loss}
-
-
-def _match_weights(layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    name = next((name for name, _ in layer.named_parameters(recurse=False)), None)
-    if name is None or not args or not hasattr(args[0], "type_as"):
-        return args
-    return (args[0].type_as(getattr(layer, name)), *args[1:])

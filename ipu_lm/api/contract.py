@@ -6,10 +6,12 @@ from typing import Any, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
 from torch.overrides import TorchFunctionMode
 
 from graphs import Graph
+from graphs.capture.graph import CapturedGraph
 from graphs.graph import Boundary, flatten_boundary, map_boundary
 from ipu_lm.api.examples import Streams, filled
 from ipu_lm.core.errors import UserError
@@ -24,8 +26,39 @@ _MIXES_ROWS = (
 _PER_ROW = 'return one loss for each row or label (reduction="none"), and ipu_lm takes the mean'
 
 
+def check_modules(model: nn.Module) -> None:
+    """Refuse the modules and parameters that a back end's copy could not stand for."""
+    for name, module in model.named_modules():
+        place = f"module {name!r} ({type(module).__name__})" if name else type(module).__name__
+        if isinstance(module, LazyModuleMixin) and module.has_uninitialized_params():
+            raise UserError(f"{place} is lazy and has no weights yet; call the model once first")
+        compiled = hasattr(module, "_orig_mod") or vars(module).get("_compiled_call_impl")
+        if compiled or isinstance(module, torch.jit.ScriptModule):
+            raise UserError(f"{place} is compiled, but back ends compile stages; give the original")
+    spans = []
+    for name, tensor in model.named_parameters():
+        if tensor.is_complex():
+            raise UserError(f"{name} is complex; keep its real and imaginary parts as two floats")
+        if tensor._backward_hooks or getattr(tensor, "_post_accumulate_grad_hooks", None):
+            raise UserError(f"{name} has a gradient hook, which no back end would call; remove it")
+        if tensor.numel() and not tensor.is_meta:
+            last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+            end = tensor.data_ptr() + (last + 1) * tensor.element_size()
+            spans.append((tensor.data_ptr(), end, name, tensor.requires_grad))
+    spans.sort()
+    for (_, end, first, trained), (start, _, second, also_trained) in zip(spans, spans[1:]):
+        if start < end and (trained or also_trained):
+            raise UserError(
+                f"{first} and {second} share their memory, but would be trained apart; use one "
+                "Parameter in both places, or clone one"
+            )
+
+
 def check_shapes(graph: Graph, batch: Mapping[str, np.ndarray]) -> None:
     """Each stage passes on tensors of rows, and the last gives the declared outputs."""
+    check_modules(graph)
+    if isinstance(graph, CapturedGraph):
+        return
     for rows in (range(_ROWS), [0]):
         for probe in _probes(graph, batch, rows):
             probe.check_shape(len(rows))
@@ -33,12 +66,16 @@ def check_shapes(graph: Graph, batch: Mapping[str, np.ndarray]) -> None:
 
 def check_rows(graph: Graph, batch: Mapping[str, np.ndarray]) -> None:
     """A row's result depends on that row alone. Otherwise the micro-batch size would change it."""
+    if isinstance(graph, CapturedGraph):
+        return
     for probe in _probes(graph, batch, range(_ROWS)):
         probe.check_rows()
 
 
 def check_inference(graph: Graph, batch: Mapping[str, np.ndarray]) -> None:
     """`check_shapes`, and a quick form of `check_rows` in evaluation mode."""
+    if isinstance(graph, CapturedGraph):
+        return
     for several, one in zip(_probes(graph, batch, range(_ROWS)), _probes(graph, batch, [0])):
         several.check_shape(_ROWS)
         one.check_shape(1)

@@ -27,6 +27,7 @@ PUBLIC = {
         Classifier(model, **execution) .predict(texts) .labels
         Classification .label .score .scores
         train(graph, data, *, learning_rate, on_step=None, outputs=(), shuffle=True, **settings)
+        to_graph(model, data, *, loss=None, cuts=None, length=None)
         TrainResult .losses
         Update .step .loss .learning_rate .samples_per_second .skipped .outputs
         predict(graph, data, *, outputs=None, **execution)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphs.graph import flatten_boundary, map_boundary
+from graphs.graph import backward_pass, flatten_boundary, map_boundary
 from ipu_lm.backends.executor import Outputs, Step
 from ipu_lm.backends.timeline import Timeline
 from ipu_lm.backends.torch.communicator import Communicator
@@ -194,7 +194,7 @@ class StepInterpreter:
             if tensor.requires_grad and gradient is not None
         ]
         if roots:
-            torch.autograd.backward(*zip(*roots))
+            backward_pass(*zip(*roots))
             self._tensors.collect_gradients(block)
         if self._program.runs_backward(block - 1):
             passed = tuple(tensor.grad for tensor in flatten_boundary(previous))

@@ -150,6 +150,8 @@ def run_stages(
     `seed` identifies the micro-batch. Each stage adds its index, so no split changes a mask.
     """
     modules = graph.stages
+    if all(stream.is_cpu for stream in streams.values()):
+        streams = graph.drop_padding(streams)
     segments = graph.segments or ""
     # On a GPU, finding the padding would stall the queue of kernels.
     has_tokens = segments and streams[segments].is_cpu and bool(streams[segments].any())

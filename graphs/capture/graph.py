@@ -1,0 +1,219 @@
+"""Any model as a Graph, whose stages call the model's own submodules."""
+
+from __future__ import annotations
+
+import hashlib
+from typing import Any, Callable, Collection, Iterator, Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from graphs.capture import losses
+from graphs.capture.blueprint import Blueprint, Forward
+from graphs.capture.cutting import find_blocks
+from graphs.capture.padding import pad_to
+from graphs.capture.recording import CaptureError, Node, Recording, call, leaves, map_leaves
+from graphs.graph import Boundary, Graph, Stream, flatten_boundary
+
+_ROWS = 2
+
+
+class CapturedGraph(Graph):
+    """A model cut into stages. Its submodules, parameters and buffers are the model's own.
+
+    `forward(model, streams)` returns the outputs by name, and by default the model itself does.
+    A scalar `loss` among them must be a mean, or a sum of means. `examples` has a row or more of
+    each input. Each of `blocks`, by default those in the model's lists, becomes a stage.
+
+    Nothing here compares it with the model: `graphs.capture.checking.verify` does.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        inputs: Mapping[str, Stream],
+        examples: Mapping[str, Tensor],
+        forward: Forward = lambda model, streams: model(**streams),
+        blocks: Collection[str] | None = None,
+    ) -> None:
+        nn.Module.__init__(self)
+        self.inputs, self.segments = dict(inputs), None
+        self.float32_parameters = _kept_in_float32(model)
+        self.call_model = forward
+        blocks = find_blocks(model) if blocks is None else blocks
+        self.blueprint = Blueprint(
+            model,
+            forward,
+            inputs,
+            {n: examples[n] for n in inputs},
+            blocks,
+            self.float32_parameters,
+        )
+        shapes = {name: (_ROWS, *stream.shape) for name, stream in inputs.items()}
+        modes = [self.blueprint.parts(shapes, torch.float32, mode) for mode in (True, False)]
+        self.outputs = _output_streams(modes[0][-1].outputs)
+        self.stage_names = tuple(self.blueprint.stage_names)
+        self.stage_streams = (tuple(inputs),) * len(self.stage_names)
+        self._stages = tuple(
+            CapturedStage(self, model, index, parts) for index, parts in enumerate(zip(*modes))
+        )
+        used = {id(tensor) for stage in self._stages for tensor in stage.parameters()}
+        self._used = {name for name, tensor in model.named_parameters() if id(tensor) in used}
+        typical = [
+            tensor
+            for name, tensor in model.named_parameters()
+            if name in self._used and name not in self.float32_parameters
+            if tensor.is_floating_point()
+        ]
+        for stage in self._stages:
+            stage.typical = typical[:1]
+        vars(self)["model"] = model  # not as a child, which would give every name a prefix
+        for registry in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
+            vars(self)[registry] = vars(model)[registry]
+        for module in (self, *self.stages):
+            module.training = model.training
+
+    @property
+    def stages(self) -> tuple[CapturedStage, ...]:
+        return self._stages
+
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
+        """Leaves out those that the model never uses, which no optimiser of torch's would touch."""
+        used = {id(tensor) for name, tensor in super().named_parameters() if name in self._used}
+        return (each for each in super().named_parameters(*args, **kwargs) if id(each[1]) in used)
+
+    def train(self, mode: bool = True) -> CapturedGraph:
+        self.model.train(mode)
+        self.training = mode
+        for stage in self.stages:
+            stage.train(mode)
+        return self
+
+    def keep_outputs(self, names: Collection[str]) -> None:
+        super().keep_outputs(names)
+        self.stages[-1].outputs = dict(self.outputs)
+
+    def drop_padding(self, streams: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        if not self.blueprint.skips_padding:
+            return streams
+        trimmed = {**streams, **self.blueprint.sequences.trim(streams)}
+        try:
+            self.stages[0].part(trimmed)
+        except CaptureError:  # The model can't take rows of this length.
+            return streams
+        return trimmed
+
+    def weigh_labels(self, streams: Mapping[str, Any]) -> np.ndarray | None:
+        shapes = {name: (_ROWS, *streams[name].shape[1:]) for name in self.blueprint.inputs}
+        last = self.blueprint.parts(shapes, torch.float32, True)[-1]
+        if not isinstance(last.outputs.get("loss"), list):
+            return None
+        counting = Recording.of(last.nodes, [mean.labels for mean in last.outputs["loss"]])
+        rows, counts = len(next(iter(streams.values()))), []
+        for start in range(0, rows, _ROWS):
+            chosen = np.arange(start, start + _ROWS) % rows
+            given = {
+                name: torch.as_tensor(streams[name][chosen]) for name in counting.named("input")
+            }
+            terms = self.stages[-1].replay(counting, given, torch.device("cpu"))
+            counts.append([np.broadcast_to(labels.per_row(_ROWS), _ROWS) for labels in terms])
+        return losses.row_weights(np.concatenate(counts, 1).T[:rows])
+
+
+class CapturedStage(nn.Module):
+    """Replays one part of a model. It is given every stream, since their shapes matter."""
+
+    def __init__(
+        self, graph: CapturedGraph, model: nn.Module, index: int, parts: Sequence[Recording]
+    ) -> None:
+        super().__init__()
+        self._blueprint, self._index = graph.blueprint, index
+        self.outputs = dict(graph.outputs) if index == len(graph.stage_names) - 1 else None
+        self._own_names: dict[str, str] = {}
+        tensors = dict(model.named_parameters(), **dict(model.named_buffers()))
+        for part in parts:
+            for node in part.nodes:
+                if node.kind == "module":
+                    self._adopt(node.target, model.get_submodule(node.target), self.add_module)
+                for source in leaves((node.args, node.kwargs), Node):
+                    if source.kind in ("parameter", "buffer"):
+                        register = getattr(self, f"register_{source.kind}")
+                        self._adopt(source.target, tensors[source.target], register)
+        self.typical: list[Tensor] = []  # a parameter, whose copy shows a back end's precision
+        steps = [
+            (n.kind == "module" or n.name, n.shape) for n in parts[0].nodes if n.args or n.kwargs
+        ]
+        self.digest = hashlib.sha256(repr(steps).encode()).hexdigest()
+
+    def _adopt(self, path: str, value: Any, register: Callable[[str, Any], None]) -> None:
+        """Stages that do the same get the same names, so that a back end can compile them once."""
+        if path not in self._own_names:
+            name = path.rpartition(".")[2]
+            name = "block" if name.isdigit() else name
+            while hasattr(self, name):
+                name += "_"
+            register(name, value)
+            self._own_names[path] = name
+
+    def part(self, streams: Mapping[str, Tensor]) -> Recording:
+        shapes = {name: stream.shape for name, stream in streams.items()}
+        dtype = self.typical[0].dtype if self.typical else torch.float32
+        return self._blueprint.parts(shapes, dtype, self.training)[self._index]
+
+    def forward(self, previous: Boundary | None = None, **streams: Tensor) -> Any:
+        part, first = self.part(streams), next(iter(streams.values()))
+        given = {f"previous {n}": tensor for n, tensor in enumerate(flatten_boundary(previous))}
+        if self.outputs is None:
+            result = self.replay(part, {**streams, **given}, first.device)
+            return result[0] if len(result) == 1 else result
+        part = Recording.of(part.nodes, {name: part.outputs[name] for name in self.outputs})
+        results = self.replay(part, {**streams, **given}, first.device)
+        if isinstance(results.get("loss"), list):
+            results["loss"] = losses.row_losses(results["loss"], len(first))
+        return {name: pad_to(results[name], self.outputs[name].shape) for name in results}
+
+    def replay(self, part: Recording, inputs: Mapping[str, Tensor], device: torch.device) -> Any:
+        values: dict[Node, Any] = {}
+        for node in part.nodes:
+            if node.kind == "input":
+                values[node] = inputs[node.target]
+            elif node.kind == "constant":
+                values[node] = node.value.to(device)
+            elif node.kind == "module":
+                values[node] = call(node, getattr(self, self._own_names[node.target]), values)
+            elif node.kind == "call":
+                values[node] = call(node.on(device), node.target, values)
+            elif node.target in self._own_names:
+                values[node] = getattr(self, self._own_names[node.target])
+        return map_leaves(values.get, part.outputs, Node)
+
+
+def _output_streams(outputs: Mapping[str, Any]) -> dict[str, Stream]:
+    streams = {}
+    for name, output in outputs.items():
+        if isinstance(output, list):
+            streams[name] = Stream((len(output),) if len(output) > 1 else (), torch.float32)
+        elif output.shape[:1] == (_ROWS,):
+            dtype = torch.float32 if output.dtype.is_floating_point else output.dtype
+            streams[name] = Stream(output.shape[1:], dtype)
+        elif name == "loss":
+            raise CaptureError(
+                output.place,
+                f"the loss has the shape {list(output.shape)} for {_ROWS} rows; return a mean, or "
+                "one value for each row or label with the rows first",
+            )
+    if not streams:
+        raise CaptureError("the model", "it returns no tensor that has the rows first")
+    return streams
+
+
+def _kept_in_float32(model: nn.Module) -> frozenset[str]:
+    """The parameters whose modules, as Transformers knows, overflow in float16."""
+    kept = {
+        name
+        for module in model.modules()
+        for field in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
+        for name in getattr(module, field, None) or ()
+    }
+    return frozenset(name for name, _ in model.named_parameters() if kept & {*name.split(".")})

@@ -1,0 +1,207 @@
+"""Shrunken Transformers models with rows of unequal length, and their own gradients."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import ipu_lm
+from ipu_lm.api.adapter import for_training
+from ipu_lm.backends.discovery import open_target
+from ipu_lm.backends.session import Session
+from ipu_lm.program.planner import plan_program
+from ipu_lm.testing import executions
+
+VOCABULARY = 50
+LENGTHS = (9, 4, 12, 6, 5, 7, 3)
+
+_TEXT = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 16,
+    "intermediate_size": 24,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "max_position_embeddings": 32,
+    "pad_token_id": 1,
+    "bos_token_id": 0,
+    "eos_token_id": 2,
+}
+_DECODER = {**_TEXT, "num_key_value_heads": 1}
+_TWO_STACKS = {
+    "vocab_size": VOCABULARY,
+    "d_model": 16,
+    **{f"{stack}_layers": 2 for stack in ("encoder", "decoder")},
+    **{f"{stack}_attention_heads": 2 for stack in ("encoder", "decoder")},
+    **{f"{stack}_ffn_dim": 24 for stack in ("encoder", "decoder")},
+    "pad_token_id": 1,
+    "bos_token_id": 0,
+    "eos_token_id": 2,
+    "decoder_start_token_id": 2,
+}
+_IMAGE = {"image_size": 16, "patch_size": 4, "num_labels": 3}
+
+# The model type, its head, its settings, and what its rows hold.
+FAMILIES = {
+    "gpt2": ("CausalLM", _TEXT, "next tokens"),
+    "llama": ("CausalLM", _DECODER, "next tokens"),
+    "qwen2": ("CausalLM", _DECODER, "next tokens"),
+    "gemma2": ("CausalLM", {**_DECODER, "head_dim": 8, "sliding_window": 4}, "next tokens"),
+    "gpt_neox": ("CausalLM", _TEXT, "next tokens"),
+    "bert": ("MaskedLM", _TEXT, "masked tokens"),
+    "deberta-v2": (
+        "TokenClassification",
+        {**_TEXT, "relative_attention": True, "pos_att_type": ["p2c", "c2p"], "num_labels": 3},
+        "tags",
+    ),
+    "mpnet": ("SequenceClassification", {**_TEXT, "num_labels": 3}, "text classes"),
+    "modernbert": (
+        "SequenceClassification",
+        {**_TEXT, "local_attention": 4, "cls_token_id": 0, "sep_token_id": 2, "num_labels": 3},
+        "text classes",
+    ),
+    "t5": (
+        "Seq2SeqLM",
+        {
+            "vocab_size": VOCABULARY,
+            "d_model": 16,
+            "d_kv": 8,
+            "d_ff": 24,
+            "num_layers": 2,
+            "num_heads": 2,
+            "decoder_start_token_id": 0,
+        },
+        "text to text",
+    ),
+    "bart": ("Seq2SeqLM", {**_TWO_STACKS, "max_position_embeddings": 32}, "text to text"),
+    "vit": (
+        "ImageClassification",
+        {
+            **_IMAGE,
+            "hidden_size": 16,
+            "intermediate_size": 24,
+            "num_hidden_layers": 2,
+            "num_attention_heads": 2,
+        },
+        "images",
+    ),
+    "convnext": (
+        "ImageClassification",
+        {**_IMAGE, "num_stages": 2, "hidden_sizes": [4, 8], "depths": [1, 2]},
+        "images",
+    ),
+    "whisper": (
+        "SpeechSeq2Seq",
+        {**_TWO_STACKS, "num_mel_bins": 4, "max_source_positions": 6, "max_target_positions": 16},
+        "speech to text",
+    ),
+    "wav2vec2": (
+        "AudioClassification",
+        {
+            **_TEXT,
+            "conv_dim": [8, 8],
+            "conv_stride": [2, 2],
+            "conv_kernel": [4, 3],
+            "num_conv_pos_embeddings": 4,
+            "num_conv_pos_embedding_groups": 2,
+            "classifier_proj_size": 8,
+            "layerdrop": 0.0,
+            "apply_spec_augment": False,
+            "num_labels": 3,
+        },
+        "sounds",
+    ),
+}
+
+
+def build(family, dropout=False, **settings):
+    """A model with random weights, in evaluation mode as from `from_pretrained`."""
+    if family not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this Transformers has no {family}")
+    head, own, _ = FAMILIES[family]
+    config = transformers.AutoConfig.for_model(family, **{**own, **settings})
+    for name, value in vars(config).items():
+        if not dropout and "drop" in name and isinstance(value, float):
+            setattr(config, name, 0.0)
+    torch.manual_seed(0)
+    model = getattr(transformers, f"AutoModelFor{head}").from_config(config)
+    with torch.no_grad():
+        for parameter in model.parameters():  # so that no zero or tiny scale hides a fault
+            parameter.add_(0.1 * torch.randn_like(parameter))
+    return model.eval()
+
+
+def examples(family):
+    """Seven examples, as a tokenizer or a feature extractor gives them without padding."""
+    random = np.random.RandomState(0)
+    return [_example(FAMILIES[family][2], length, random) for length in LENGTHS]
+
+
+def _example(kind, length, random):
+    tokens = random.randint(3, VOCABULARY, length)
+    text = {"input_ids": tokens, "attention_mask": np.ones(length, np.int64)}
+    hidden = np.arange(length) % 3 == 1
+    target, label = random.randint(3, VOCABULARY, 2 + length // 2), random.randint(3)
+
+    def noise(*shape):
+        return random.randn(*shape).astype(np.float32)
+
+    return {
+        "next tokens": {**text, "labels": np.where(np.arange(length) < 2, -100, tokens)},
+        "masked tokens": {**text, "labels": np.where(hidden, tokens, -100)},
+        "tags": {**text, "labels": np.where(hidden, -100, tokens % 3)},
+        "text classes": {**text, "labels": label},
+        "text to text": {**text, "labels": target},
+        "images": {"pixel_values": noise(3, 16, 16), "labels": label},
+        "speech to text": {"input_features": noise(4, 12), "labels": target},
+        "sounds": {
+            "input_values": noise(16 + 3 * length),
+            "attention_mask": np.ones(16 + 3 * length, np.int64),
+            "labels": label,
+        },
+    }[kind]
+
+
+def padded(model, rows):
+    """The examples as one batch of tensors, padded as Transformers' collators do."""
+    fills = {"labels": -100, "input_ids": getattr(model.config, "pad_token_id", None) or 0}
+    batch = {}
+    for name in rows[0]:
+        tensors = [torch.as_tensor(row[name]) for row in rows]
+        if tensors[0].ndim == 1:
+            batch[name] = torch.nn.utils.rnn.pad_sequence(tensors, True, fills.get(name, 0))
+        else:
+            batch[name] = torch.stack(tensors)
+    return batch
+
+
+def own_loss_and_gradients(model, rows):
+    """Plain Transformers on all the rows at once."""
+    model = copy.deepcopy(model).train().double()  # since torch 2.0's float32 GELU has a fault
+    batch = {n: t.double() if t.is_floating_point() else t for n, t in padded(model, rows).items()}
+    loss = model(**batch).loss
+    loss.backward()
+    gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+    return loss.item(), gradients
+
+
+def assert_trains_like_the_model(family, **execution):
+    """One step with these execution settings gives each gradient of the model's own loss."""
+    model, rows = build(family), examples(family)
+    graph = for_training(ipu_lm.to_graph(model, rows))
+    step = {name: tensor.numpy() for name, tensor in padded(model, rows).items()}
+    weights = graph.weigh_labels(step)
+    step["label_weights"] = weights / weights.sum()
+    settings = executions.execution_settings({**executions._COMMON, **execution})
+    with open_target(settings) as target:
+        program = plan_program(
+            graph, target, settings, rows=7, optimizer=executions.KEEPS_GRADIENTS
+        )
+        step = {name: array[np.arange(program.batch.rows) % 7] for name, array in step.items()}
+        step["label_weights"][7:] = 0
+        actual = executions.step_gradients(Session(graph, program, target), step)
+    _, expected = own_loss_and_gradients(model, rows)
+    noise = 1e-5 * max(gradient.abs().max() for gradient in expected.values())
+    for name, gradient in expected.items():
+        assert (actual[name] - gradient).abs().max() <= 1e-3 * gradient.abs().max() + noise, name
