@@ -118,8 +118,10 @@ def _field_problem(name: str, given: Arguments) -> str | None:
     dilated = any(step != 1 for step in given.get("dilation") or ())
     if dilated and (name.startswith("max_pool") or given.get("transposed")):
         return "dilation"
-    if given.get("divisor_override") or given.get("align_corners"):
-        return "divisor_override or align_corners"
+    if given.get("divisor_override"):
+        return "divisor_override"
+    if name == "upsample_bicubic2d" and given["align_corners"]:
+        return "align_corners"
     if not name.startswith(("adaptive", "upsample_bilinear")):
         return None
     field = given["self" if "self" in given else "input"].shape[::-1]
@@ -127,7 +129,7 @@ def _field_problem(name: str, given: Arguments) -> str | None:
     if name.startswith("adaptive"):
         return "an output size that does not divide" if any(a % b for a, b in sizes) else None
     factors = set(given.get("scale_factors") or [after / before for before, after in sizes])
-    return None if len(factors) == 1 and not factors.pop() % 1 else "uneven or fractional factors"
+    return "two different factors" if len(factors) > 1 else None
 
 
 def _divides_floats(given: Arguments) -> bool:

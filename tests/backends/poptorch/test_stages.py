@@ -81,6 +81,7 @@ STAGES = {
     "reentrant": lambda: Stage(lambda self, x: checkpoint(self.layer, x, use_reentrant=True)),
     "weight_norm": lambda: Stage(layer=nn.utils.weight_norm(nn.Linear(WIDTH, WIDTH))),
     "parametrized": with_parametrized_weight,
+    "frozen batch norm": lambda: Stage(layer=nn.BatchNorm1d(WIDTH).eval().requires_grad_(False)),
     "integer parameter": lambda: Stage(
         lambda self, x: self.layer(x)[:, self.order],
         order=nn.Parameter(torch.tensor([2, 0, 0, 1]), requires_grad=False),

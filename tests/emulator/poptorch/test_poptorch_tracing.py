@@ -89,7 +89,7 @@ def read_an_old_view(x):
         (lambda x: F.max_pool1d(x, 2, dilation=2), "dilation"),
         (lambda x: F.conv_transpose1d(x[None], x[:, None], dilation=2), "dilation"),
         (lambda x: F.adaptive_avg_pool1d(x, 3), "does not divide"),
-        (lambda x: F.interpolate(x[None, None], (6, 6), mode="bilinear"), "fractional"),
+        (lambda x: F.interpolate(x[None, None], (4, 8), mode="bilinear"), "different factors"),
         (lambda x: F.cross_entropy(x, LABELS, weight=x[0]), "class weights"),
         (lambda x: F.nll_loss(x, LABELS, weight=x[0]), "class weights"),
         (lambda x: F.cross_entropy(x, LABELS, label_smoothing=0.1), "label_smoothing"),
