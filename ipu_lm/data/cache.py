@@ -1,8 +1,7 @@
-"""Arrays that are slow to make, kept between runs. Losing them only costs time."""
+"""A cache of arrays that are slow to make. Losing it only costs time."""
 
 from __future__ import annotations
 
-import logging
 import os
 import tempfile
 import zipfile
@@ -13,14 +12,13 @@ from typing import Mapping
 import numpy as np
 
 from ipu_lm.core.caches import cache_folder
+from ipu_lm.core.console import logger
 
 MOST_ENTRIES = 16
 
-_log = logging.getLogger(__name__)
-
 
 def read_arrays(key: str) -> dict[str, np.ndarray] | None:
-    """What `write_arrays` kept under this key, or None if it is absent or damaged."""
+    """Return what `write_arrays` kept under this key, or None if it is absent or damaged."""
     path = cache_folder("prepared") / f"{key}.npz"
     if not os.path.isfile(path):
         return None
@@ -33,7 +31,7 @@ def read_arrays(key: str) -> dict[str, np.ndarray] | None:
             # The directory of a zip has no checksum, and could have lost an entry.
             arrays = {name: stored[name] for name in stored["names"].tolist()}
     except Exception as error:  # zipfile and NumPy raise nearly anything on damaged data.
-        _log.warning("Ignoring the cache file %s, which cannot be read (%s)", path, error)
+        logger.warning("Ignoring the cache file %s, which cannot be read (%s)", path, error)
         return None
     with suppress(OSError):
         os.utime(path)
@@ -41,7 +39,7 @@ def read_arrays(key: str) -> dict[str, np.ndarray] | None:
 
 
 def write_arrays(key: str, arrays: Mapping[str, np.ndarray]) -> None:
-    """Safe for several processes at once. Only the entries last used stay."""
+    """Keep arrays under a key, and drop the oldest entries. Processes may do so at once."""
     folder = cache_folder("prepared")
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -53,7 +51,7 @@ def write_arrays(key: str, arrays: Mapping[str, np.ndarray]) -> None:
         finally:
             Path(partial).unlink(missing_ok=True)
     except OSError as error:
-        _log.warning("Going on without the cache in %s: %s", folder, error.strerror)
+        logger.warning("Going on without the cache in %s: %s", folder, error.strerror)
         return
     with suppress(OSError):  # Another process may be deleting them too.
         for path in sorted(folder.glob("*.npz"), key=os.path.getmtime)[:-MOST_ENTRIES]:

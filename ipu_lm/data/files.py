@@ -1,4 +1,4 @@
-"""Opens data files, gzipped or not, with errors that name the file and say what to do."""
+"""Reads data files as bytes, lines or JSON, gzipped or not, with errors that say where."""
 
 from __future__ import annotations
 
@@ -29,26 +29,9 @@ _PACKED_FORMS = {
 }
 _START_BYTES = 512
 
-
-@contextmanager
-def open_bytes(path: Path) -> Iterator[Any]:
-    """A seekable file of the decompressed bytes. A failure to read it is a UserError."""
-    with _decompressed(path) as file:
-        start = file.peek(_START_BYTES)
-        if path.suffix.lower() in (".xlsx", ".ods", ".docx") and start.startswith(b"PK"):
-            raise UserError(f"{path}: is an office document; save it as UTF-8 text or CSV")
-        for form, signature in _PACKED_FORMS.items():
-            if re.match(signature, start):
-                raise UserError(f"{path}: is {form}; unpack it (plain or gzipped files are read)")
-        yield file
-
-
-def check_file_size(path: Path, most_bytes: int) -> None:
-    """Call this before reading a file into memory. It keeps nothing of what it decompresses."""
-    if path.is_file():  # A pipe can be read only once.
-        with _decompressed(path) as file:
-            file.seek(most_bytes)
-            check_size(most_bytes + len(file.read(1)), path, most_bytes)
+_NOT_BLANK = re.compile(r"[^\s\ufeff]")  # Files joined with `cat` keep each part's byte order mark.
+_BLOCK_BYTES = 2**20
+_MOST_BYTES_A_CHARACTER = 12  # an emoji, as two escapes
 
 
 @contextmanager
@@ -65,12 +48,33 @@ def reading(name: object) -> Iterator[None]:
 
 @contextmanager
 def reading_archive(name: object) -> Iterator[None]:
-    """As `reading`, and for an archive with a password, or in a form such as Windows' Deflate64."""
+    """Extend `reading` to archives with a password, or in a form such as Deflate64."""
     try:
         with reading(name):
             yield
     except (RuntimeError, ValueError) as error:
         raise UserError(f"{name}: cannot read the archive ({error!s:.80}); unpack it") from None
+
+
+@contextmanager
+def open_bytes(path: Path) -> Iterator[Any]:
+    """Open a seekable file of the decompressed bytes. A failure to read it is a UserError."""
+    with _decompressed(path) as file:
+        start = file.peek(_START_BYTES)
+        if path.suffix.lower() in (".xlsx", ".ods", ".docx") and start.startswith(b"PK"):
+            raise UserError(f"{path}: is an office document; save it as UTF-8 text or CSV")
+        for form, signature in _PACKED_FORMS.items():
+            if re.match(signature, start):
+                raise UserError(f"{path}: is {form}; unpack it (plain or gzipped files are read)")
+        yield file
+
+
+def check_file_size(path: Path, most_bytes: int) -> None:
+    """Refuse a file that is too large for memory, without keeping what is decompressed."""
+    if path.is_file():  # A pipe can be read only once.
+        with _decompressed(path) as file:
+            file.seek(most_bytes)
+            check_size(most_bytes + len(file.read(1)), path, most_bytes)
 
 
 @contextmanager
@@ -80,13 +84,15 @@ def _decompressed(path: Path) -> Iterator[Any]:
 
 
 class Line(NamedTuple):
+    """A line of a text file, and its place there."""
+
     text: str  # without its line end
     number: int  # from 1
     end: int  # the offset of the next line
 
 
 def read_lines(path: Path, most_bytes: int) -> Iterator[Line]:
-    """For a file that will be held in memory, and so is measured first."""
+    """Yield the lines of a file that will be held in memory, and so is measured first."""
     check_file_size(path, most_bytes)
     with open_bytes(path) as file:
         yield from decode_lines(file, path, most_bytes=most_bytes)
@@ -134,11 +140,6 @@ def check_text(text: str, place: str, longest: int = limits.TEXT_CHARACTERS) -> 
         raise UserError(f"{place}: not UTF-8 text; save it as UTF-8") from None
 
 
-_NOT_BLANK = re.compile(r"[^\s\ufeff]")  # Files joined with `cat` keep each part's byte order mark.
-_BLOCK_BYTES = 2**20
-_MOST_BYTES_A_CHARACTER = 12  # an emoji, as two escapes
-
-
 def read_json_values(path: Path) -> Iterator[tuple[int, Any]]:
     """Yield each top-level value of a UTF-8 file, gzipped or not, with the line it starts on."""
     text = _read_text(path)
@@ -170,7 +171,7 @@ def _read_text(path: Path) -> str:
 
 
 def _read_bytes(path: Path) -> bytearray:
-    """Stops early in a text that must be too long, since parsing would copy it twice more."""
+    """Read a JSON file, but stop early in an overlong text, which parsing would copy twice."""
     content, quote, most = bytearray(), -1, limits.TEXT_CHARACTERS
     with open_bytes(path) as file:
         while block := file.read(_BLOCK_BYTES):

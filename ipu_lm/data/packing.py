@@ -1,50 +1,11 @@
-"""Packs examples of different lengths into rows of one length."""
+"""Deals examples into steps, packs a step's examples into rows, and makes the rows' streams."""
 
 from __future__ import annotations
 
 from bisect import bisect_left, insort
-from typing import Sequence
+from typing import Any, Iterable, Sequence
 
 import numpy as np
-
-
-def pack_rows(lengths: Sequence[int] | np.ndarray, row_length: int, slots: int) -> list[list[int]]:
-    """Group positions in `lengths` into rows of at most `row_length` tokens and `slots` examples.
-
-    Best fit decreasing: the longest example goes first, each to the fullest row that can take it.
-    """
-    sizes = np.asarray(lengths).tolist()
-    if slots < 1:
-        raise ValueError(f"A row needs at least one slot, not {slots}")
-    if sizes and max(sizes) > row_length:
-        raise ValueError(f"An example of {max(sizes)} tokens does not fit a row of {row_length}")
-
-    rows: list[list[int]] = []
-    open_rows: list[tuple[int, int]] = []  # (free tokens, row), sorted
-    for example in sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True):
-        tightest = bisect_left(open_rows, (sizes[example], 0))
-        if tightest < len(open_rows):
-            free, row = open_rows.pop(tightest)
-        else:
-            free, row = row_length, len(rows)
-            rows.append([])
-        rows[row].append(example)
-        if len(rows[row]) < slots:
-            insort(open_rows, (free - sizes[example], row))
-    return rows
-
-
-def row_ceiling(longest: np.ndarray, shortest: int, row_length: int, slots: int) -> int:
-    """`pack_rows` makes no more rows than this of examples that are at least `shortest` and, taken
-    longest first, each at most their entry in `longest`.
-
-    An example opens a row only when every earlier row is too full for it or has no free slot, and
-    the examples before it can fill only so many rows that way.
-    """
-    examples_before = np.arange(len(longest))
-    tokens_before = np.cumsum(longest) - longest
-    least_tokens = np.minimum(row_length - longest + 1, slots * shortest).clip(1)
-    return 1 + int(np.minimum(examples_before, tokens_before // least_tokens).max())
 
 
 def deal_epoch(
@@ -79,6 +40,79 @@ def deal_epoch(
 
 
 def longest_step(lengths: Sequence[int] | np.ndarray, batch_size: int) -> np.ndarray:
-    """Lengths, longest first, that no step of `deal_epoch` exceeds at any rank."""
+    """Return lengths, longest first, that no step of `deal_epoch` exceeds at any rank."""
     stratum = max(1, len(lengths) // batch_size)
     return np.sort(np.asarray(lengths, np.int64))[::-stratum][:batch_size]
+
+
+def pack_rows(lengths: Sequence[int] | np.ndarray, row_length: int, slots: int) -> list[list[int]]:
+    """Group positions in `lengths` into rows of at most `row_length` tokens and `slots` examples.
+
+    Best fit decreasing: the longest example goes first, each to the fullest row that can take it.
+    """
+    sizes = np.asarray(lengths).tolist()
+    if slots < 1:
+        raise ValueError(f"A row needs at least one slot, not {slots}")
+    if sizes and max(sizes) > row_length:
+        raise ValueError(f"An example of {max(sizes)} tokens does not fit a row of {row_length}")
+
+    rows: list[list[int]] = []
+    open_rows: list[tuple[int, int]] = []  # (free tokens, row), sorted
+    for example in sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True):
+        tightest = bisect_left(open_rows, (sizes[example], 0))
+        if tightest < len(open_rows):
+            free, row = open_rows.pop(tightest)
+        else:
+            free, row = row_length, len(rows)
+            rows.append([])
+        rows[row].append(example)
+        if len(rows[row]) < slots:
+            insort(open_rows, (free - sizes[example], row))
+    return rows
+
+
+def row_ceiling(longest: np.ndarray, shortest: int, row_length: int, slots: int) -> int:
+    """Return the most rows that `pack_rows` can make of a step.
+
+    Its examples are at least `shortest` and, taken longest first, each at most their entry in
+    `longest`.
+
+    An example opens a row only when every earlier row is too full for it or has no free slot, and
+    the examples before it can fill only so many rows that way.
+    """
+    examples_before = np.arange(len(longest))
+    tokens_before = np.cumsum(longest) - longest
+    least_tokens = np.minimum(row_length - longest + 1, slots * shortest).clip(1)
+    return 1 + int(np.minimum(examples_before, tokens_before // least_tokens).max())
+
+
+def token_streams(
+    rows: Sequence[Iterable[tuple[np.ndarray, np.ndarray | int]]], length: int
+) -> dict[str, np.ndarray]:
+    """Lay each row's examples end to end. An example is its token ids and their types.
+
+    The streams are `[rows, length]`, and zero at padding. Position ids restart in every example,
+    and its segment id is its slot + 1.
+    """
+    names = ("input_ids", "token_type_ids", "position_ids", "segment_ids")
+    streams = {name: np.zeros((len(rows), length), np.int32) for name in names}
+    for row, examples in enumerate(rows):
+        end = 0
+        for segment, (ids, types) in enumerate(examples, 1):
+            start, end = end, end + len(ids)
+            for name, values in zip(names, (ids, types, np.arange(len(ids)), segment)):
+                streams[name][row, start:end] = values
+    return streams
+
+
+def slot_stream(rows: Sequence[Any], slots: int, dtype: type = np.int32) -> np.ndarray:
+    """Make a `[rows, slots]` stream of each row's values, with zero in the free slots."""
+    stream: np.ndarray = np.zeros((len(rows), slots), dtype)
+    for row, values in enumerate(rows):
+        stream[row, : len(values)] = values
+    return stream
+
+
+def first_positions(lengths: Sequence[int] | np.ndarray) -> np.ndarray:
+    """Return where each example of a row starts, given their lengths."""
+    return np.cumsum(lengths) - lengths

@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import csv
 from pathlib import Path
-from typing import Any, Iterable, Iterator, Sequence
+from typing import Any, Iterable, Iterator, NamedTuple, Sequence
 
 from ipu_lm.core import limits
 from ipu_lm.core.errors import UserError
 from ipu_lm.data.files import read_json_values, read_lines
 
-Column = Sequence[str]  # the names that it may have
-
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _SEPARATORS = ",;\t|"
 _LINES_BEFORE_HEADER = 20
+
+
+class Column(NamedTuple):
+    """A column to read from a table."""
+
+    names: Sequence[str]  # that it may have; the first is preferred to the others
+    remedy: str = ""  # for a table that has none of them, or several
 
 
 def is_table(path: Path) -> bool:
@@ -26,25 +31,25 @@ def is_separated(path: Path) -> bool:
 
 
 def read_table(path: Path, columns: Sequence[Column]) -> Iterable[tuple[str, list[Any]]]:
-    """Each record's place, for messages, and its value in each of `columns`."""
+    """Yield each record's place, for messages, and its value in each of `columns`."""
     read = _read_json if _suffix(path) in _JSON_SUFFIXES else _read_separated
     return read(path, columns)
 
 
 def find_columns(header: Iterable[str], columns: Sequence[Column], place: str) -> list[int]:
-    """Where each of `columns` is. Its first name, if it is there, goes before the others."""
-    names = _plain(header)
-    columns = [column[:1] if _plain(column)[0] in names else column for column in columns]
-    found = [[i for i, name in enumerate(names) if name in _plain(column)] for column in columns]
-    for column, matches in zip(columns, found):
+    """Return the index of each of `columns` in the header."""
+    present, indices = _plain(header), []
+    for names, remedy in columns:
+        wanted = names[:1] if _plain(names)[0] in present else names
+        matches = [index for index, name in enumerate(present) if name in _plain(wanted)]
         if len(matches) != 1:
-            has_flag = len(column) > 1 and column[0] in ("text", "label")
-            remedy = f"; --{column[0]}_column names the right one" if has_flag else ""
-            raise UserError(
-                f"{place}: expected one column called {' or '.join(column)}, but there are: "
-                f"{', '.join(names)[:200]}{remedy}"
+            problem = (
+                f"{place}: expected one column called {' or '.join(wanted)}, but there are: "
+                f"{', '.join(present)[:200]}"
             )
-    return [matches[0] for matches in found]
+            raise UserError(f"{problem}; {remedy}" if remedy and len(wanted) > 1 else problem)
+        indices += matches
+    return indices
 
 
 def _plain(names: Iterable[str]) -> list[str]:
@@ -62,7 +67,7 @@ def _read_json(path: Path, columns: Sequence[Column]) -> Iterator[tuple[str, lis
         for number, record in enumerate(value if is_list else [value], 1):
             place = f"{path}, record {number}" if is_list else f"{path}, line {line}"
             if not isinstance(record, dict):
-                raise UserError(f"{place}: expected an object with a {columns[0][0]}")
+                raise UserError(f"{place}: expected an object with a {columns[0].names[0]}")
             values = list(record.values())
             yield place, [values[index] for index in find_columns(record, columns, place)]
 
@@ -96,10 +101,12 @@ def _find_header(
         if line.strip()
     ]
     if not candidates:
-        raise UserError(f"{path}: there is no header, such as {','.join(c[0] for c in columns)}")
+        usual = ",".join(column.names[0] for column in columns)
+        raise UserError(f"{path}: there is no header, such as {usual}")
 
     def named(candidate: tuple[int, str, list[str]]) -> int:
-        return sum(not set(_plain(candidate[2])).isdisjoint(_plain(column)) for column in columns)
+        cells = set(_plain(candidate[2]))
+        return sum(not cells.isdisjoint(_plain(column.names)) for column in columns)
 
     return max(candidates, key=named)
 
@@ -107,7 +114,7 @@ def _find_header(
 def _tab_rows(
     path: Path, lines: Sequence[str], start: int, width: int
 ) -> list[tuple[str, list[str]]]:
-    """Spreadsheets quote the cells of a TSV file, but most programs leave quotes as text."""
+    """Read a TSV file's rows. Spreadsheets quote cells, but most programs leave quotes as text."""
     plain = list(_rows(path, lines, start, "\t", csv.QUOTE_NONE))
     try:
         quoted = list(_rows(path, lines, start, "\t", csv.QUOTE_MINIMAL))

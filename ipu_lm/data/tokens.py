@@ -26,7 +26,7 @@ class Tokens:
 
 @dataclass(frozen=True)
 class PairLayout:
-    """A pair of texts is laid out as `before`, first text, `between`, second text, `after`."""
+    """A tokenizer's special tokens: `before`, first text, `between`, second text, `after`."""
 
     before: np.ndarray
     between: np.ndarray
@@ -57,7 +57,7 @@ class TextEncoder:
         self._unknown_id = tokenizer.unk_token_id
 
     def definition(self) -> list[Any]:
-        """All that decides its results, as JSON."""
+        """Return all that decides the encoder's results, as JSON."""
         from tokenizers import __version__
 
         return [__version__, self._backend.to_str(), sorted(self._special_ids), self._unknown_id]

@@ -1,4 +1,4 @@
-"""Reads an encoder's settings from Transformers' config.json, and writes them to one."""
+"""Reads an encoder's settings from Transformers', Google's or Baidu's JSON, and writes them."""
 
 from __future__ import annotations
 
@@ -26,6 +26,20 @@ _REQUIRED = {
     "is_decoder": False,
     "add_cross_attention": False,
     "quantization_config": None,
+}
+
+_ALBERT_KEYS = {"embedding_size", "num_hidden_groups", "inner_group_num"}
+_BAIDU_KEYS = {
+    *("sent_type_vocab_size", "use_sentence_id", "task_type_vocab_size", "use_task_id"),
+    *("emb_size", "emb_mapping_in"),
+}
+_BAIDU_ACTIVATIONS = {"gelu.precise": "gelu", "gelu.approximate": "gelu_new"}
+# Baidu's encoder can be rearranged. These values make it BERT's.
+_BAIDU_REQUIRED = {
+    "param_share": "normal",
+    "pre_encoder_cmd": "nd",
+    "preprocess_cmd": "",
+    "postprocess_cmd": "dan",
 }
 
 
@@ -75,44 +89,8 @@ def write_config(family: Family, encoder: EncoderConfig) -> dict[str, Any]:
     return {"model_type": family.name, **config}
 
 
-def _checked(value: Any, kind: type, setting: str, least: int = 1) -> Any:
-    """Among the settings, the string is the activation, ints are sizes and floats are fractions."""
-    if kind is str:
-        if isinstance(value, str) and value in _ACTIVATIONS:
-            return _ACTIVATIONS[value]
-        expected = f"one of {', '.join(_ACTIVATIONS)}"
-    elif kind is bool:
-        if isinstance(value, bool):
-            return value
-        expected = "true or false"
-    elif kind is int:
-        if type(value) is int and value >= least:
-            return value
-        expected = "a positive whole number" if least else "a whole number"
-    else:
-        if type(value) in (int, float) and 0 <= value < 1:
-            return float(value)
-        expected = "a number from 0 to below 1"
-    raise UserError(f"{setting} must be {expected}, not {value!r}")
-
-
-_ALBERT_KEYS = {"embedding_size", "num_hidden_groups", "inner_group_num"}
-_BAIDU_KEYS = {
-    *("sent_type_vocab_size", "use_sentence_id", "task_type_vocab_size", "use_task_id"),
-    *("emb_size", "emb_mapping_in"),
-}
-_BAIDU_ACTIVATIONS = {"gelu.precise": "gelu", "gelu.approximate": "gelu_new"}
-# Baidu's encoder can be rearranged. These values make it BERT's.
-_BAIDU_REQUIRED = {
-    "param_share": "normal",
-    "pre_encoder_cmd": "nd",
-    "preprocess_cmd": "",
-    "postprocess_cmd": "dan",
-}
-
-
 def read_model_config(path: str | Path, expected: str | None = None) -> tuple[str, EncoderConfig]:
-    """The family and the encoder. The file's keys show whose it is, or else `expected` does."""
+    """Return a file's family and encoder. Its keys show whose it is, or else `expected` does."""
     config, source = read_json(Path(path)), str(path)
     if "model_type" in config:
         family = family_named(config["model_type"], source)
@@ -127,7 +105,7 @@ def read_model_config(path: str | Path, expected: str | None = None) -> tuple[st
 
 
 def _read_googles(family: str, config: Mapping[str, Any], source: str) -> EncoderConfig:
-    """Google's GELU is the tanh form, and its ALBERT projects only to change the width."""
+    """Read Google's form, whose GELU is tanh's and whose ALBERT projects only to change width."""
     encoder = read_config(FAMILIES[family], config, source)
     if encoder.activation == "gelu":
         encoder = replace(encoder, activation="gelu_tanh")
@@ -169,3 +147,24 @@ def _read_baidus(
     if (looks_like_roberta or expected == "roberta") and not encoder.task_types:
         return "roberta", replace(encoder, position_offset=roberta.position_offset)
     return "ernie", encoder
+
+
+def _checked(value: Any, kind: type, setting: str, least: int = 1) -> Any:
+    """Validate a setting: a string is the activation, an int a size and a float a fraction."""
+    if kind is str:
+        if isinstance(value, str) and value in _ACTIVATIONS:
+            return _ACTIVATIONS[value]
+        expected = f"one of {', '.join(_ACTIVATIONS)}"
+    elif kind is bool:
+        if isinstance(value, bool):
+            return value
+        expected = "true or false"
+    elif kind is int:
+        if type(value) is int and value >= least:
+            return value
+        expected = "a positive whole number" if least else "a whole number"
+    else:
+        if type(value) in (int, float) and 0 <= value < 1:
+            return float(value)
+        expected = "a number from 0 to below 1"
+    raise UserError(f"{setting} must be {expected}, not {value!r}")

@@ -1,4 +1,7 @@
-"""Weights as the BERT of Graphcore's PopXL example names and lays them out."""
+"""Reads and writes the checkpoints of the BERT in Graphcore's PopXL example.
+
+Such a checkpoint has `model/TENSOR.npz` for each tensor, and a step count.
+"""
 
 from __future__ import annotations
 
@@ -51,120 +54,13 @@ _PADDING = {
 }
 _MOST_NAMED = 5
 
-
-def check_encoder(graph: Graph, source: str) -> None:
-    """Their model has few settings, so other encoders would compute something else there."""
-    if difference := next(_differences(graph), None):
-        raise UserError(f"{source}: Graphcore's format is for BERT, but this model {difference}")
-
-
-def check_expressible(graph: Graph, source: str) -> None:
-    check_encoder(graph, source)
-    _check_named([name for name, _ in graph.named_parameters()], source)
-
-
-def read_weights(
-    stored: NpzTensors, graph: Graph, fresh: Mapping[str, Tensor], source: str
-) -> tuple[Mapping[str, Tensor], list[str]]:
-    """Lazy weights, and the parts of the head that the checkpoint lacks and `fresh` supplies."""
-    shapes = {name: tuple(parameter.shape) for name, parameter in graph.named_parameters()}
-    new_names = new_head_parameters(graph, lambda name: _their_name(name) in stored)
-    loaded = [name for name in shapes if name not in new_names]
-    _check_named(loaded, source)
-    theirs = {name: str(_their_name(name)) for name in loaded}
-    for name, their_name in theirs.items():
-        needed = shapes[name][::-1] if _is_transposed(name) else shapes[name]
-        if stored.shapes.get(their_name, needed) not in (needed, _padded(their_name, needed)):
-            raise UserError(
-                f"{source}: {their_name} has the shape {list(stored.shapes[their_name])}, but the "
-                f"model needs {list(needed)}"
-            )
-    if missing := [name for name in theirs.values() if name not in stored]:
-        raise UserError(f"{source} lacks {_some(missing)}")
-    unused = set(stored).difference(theirs.values())
-    if layers := sorted(name for name in unused if name.startswith("layer.")):
-        raise UserError(f"{source} has more layers than the model: {_some(layers)}")
-
-    def convert(name: str) -> Tensor:
-        if name not in theirs:
-            return fresh[name]
-        tensor = stored[theirs[name]]
-        return (tensor.t() if _is_transposed(name) else tensor)[: shapes[name][0]].contiguous()
-
-    return LazyTensors(shapes, convert), list(dict.fromkeys(map(head_part, new_names)))
-
-
-def their_arrays(weights: Mapping[str, Tensor], precision: str) -> Iterator[tuple[str, np.ndarray]]:
-    for name, tensor in weights.items():
-        array = (tensor.t() if _is_transposed(name) else tensor).detach().numpy()
-        with np.errstate(over="ignore"):
-            array = np.ascontiguousarray(array, precision)
-        if not np.isfinite(array).all():
-            raise UserError(f"{name} does not fit in {precision}; see --save_precision")
-        their_name = str(_their_name(name))
-        if their_name in _PADDING:
-            rows, array = array, np.empty(_padded(their_name, array.shape), precision)
-            array[: len(rows)], array[len(rows) :] = rows, _PADDING[their_name]
-        yield their_name, array
-
-
-def _their_name(parameter: str) -> str | None:
-    if parameter == "head.masked_lm.decoder.bias":  # Its weight is always the word embeddings.
-        return "head.mlm.bias"
-    module, _, leaf = parameter.rpartition(".")
-    layer = re.fullmatch(r"layer([0-9]+)\.(.+)", module)
-    if layer and layer[2] in _LAYER_MODULES:
-        return f"layer.{layer[1]}.{_LAYER_MODULES[layer[2]]}.{leaf}"
-    return f"{_MODULES[module]}.{leaf}" if module in _MODULES else None
-
-
-def _padded(their_name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
-    return (shape[0] + -shape[0] % _ROW_MULTIPLE, *shape[1:]) if their_name in _PADDING else shape
-
-
-def _is_transposed(parameter: str) -> bool:
-    """Their linear layers are `[inputs, outputs]`. Query, key and value are fused as ours are."""
-    return not parameter.startswith("embeddings.")
-
-
-def _check_named(parameters: Sequence[str], source: str) -> None:
-    if unnamed := [name for name in parameters if _their_name(name) is None]:
-        raise UserError(f"{source}: Graphcore's format has no place for {_some(unnamed)}")
-
-
-def _differences(graph: Graph) -> Iterator[str]:
-    embeddings, layers = graph.stages[0], graph.stages[1:-1]
-    if not isinstance(embeddings, Embeddings):
-        yield "is not a Transformer encoder"
-        return
-    token_types = 0 if embeddings.token_type is None else embeddings.token_type.num_embeddings
-    if token_types != 2:
-        yield f"has {token_types} token types, not 2"
-    if embeddings.position_offset:
-        yield f"counts positions from {embeddings.position_offset}"
-    if len(set(layers)) < len(layers):
-        yield "shares weights between layers"
-    for layer in layers:
-        if not isinstance(layer, EncoderLayer):
-            yield "has other layers"
-        elif not isinstance(layer.activation, nn.GELU):
-            yield f"has {type(layer.activation).__name__}, not GELU"
-        elif (width := layer.output.in_features) != (usual := 4 * layer.output.out_features):
-            yield f"has a feed-forward width of {width}, not {usual}"
-
-
-def _some(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(names[:_MOST_NAMED]) + more
-
-
 # Versions from late 2022 spell a file's name with underscores for dots.
 _OWN_FILES = re.compile(r"(embeddings|layer|squad|head)[._][\w.]*[._](weight|bias)\.npz")
 _PICKLED_KEY = "ckpt"
 
 
 def find_array_files(path: Path) -> list[Path]:
-    """`path` is a checkpoint, its `model` folder, or one file with all the arrays."""
+    """List the files of a checkpoint, of its `model` folder, or the one with all the arrays."""
     if os.path.isfile(path):
         return [path] if path.suffix.lower() == ".npz" else []
     for folder in (path / "model", storage.replaced_path(path / "model"), path):
@@ -210,6 +106,37 @@ class NpzTensors(LazyTensors):
         return torch.from_numpy(array.astype(np.float32, copy=False))
 
 
+def read_weights(
+    stored: NpzTensors, graph: Graph, fresh: Mapping[str, Tensor], source: str
+) -> tuple[Mapping[str, Tensor], list[str]]:
+    """Lazy weights, and the parts of the head that the checkpoint lacks and `fresh` supplies."""
+    shapes = {name: tuple(parameter.shape) for name, parameter in graph.named_parameters()}
+    new_names = new_head_parameters(graph, lambda name: _their_name(name) in stored)
+    loaded = [name for name in shapes if name not in new_names]
+    _check_named(loaded, source)
+    theirs = {name: str(_their_name(name)) for name in loaded}
+    for name, their_name in theirs.items():
+        needed = shapes[name][::-1] if _is_transposed(name) else shapes[name]
+        if stored.shapes.get(their_name, needed) not in (needed, _padded(their_name, needed)):
+            raise UserError(
+                f"{source}: {their_name} has the shape {list(stored.shapes[their_name])}, but the "
+                f"model needs {list(needed)}"
+            )
+    if missing := [name for name in theirs.values() if name not in stored]:
+        raise UserError(f"{source} lacks {_some(missing)}")
+    unused = set(stored).difference(theirs.values())
+    if layers := sorted(name for name in unused if name.startswith("layer.")):
+        raise UserError(f"{source} has more layers than the model: {_some(layers)}")
+
+    def convert(name: str) -> Tensor:
+        if name not in theirs:
+            return fresh[name]
+        tensor = stored[theirs[name]]
+        return (tensor.t() if _is_transposed(name) else tensor)[: shapes[name][0]].contiguous()
+
+    return LazyTensors(shapes, convert), list(dict.fromkeys(map(head_part, new_names)))
+
+
 def check_writable(folder: Path) -> None:
     existing = next(
         path for path in (folder / "model", folder, *folder.parents) if os.path.exists(path)
@@ -219,6 +146,20 @@ def check_writable(folder: Path) -> None:
     for path in (existing, folder):
         if os.path.exists(path) and not os.access(path, os.W_OK | os.X_OK):
             raise UserError(f"Cannot write {folder}: {path} is read-only")
+
+
+def their_arrays(weights: Mapping[str, Tensor], precision: str) -> Iterator[tuple[str, np.ndarray]]:
+    for name, tensor in weights.items():
+        array = (tensor.t() if _is_transposed(name) else tensor).detach().numpy()
+        with np.errstate(over="ignore"):
+            array = np.ascontiguousarray(array, precision)
+        if not np.isfinite(array).all():
+            raise UserError(f"{name} does not fit in {precision}; see --save_precision")
+        their_name = str(_their_name(name))
+        if their_name in _PADDING:
+            rows, array = array, np.empty(_padded(their_name, array.shape), precision)
+            array[: len(rows)], array[len(rows) :] = rows, _PADDING[their_name]
+        yield their_name, array
 
 
 def write_arrays(folder: Path, arrays: Iterable[tuple[str, np.ndarray]], steps: int) -> None:
@@ -236,6 +177,67 @@ def write_arrays(folder: Path, arrays: Iterable[tuple[str, np.ndarray]], steps: 
         os.replace(partial, folder / "session_info.json")
     except OSError as error:
         raise UserError(f"Cannot write {folder}: {describe(error)}") from error
+
+
+def check_encoder(graph: Graph, source: str) -> None:
+    """Refuse an encoder that Graphcore's BERT, with its few settings, would compute differently."""
+    if difference := next(_differences(graph), None):
+        raise UserError(f"{source}: Graphcore's format is for BERT, but this model {difference}")
+
+
+def check_expressible(graph: Graph, source: str) -> None:
+    check_encoder(graph, source)
+    _check_named([name for name, _ in graph.named_parameters()], source)
+
+
+def _their_name(parameter: str) -> str | None:
+    if parameter == "head.masked_lm.decoder.bias":  # Its weight is always the word embeddings.
+        return "head.mlm.bias"
+    module, _, leaf = parameter.rpartition(".")
+    layer = re.fullmatch(r"layer([0-9]+)\.(.+)", module)
+    if layer and layer[2] in _LAYER_MODULES:
+        return f"layer.{layer[1]}.{_LAYER_MODULES[layer[2]]}.{leaf}"
+    return f"{_MODULES[module]}.{leaf}" if module in _MODULES else None
+
+
+def _padded(their_name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+    return (shape[0] + -shape[0] % _ROW_MULTIPLE, *shape[1:]) if their_name in _PADDING else shape
+
+
+def _is_transposed(parameter: str) -> bool:
+    """Tell the linear layers, which Graphcore stores as `[inputs, outputs]`, from the tables."""
+    return not parameter.startswith("embeddings.")
+
+
+def _check_named(parameters: Sequence[str], source: str) -> None:
+    if unnamed := [name for name in parameters if _their_name(name) is None]:
+        raise UserError(f"{source}: Graphcore's format has no place for {_some(unnamed)}")
+
+
+def _differences(graph: Graph) -> Iterator[str]:
+    embeddings, layers = graph.stages[0], graph.stages[1:-1]
+    if not isinstance(embeddings, Embeddings):
+        yield "is not a Transformer encoder"
+        return
+    token_types = 0 if embeddings.token_type is None else embeddings.token_type.num_embeddings
+    if token_types != 2:
+        yield f"has {token_types} token types, not 2"
+    if embeddings.position_offset:
+        yield f"counts positions from {embeddings.position_offset}"
+    if len(set(layers)) < len(layers):
+        yield "shares weights between layers"
+    for layer in layers:
+        if not isinstance(layer, EncoderLayer):
+            yield "has other layers"
+        elif not isinstance(layer.activation, nn.GELU):
+            yield f"has {type(layer.activation).__name__}, not GELU"
+        elif (width := layer.output.in_features) != (usual := 4 * layer.output.out_features):
+            yield f"has a feed-forward width of {width}, not {usual}"
+
+
+def _some(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return ", ".join(names[:_MOST_NAMED]) + more
 
 
 def _closeness(path: Path, name: str) -> tuple[bool, bool]:

@@ -1,11 +1,14 @@
-"""Finds a model's files in a folder, on the Hugging Face hub, or in the hub's cache."""
+"""Finds models and data sets in a folder, on the Hugging Face hub or in its cache.
+
+A hub that does not answer is given up on within seconds.
+"""
 
 from __future__ import annotations
 
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
@@ -36,39 +39,34 @@ class ModelFiles:
             path = self._folder / filename
             return path if path.is_file() else None
         if self._hub_problem is None:
-            answer = self._ask_hub(filename)
+            seconds = LATER_ANSWER_SECONDS if self._hub_answered else FIRST_ANSWER_SECONDS
+            answer = _ask(seconds, self._metadata, filename)
             if not isinstance(answer, Exception):
                 self._hub_answered = True
                 return self._cached(filename, answer.commit_hash) or self._download(filename)
-            if _status(answer) == 404 and not _is_unknown_model(answer):
+            if _status(answer) == 404 and not _is_unknown(answer):
                 self._hub_answered = True
                 return None
             if isinstance(answer, hub_errors.HFValidationError):
                 raise UserError(f"Cannot load the model {self.name}: there is no such folder")
             if self._hub_answered:  # Taking the file for absent could change the model silently.
                 raise self._download_error(filename, answer)
-            self._hub_problem = _explain(answer)
+            self._hub_problem = _explain(answer, "model")
         return self._cached(filename, "main")
 
     def missing(self, what: str) -> UserError:
-        """The error to raise when `find` gave None for something that is needed."""
+        """Make the error to raise when `find` gave None for something that is needed."""
         if self._hub_problem is None:
             return UserError(f"The model {self.name} has no {what}")
         return UserError(
             f"Cannot load the model {self.name}: it is not a folder, {self._hub_problem}, "
-            f"and the cache has no {what}. Without the hub, give --hf_model a folder and "
-            "--train_file and --validation_file local files, or try --config demo"
+            f"and the cache has no {what}. Without the hub, give the model as a folder and "
+            "the data as local files, or try --config demo"
         )
 
-    def _ask_hub(self, filename: str) -> Any:
-        """The file's metadata, or the exception that came instead."""
-        seconds = LATER_ANSWER_SECONDS if self._hub_answered else FIRST_ANSWER_SECONDS
-
-        def ask() -> Any:
-            url = huggingface_hub.hf_hub_url(self.name, filename)
-            return huggingface_hub.get_hf_file_metadata(url, timeout=2 * seconds)
-
-        return call_with_timeout(seconds, ask)
+    def _metadata(self, filename: str, timeout: float) -> Any:
+        url = huggingface_hub.hf_hub_url(self.name, filename)
+        return huggingface_hub.get_hf_file_metadata(url, timeout=timeout)
 
     def _cached(self, filename: str, revision: str | None) -> Path | None:
         path = huggingface_hub.try_to_load_from_cache(self.name, filename, revision=revision)
@@ -85,7 +83,7 @@ class ModelFiles:
 
 
 def within_limit(path: Path) -> Path:
-    """`path`, unless it is too large for a config or vocabulary, as a model's weights would be."""
+    """Return `path`, unless it is too large for a config or vocabulary, as weights would be."""
     limits.check_size(path.stat().st_size, path, limits.SIDE_FILE_BYTES)
     return path
 
@@ -100,28 +98,6 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def _status(error: Exception) -> int | None:
-    return getattr(getattr(error, "response", None), "status_code", None)
-
-
-def _is_unknown_model(error: Exception) -> bool:
-    return isinstance(error, hub_errors.RepositoryNotFoundError) or _status(error) in (401, 403)
-
-
-def _explain(error: Exception) -> str:
-    if isinstance(error, hub_errors.OfflineModeIsEnabled):
-        return "offline mode is on"
-    if _is_unknown_model(error):
-        return f"the Hugging Face hub has no such model that you may read (HTTP {_status(error)})"
-    if _status(error):
-        return f"the Hugging Face hub answered HTTP {_status(error)}"
-    cause = str(error) if isinstance(error, TimeoutError) else type(error).__name__
-    return f"the Hugging Face hub is unreachable ({cause})"
-
-
-HUB_TIMEOUT_SECONDS = 5.0
-
-
 def load_split(name: str, split: str, *, remedy: str, config: str | None = None) -> Any:
     """Return a split of a hub data set, of its cached copy, or of a local data set folder.
 
@@ -129,8 +105,15 @@ def load_split(name: str, split: str, *, remedy: str, config: str | None = None)
     """
     import datasets
 
-    problem = None if os.path.isdir(name) else _hub_problem(name)
     was_offline = datasets.config.HF_HUB_OFFLINE
+    if os.path.isdir(name):
+        problem = None
+    elif was_offline:
+        problem = "offline mode is on and it is not in the cache"
+    else:
+        api = huggingface_hub.HfApi(datasets.config.HF_ENDPOINT)
+        answer = _ask(FIRST_ANSWER_SECONDS, api.dataset_info, name)
+        problem = _explain(answer, "data set") if isinstance(answer, Exception) else None
     # Offline, `datasets` goes straight to its cache instead of retrying for minutes.
     datasets.config.HF_HUB_OFFLINE = was_offline or problem is not None
     try:
@@ -138,32 +121,35 @@ def load_split(name: str, split: str, *, remedy: str, config: str | None = None)
         return datasets.load_dataset(name, config, split=split, trust_remote_code=False)
     except Exception as error:  # Its errors, and those of its HTTP clients, share no other base.
         if problem is None or not isinstance(error, ConnectionError):
-            problem = _describe(error)
+            problem = describe(error)
         raise UserError(f"Cannot load the data set {name} ({problem}). {remedy}") from error
     finally:
         datasets.config.HF_HUB_OFFLINE = was_offline
 
 
-def _hub_problem(name: str) -> str | None:
-    """Why the hub cannot serve this data set now, or None when it can."""
-    import datasets
-    from huggingface_hub import HfApi
-    from huggingface_hub.errors import HFValidationError
+def _ask(seconds: float, request: Callable[..., Any], name: str) -> Any:
+    """Return the hub's answer to a request, or the exception that came instead."""
+    return call_with_timeout(seconds, lambda: request(name, timeout=2 * seconds))
 
-    if datasets.config.HF_HUB_OFFLINE:
-        return "offline mode is on and it is not in the cache"
-    api, seconds = HfApi(datasets.config.HF_ENDPOINT), HUB_TIMEOUT_SECONDS
-    answer = call_with_timeout(seconds, lambda: api.dataset_info(name, timeout=2 * seconds))
-    if not isinstance(answer, Exception):
-        return None
-    if status := getattr(getattr(answer, "response", None), "status_code", None):
-        return f"the Hugging Face hub answered HTTP {status}"
-    if isinstance(answer, TimeoutError):
-        return f"the Hugging Face hub did not answer in {seconds:g} seconds"
-    if isinstance(answer, HFValidationError):
+
+def _explain(error: Exception, kind: str) -> str:
+    """Say why the hub did not serve a model or a data set."""
+    if isinstance(error, hub_errors.OfflineModeIsEnabled):
+        return "offline mode is on"
+    if isinstance(error, hub_errors.HFValidationError):
         return "it is neither a folder nor a name on the Hugging Face hub"
-    return f"the Hugging Face hub is unreachable: {type(answer).__name__}"
+    if _is_unknown(error):
+        return f"the Hugging Face hub has no such {kind} that you may read (HTTP {_status(error)})"
+    if _status(error):
+        return f"the Hugging Face hub answered HTTP {_status(error)}"
+    if isinstance(error, TimeoutError):
+        return f"the Hugging Face hub did not answer ({error})"
+    return f"the Hugging Face hub is unreachable ({type(error).__name__})"
 
 
-def _describe(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
+def _status(error: Exception) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
+def _is_unknown(error: Exception) -> bool:
+    return isinstance(error, hub_errors.RepositoryNotFoundError) or _status(error) in (401, 403)

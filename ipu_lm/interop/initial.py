@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
+import re
 from typing import Callable, Mapping
 
 import torch
@@ -12,20 +13,23 @@ from torch import Tensor, nn
 from graphs import Graph
 from ipu_lm.core.state import LazyTensors
 
+# Norms share no base class, in torch or in Transformers, but they do share this in their names.
+_NORM = re.compile(r"Norm(?![a-z])")
+
 
 def random_weights(
     graph: Graph, seed: int, initializer: str = "normal", deviation: float = 0.02
 ) -> Mapping[str, Tensor]:
-    """By default, BERT's initialisation. A tensor depends on the seed and its own name alone."""
+    """Draw weights, by default as BERT does. Each depends on the seed and its own name alone."""
     shapes = {name: parameter.shape for name, parameter in graph.named_parameters()}
 
     def draw(name: str) -> Tensor:
         module, _, leaf = name.rpartition(".")
         tensor = torch.zeros(shapes[name], dtype=torch.float32, device="cpu")
-        if "bias" in leaf:
+        if "bias" in leaf or leaf == "beta":
             return tensor
-        if isinstance(graph.get_submodule(module), nn.LayerNorm):
-            return tensor.fill_(1.0)
+        if _is_norm(owner := graph.get_submodule(module)):
+            return tensor if _adds_one_to_gain(owner, shapes[name]) else tensor.fill_(1.0)
         digest = hashlib.sha256(f"{seed}/{name}".encode()).digest()
         generator = torch.Generator().manual_seed(int.from_bytes(digest[:8], "little"))
         if initializer == "truncated_normal":  # at two deviations
@@ -49,8 +53,23 @@ def head_part(parameter: str) -> str:
 
 
 def new_head_parameters(graph: Graph, is_stored: Callable[[str], bool]) -> list[str]:
-    """Those that may start at random: the parts of the last stage of which nothing is stored."""
+    """List the parameters that may start at random: the head's parts with nothing stored."""
     prefix = f"{graph.stage_names[-1]}."
     head = [name for name, _ in graph.named_parameters() if name.startswith(prefix)]
     stored = {head_part(name) for name in head if is_stored(name)}
     return [name for name in head if head_part(name) not in stored]
+
+
+def _is_norm(module: nn.Module) -> bool:
+    return any(_NORM.search(kind.__name__) for kind in type(module).__mro__)
+
+
+def _adds_one_to_gain(norm: nn.Module, shape: torch.Size) -> bool:
+    """Tell a norm that scales by `1 + weight`, as Gemma's does, by running it on zero weights."""
+    tensors = [*norm.named_parameters(), *norm.named_buffers()]
+    zeros = {name: torch.zeros_like(tensor, device="cpu") for name, tensor in tensors}
+    values = torch.arange(2.0 * shape.numel(), device="cpu").reshape(2, *shape)
+    try:
+        return bool(torch.func.functional_call(norm, zeros, (values,)).abs().sum() > 0)
+    except (TypeError, ValueError, RuntimeError, AttributeError):  # It takes images, or a gate.
+        return False

@@ -23,6 +23,17 @@ from ipu_lm.interop.initial import new_head_parameters, random_weights
 from ipu_lm.interop.tokenizer import find_vocabulary, read_tokenizer
 
 
+def open_pretrained(name_or_folder: str | Path) -> Pretrained:
+    """Read a model's config.json, and nothing else yet."""
+    files = ModelFiles(name_or_folder)
+    path = files.find("config.json")
+    if path is None:
+        raise files.missing("config.json")
+    config, source = read_json(path), f"config.json of {files.name}"
+    family = family_named(config.get("model_type"), source)
+    return Pretrained(family.name, read_config(family, config, source), config, files)
+
+
 @dataclass(frozen=True)
 class Pretrained:
     """A model whose settings are known. Its tokenizer and weights are fetched on request."""
@@ -96,15 +107,13 @@ class Pretrained:
         return re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", name))
 
 
-def open_pretrained(name_or_folder: str | Path) -> Pretrained:
-    """Read a model's config.json, and nothing else yet."""
-    files = ModelFiles(name_or_folder)
-    path = files.find("config.json")
-    if path is None:
-        raise files.missing("config.json")
-    config, source = read_json(path), f"config.json of {files.name}"
-    family = family_named(config.get("model_type"), source)
-    return Pretrained(family.name, read_config(family, config, source), config, files)
+def open_weight_files(files: ModelFiles) -> StoredTensors | PickledTensors:
+    """Open a model's weights, in whichever of Transformers' four layouts they were saved."""
+    if paths := _find_shards(files, "model.safetensors"):
+        return StoredTensors(paths)
+    if paths := _find_shards(files, "pytorch_model.bin"):
+        return PickledTensors(paths)
+    raise files.missing("weights (model.safetensors or pytorch_model.bin)")
 
 
 class PickledTensors(LazyTensors):
@@ -118,14 +127,6 @@ class PickledTensors(LazyTensors):
             for name, tensor in load(path).items():
                 self.shapes[name], places[name] = tuple(tensor.shape), path
         super().__init__(places, lambda name: load(places[name])[name])
-
-
-def open_weight_files(files: ModelFiles) -> StoredTensors | PickledTensors:
-    if paths := _find_shards(files, "model.safetensors"):
-        return StoredTensors(paths)
-    if paths := _find_shards(files, "pytorch_model.bin"):
-        return PickledTensors(paths)
-    raise files.missing("weights (model.safetensors or pytorch_model.bin)")
 
 
 def _find_shards(files: ModelFiles, filename: str) -> list[Path]:

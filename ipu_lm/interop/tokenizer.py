@@ -18,6 +18,8 @@ TOKENIZER_FILES = (*_VOCABULARIES, "merges.txt", *_SETTINGS)
 _USUAL_CLASSES = {"spiece.model": "AlbertTokenizerFast", "vocab.json": "RobertaTokenizerFast"}
 _SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 
+_NUMBERED = re.compile(r"(.*)\t *([0-9]{1,9})\s*")
+
 
 def load_tokenizer(name_or_path: str | Path) -> Any:
     """The fast tokenizer of a hub model, a folder or a file, with the casing that it shows."""
@@ -59,7 +61,7 @@ def read_tokenizer(files: ModelFiles) -> Any:
 
 
 def _load(kind: str, paths: Mapping[str, Path], name: str) -> Any:
-    """`paths` has each file under the name that Transformers looks for, `kind` among them."""
+    """Open a tokenizer. `paths` has its files, `kind` among them, under Transformers' names."""
     vocabulary = paths[kind]
     settings = read_json(paths["tokenizer_config.json"]) if "tokenizer_config.json" in paths else {}
     casing = {key: value for key, value in _casing(kind, vocabulary).items() if key not in settings}
@@ -84,7 +86,7 @@ def _load(kind: str, paths: Mapping[str, Path], name: str) -> Any:
     if not tokenizer.is_fast:
         raise UserError(
             f"The tokenizer of {name}, a {type(tokenizer).__name__}, has no fast form, "
-            "which is needed to find answers in the text"
+            "which is needed for the offsets of its tokens"
         )
     # Transformers quietly appends special tokens that a vocabulary lacks.
     model = tokenizer.backend_tokenizer.model
@@ -99,7 +101,7 @@ def _write_wordpieces(folder: Path, tokens: Sequence[str]) -> None:
 
 
 def _casing(kind: str, vocabulary: Path) -> Mapping[str, Any]:
-    """Transformers lower-cases unless tokenizer_config.json says not to, even for a cased model."""
+    """Find the casing that a vocabulary shows. Left alone, Transformers would lower-case."""
     if kind == "vocab.txt":
         return {"do_lower_case": not has_capitals(read_wordpieces(vocabulary))}
     if kind == "spiece.model":
@@ -109,9 +111,6 @@ def _casing(kind: str, vocabulary: Path) -> Mapping[str, Any]:
         return {}
     names = {"do_lower_case": "lowercase", "strip_accents": "strip_accents"}
     return {setting: normalizer[key] for setting, key in names.items() if key in normalizer}
-
-
-_NUMBERED = re.compile(r"(.*)\t *([0-9]{1,9})\s*")
 
 
 def read_wordpieces(path: Path) -> list[str]:
@@ -151,5 +150,5 @@ def read_sentencepieces(path: Path) -> list[str]:
 
 
 def has_capitals(tokens: list[str]) -> bool:
-    """In ASCII words only: uncased vocabularies have other capitals, and tokens like [CLS]."""
+    """Look for capitals in ASCII words. Uncased vocabularies have others, as in [CLS]."""
     return any(token.isascii() and token.isalpha() and not token.islower() for token in tokens)

@@ -45,7 +45,7 @@ def broken_hub(request, monkeypatch):
                 self.send_error(request.param)
 
     if request.param == "silent":
-        monkeypatch.setattr(hub, "HUB_TIMEOUT_SECONDS", 0.3)
+        monkeypatch.setattr(hub, "FIRST_ANSWER_SECONDS", 0.3)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server, socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         port = deaf.getsockname()[1] if request.param == "refused" else server.server_port

@@ -5,6 +5,7 @@ from fractions import Fraction
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from torch import nn
 
 from graphs.encoder import EncoderConfig
 from ipu_lm.core.errors import UserError
@@ -172,6 +173,23 @@ def test_random_weights_follow_bert():
         else:
             assert float(tensor.std()) == pytest.approx(0.02, rel=0.25), name
     assert not weights["layer0.qkv.weight"].equal(weights["layer1.qkv.weight"])
+
+
+def _norms():
+    from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
+    from transformers.models.llama.modeling_llama import LlamaRMSNorm
+    from transformers.models.t5.modeling_t5 import T5LayerNorm
+
+    kinds = [nn.LayerNorm, nn.BatchNorm1d, nn.BatchNorm2d, LlamaRMSNorm, T5LayerNorm, GemmaRMSNorm]
+    kinds += [nn.RMSNorm] if hasattr(nn, "RMSNorm") else []
+    return nn.ModuleList([nn.GroupNorm(2, 8), *(kind(8) for kind in kinds)])
+
+
+def test_random_weights_start_every_norm_as_its_own_class_does():
+    with torch.device("meta"):
+        empty = _norms()
+    expected = dict(_norms().named_parameters())
+    assert_same_tensors(random_weights(empty, 0), expected, atol=0, rtol=0)
 
 
 def test_random_weights_depend_on_seed_and_name_alone():

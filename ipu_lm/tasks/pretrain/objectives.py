@@ -41,6 +41,8 @@ def name_classifiers(tasks: Sequence[SentenceTask], is_group: bool) -> dict[int,
 
 @dataclass(frozen=True)
 class Objectives:
+    """The losses that a run trains: how examples feed them, and what is reported of them."""
+
     graph: Graph
     tasks: Sequence[SentenceTask]
     classifiers: Mapping[int, str]
@@ -104,9 +106,9 @@ class Objectives:
             "masked_positions": example.masked_positions,
             "masked_ids": example.masked_ids,
             "masked_weights": example.masked_weights,
-            "sentence_labels": own_head * (example.sentence_label or 0),
+            "sentence_labels": np.where(own_head, example.sentence_label or 0, 0),
             "sentence_weights": own_head & (example.sentence_label is not None),
-            "polarities": example.polarities * has_polarity,
+            "polarities": np.where(has_polarity, example.polarities, 0),
             "polarity_weights": has_polarity,
             "pair_ids": example.pair_ids,
             "pair_weights": np.ones(len(example.pair_ids)),

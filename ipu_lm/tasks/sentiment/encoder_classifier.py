@@ -11,12 +11,15 @@ from torch import Tensor, nn
 from graphs.classifier import encoder_classifier
 from ipu_lm import UserError
 from ipu_lm.core.meta_init import meta_init
+from ipu_lm.data.packing import first_positions, slot_stream, token_streams
+from ipu_lm.data.tokens import TextEncoder
 from ipu_lm.tasks.dimensions import longest_sequence
 from ipu_lm.tasks.encoder_model import EncoderModel
 from ipu_lm.tasks.model_settings import ModelSettings
-from ipu_lm.tasks.sentiment.model import Rows, Texts, encode_pieces, fill_pieces
+from ipu_lm.tasks.sentiment.model import Rows, Texts, shorten
 from ipu_lm.tasks.sentiment.reviews import Labels
 from ipu_lm.tasks.sentiment.settings import SentimentSettings
+from ipu_lm.tasks.sentiment.words import without_markup
 
 # A row has one slot for this many tokens, which a short sentence fills.
 _TOKENS_PER_SLOT = 16
@@ -24,6 +27,8 @@ _USUAL_LENGTH = 512
 
 
 class EncoderClassifier:
+    """A Transformer encoder that classifies texts."""
+
     def __init__(
         self, encoder: EncoderModel, length: int, labels: Sequence[str], keep: str
     ) -> None:
@@ -37,7 +42,7 @@ class EncoderClassifier:
 
     @classmethod
     def new(cls, settings: SentimentSettings, words: Sequence[str] | None) -> EncoderClassifier:
-        """`words` are the vocabulary of a model with random weights that names no tokenizer."""
+        """Make the run's model. `words` serve random weights that name no tokenizer."""
         model, classifier = settings.model, settings.classifier
         encoder = EncoderModel(model, words)
         return cls(encoder, model.sequence_length, classifier.labels, classifier.keep)
@@ -55,10 +60,21 @@ class EncoderClassifier:
         return cls(encoder, ours.get("sequence_length", longest), labels, ours.get("keep", "start"))
 
     def encode(self, texts: Sequence[str]) -> Texts:
-        return encode_pieces(texts, self.encoder.tokenizer, self.length, self._keep)
+        encoder = TextEncoder(self.encoder.tokenizer)
+        layout, tokens = encoder.pair_layout(), encoder.encode(list(map(without_markup, texts)))
+        room = self.length - len(layout.before) - len(layout.after)
+        pieces = (tokens.ids[start:end] for start, end in zip(tokens.bounds, tokens.bounds[1:]))
+        return [
+            np.concatenate([layout.before, shorten(ids, room, self._keep), layout.after])
+            for ids in pieces
+        ]
 
     def fill(self, texts: Texts, rows: Rows) -> dict[str, np.ndarray]:
-        return fill_pieces(texts, rows, self.length, self.slots)
+        firsts = [first_positions([len(texts[index]) for index in row]) for row in rows]
+        return {
+            **token_streams([[(texts[index], 0) for index in row] for row in rows], self.length),
+            "first_positions": slot_stream(firsts, self.slots),
+        }
 
     def weights(self, seed: int, source: str | None) -> Mapping[str, Tensor]:
         theirs = _saved_labels(_open(source) if source else self.encoder)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import logging
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Callable, Mapping, Sequence
@@ -17,12 +16,12 @@ from torch import Tensor
 from graphs.classifier import lstm_classifier
 from graphs.lstm import LstmConfig
 from ipu_lm import UserError
+from ipu_lm.core.console import logger
+from ipu_lm.data.packing import slot_stream
 from ipu_lm.task_kit import write_folder
-from ipu_lm.tasks.sentiment.model import Rows, Texts, fill_words, shorten
+from ipu_lm.tasks.sentiment.model import Rows, Texts, shorten
 from ipu_lm.tasks.sentiment.settings import SentimentSettings
 from ipu_lm.tasks.sentiment.words import Glove, Vocabulary, build_vocabulary
-
-logger = logging.getLogger(__name__)
 
 _MODEL_TYPE = "ipu-lm-lstm"
 _CONFIG, _VOCABULARY, _WEIGHTS = "config.json", "vocabulary.json", "model.safetensors"
@@ -30,6 +29,8 @@ _LEARNED_DEVIATION = 0.1
 
 
 class LstmModel:
+    """An LSTM that classifies texts, one in each row."""
+
     vocabulary: Vocabulary
     slots = 1
 
@@ -43,7 +44,9 @@ class LstmModel:
         return [shorten(self.vocabulary.encode(text), self.length, self.keep) for text in texts]
 
     def fill(self, texts: Texts, rows: Rows) -> dict[str, np.ndarray]:
-        return fill_words(texts, rows, self.length)
+        words = [texts[index] for (index,) in rows]
+        lengths = np.array([len(ids) for ids in words], np.int32)
+        return {"word_ids": slot_stream(words, self.length), "lengths": lengths}
 
     def export(self, folder: Path, weights: Mapping[str, Tensor], write: bool) -> None:
         tensors = {name: tensor.contiguous() for name, tensor in weights.items()}
@@ -88,7 +91,7 @@ class SavedLstm(LstmModel):
 
 
 class NewLstm(LstmModel):
-    """It reads the head of the GloVe file now, and the rest and the texts when they are needed."""
+    """An untrained LSTM. Its vocabulary is built from GloVe and the texts when first needed."""
 
     def __init__(self, settings: SentimentSettings, texts: Callable[[], Sequence[str]]) -> None:
         lstm, self._texts = settings.lstm, texts
@@ -137,7 +140,7 @@ class NewLstm(LstmModel):
 def lstm_model(
     settings: SentimentSettings, texts: Callable[[], Sequence[str]]
 ) -> NewLstm | SavedLstm:
-    """Weights mean nothing without their vocabulary, so those of `--load` bring their own."""
+    """Make the run's LSTM. Weights need their vocabulary, so those of `--load` bring theirs."""
     model, load = settings.model, settings.training.load
     output = settings.output.output_dir
     if output and not settings.actions.do_train and is_saved_lstm(Path(output, "model")):

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any, Mapping, Protocol, Sequence
+from typing import Mapping, Protocol, Sequence
 
 import numpy as np
 from torch import Tensor
 
 from graphs import Graph
 from ipu_lm.data.feed import Rows
-from ipu_lm.data.packing import pack_rows
-from ipu_lm.data.tokens import TextEncoder
+from ipu_lm.data.packing import pack_rows, slot_stream
 from ipu_lm.task_kit import Infer
-from ipu_lm.tasks.sentiment.words import without_markup
+
+Texts = Sequence[np.ndarray]
 
 
 class TextModel(Protocol):
+    """A classifier of texts: its graph, how it reads them, and its weights."""
+
     graph: Graph  # on the meta device
     labels: tuple[str, ...]
     length: int  # of a row
@@ -36,10 +38,10 @@ class TextModel(Protocol):
 
 
 def probabilities(model: TextModel, infer: Infer, texts: Texts) -> np.ndarray:
-    """`[texts, classes]`."""
+    """Return the probability of each class for each text, as `[texts, classes]`."""
     logits = np.zeros((len(texts), len(model.labels)))
     for rows, outputs in infer(
-        arrange(texts, model.length, model.slots),
+        pack_rows([len(text) for text in texts], model.length, model.slots),
         lambda rows: {**model.fill(texts, rows), **fill_labels(None, rows, model.slots)},
     ):
         for members, row_logits in zip(rows, outputs["logits"]):
@@ -48,65 +50,20 @@ def probabilities(model: TextModel, infer: Infer, texts: Texts) -> np.ndarray:
     return odds / odds.sum(1, keepdims=True)
 
 
-Texts = Sequence[np.ndarray]
-
-
 def shorten(ids: np.ndarray, length: int, keep: str) -> np.ndarray:
-    """`keep` is `start`, or `ends` for a quarter from the start and the rest from the end."""
+    """Cut ids to `length`. `keep` is `start`, or `ends` for a quarter start and the rest end."""
     if len(ids) <= length:
         return ids
     start = length if keep == "start" else length // 4
     return np.concatenate([ids[:start], ids[len(ids) - (length - start) :]])
 
 
-def encode_pieces(texts: Sequence[str], tokenizer: Any, length: int, keep: str) -> Texts:
-    """Each text's ids from a Transformers tokenizer, between its special tokens."""
-    encoder = TextEncoder(tokenizer)
-    layout, tokens = encoder.pair_layout(), encoder.encode([without_markup(t) for t in texts])
-    room = length - len(layout.before) - len(layout.after)
-    return [
-        np.concatenate([layout.before, shorten(tokens.ids[start:end], room, keep), layout.after])
-        for start, end in zip(tokens.bounds, tokens.bounds[1:])
-    ]
-
-
-def arrange(texts: Texts, length: int, slots: int) -> Rows:
-    """Rows for all the texts, the longest first."""
-    return pack_rows([len(text) for text in texts], length, slots)
-
-
-def fill_words(texts: Texts, rows: Rows, length: int) -> dict[str, np.ndarray]:
-    """For the LSTM, whose rows hold one text."""
-    word_ids, lengths = np.zeros((len(rows), length), np.int32), np.zeros(len(rows), np.int32)
-    for row, (index,) in enumerate(rows):
-        lengths[row] = len(texts[index])
-        word_ids[row, : lengths[row]] = texts[index]
-    return {"word_ids": word_ids, "lengths": lengths}
-
-
-def fill_pieces(texts: Texts, rows: Rows, length: int, slots: int) -> dict[str, np.ndarray]:
-    """For the encoder, whose rows are packed."""
-    names = ("input_ids", "token_type_ids", "position_ids", "segment_ids")
-    streams = {name: np.zeros((len(rows), length), np.int32) for name in names}
-    streams["first_positions"] = np.zeros((len(rows), slots), np.int32)
-    for row, members in enumerate(rows):
-        end = 0
-        for slot, index in enumerate(members):
-            start, end = end, end + len(texts[index])
-            streams["input_ids"][row, start:end] = texts[index]
-            streams["position_ids"][row, start:end] = np.arange(end - start)
-            streams["segment_ids"][row, start:end] = slot + 1
-            streams["first_positions"][row, slot] = start
-    return streams
-
-
 def fill_labels(labels: Sequence[int] | None, rows: Rows, slots: int) -> dict[str, np.ndarray]:
-    """The weights of a step's labels add up to 1. Without labels, there is no loss."""
-    numbers = np.zeros((len(rows), slots), np.int32)
-    weights = np.zeros((len(rows), slots), np.float32)
-    if labels is not None:
-        weight = 1 / sum(map(len, rows))
-        for row, members in enumerate(rows):
-            numbers[row, : len(members)] = [labels[index] for index in members]
-            weights[row, : len(members)] = weight
-    return {"labels": numbers, "label_weights": weights}
+    """Make a step's labels, with weights that add up to 1. Without labels, there is no loss."""
+    numbers = [[labels[index] for index in row] if labels else [] for row in rows]
+    count = sum(map(len, numbers))
+    weights = [[1 / count for _ in row] for row in numbers]
+    return {
+        "labels": slot_stream(numbers, slots),
+        "label_weights": slot_stream(weights, slots, np.float32),
+    }

@@ -1,4 +1,4 @@
-"""Labelled texts from a user's table or the hub, and the part of them that is held out."""
+"""Reads labelled texts from a table, the hub or the aclImdb archive, and holds some of them out."""
 
 from __future__ import annotations
 
@@ -19,15 +19,20 @@ from ipu_lm.data.files import (
     reading,
     reading_archive,
 )
-from ipu_lm.data.tables import find_columns, is_table, read_table
+from ipu_lm.data.tables import Column, find_columns, is_table, read_table
 from ipu_lm.interop.hub import load_split
 
 _TEXT_NAMES = ("text", "review", "sentence", "text_a")
 _LABEL_NAMES = ("label", "sentiment", "polarity", "class", "target")
 _SYNONYMS = {"neg": "negative", "pos": "positive"}
 
+# Names that start with a dot are macOS's notes on the real files.
+_REVIEW = re.compile(r"(?:^|/)(train|test)/(pos|neg)/([^./][^/]*\.txt)$", re.IGNORECASE)
+
 
 class Review(NamedTuple):
+    """A text and the number of its class."""
+
     text: str
     label: int
 
@@ -93,6 +98,20 @@ def load_hub_reviews(
     return _reviews(records, labels, f"{name}, {split}")
 
 
+def read_aclimdb(path: str | Path, split: str, labels: Labels) -> list[Review]:
+    """The reviews of `train` or `test`, in the same order from a folder as from an archive."""
+    path, found = Path(path), []
+    with reading_archive(path):
+        for match, file in (_in_folder if path.is_dir() else _in_archive)(path, split):
+            place = f"{path}: {match.string}"
+            lines = decode_lines(file, place, most_bytes=limits.TEXT_CHARACTERS)
+            text = "\n".join(line.text for line in lines).strip()
+            found.append((match[2].lower(), match[3], Review(text, labels.number(match[2], place))))
+    for kind in sorted({"pos", "neg"} - {kind for kind, _, _ in found}):
+        raise UserError(f"{path}: there are no reviews in {split}/{kind}/*.txt")
+    return [review for _, _, review in sorted(found)]
+
+
 def read_texts(path: str | Path, text_column: str | None = None) -> list[str]:
     """The text column of a table, or each line of any other file that isn't blank."""
     if not is_table(Path(path)):
@@ -113,8 +132,21 @@ def hold_out(reviews: Sequence[Review], share: float) -> tuple[list[Review], lis
     return [r for r in reviews if r.text not in held], [r for r in reviews if r.text in held]
 
 
-def _columns(text: str | None, label: str | None) -> list[Sequence[str]]:
-    return [[text] if text else _TEXT_NAMES, [label] if label else _LABEL_NAMES]
+def checked_text(value: Any, place: str) -> str:
+    if isinstance(value, (dict, list, tuple, bytes)):
+        raise UserError(f"{place}: the text must be a string, not {str(value)[:40]}")
+    # pandas holds an empty review as NaN, and writes it as null.
+    is_empty = value is None or (isinstance(value, float) and math.isnan(value))
+    text = "" if is_empty else str(value)
+    check_text(text, place)
+    return text.strip()
+
+
+def _columns(text: str | None, label: str | None) -> list[Column]:
+    return [
+        Column([text] if text else _TEXT_NAMES, "--text_column names the right one"),
+        Column([label] if label else _LABEL_NAMES, "--label_column names the right one"),
+    ]
 
 
 def _reviews(records: Iterable[tuple[str, list[Any]]], labels: Labels, name: str) -> list[Review]:
@@ -127,37 +159,9 @@ def _reviews(records: Iterable[tuple[str, list[Any]]], labels: Labels, name: str
     return reviews
 
 
-def checked_text(value: Any, place: str) -> str:
-    if isinstance(value, (dict, list, tuple, bytes)):
-        raise UserError(f"{place}: the text must be a string, not {str(value)[:40]}")
-    # pandas holds an empty review as NaN, and writes it as null.
-    is_empty = value is None or (isinstance(value, float) and math.isnan(value))
-    text = "" if is_empty else str(value)
-    check_text(text, place)
-    return text.strip()
-
-
 def _spelling(label: str) -> str:
     word = re.sub(r"^\+?(-?[0-9]+)([.,]0+)?$", r"\1", label.strip().casefold())
     return _SYNONYMS.get(word, word)
-
-
-# Names that start with a dot are macOS's notes on the real files.
-_REVIEW = re.compile(r"(?:^|/)(train|test)/(pos|neg)/([^./][^/]*\.txt)$", re.IGNORECASE)
-
-
-def read_aclimdb(path: str | Path, split: str, labels: Labels) -> list[Review]:
-    """The reviews of `train` or `test`, in the same order from a folder as from an archive."""
-    path, found = Path(path), []
-    with reading_archive(path):
-        for match, file in (_in_folder if path.is_dir() else _in_archive)(path, split):
-            place = f"{path}: {match.string}"
-            lines = decode_lines(file, place, most_bytes=limits.TEXT_CHARACTERS)
-            text = "\n".join(line.text for line in lines).strip()
-            found.append((match[2].lower(), match[3], Review(text, labels.number(match[2], place))))
-    for kind in sorted({"pos", "neg"} - {kind for kind, _, _ in found}):
-        raise UserError(f"{path}: there are no reviews in {split}/{kind}/*.txt")
-    return [review for _, _, review in sorted(found)]
 
 
 def _match(name: str, split: str) -> re.Match[str] | None:

@@ -8,8 +8,9 @@ from typing import Sequence
 
 import numpy as np
 
+from ipu_lm.data.packing import first_positions
 from ipu_lm.tasks.squad.questions import Question
-from ipu_lm.tasks.squad.windows import Windows, placements
+from ipu_lm.tasks.squad.windows import Windows
 
 CANDIDATES = 20
 MAX_ANSWER_TOKENS = 30
@@ -17,7 +18,7 @@ MAX_ANSWER_TOKENS = 30
 
 @dataclass(frozen=True)
 class AnswerSpan:
-    """`text` is `passage[start:end]`; it is empty for "no answer".
+    """An answer found in a passage. `text` is `passage[start:end]`, or empty for "no answer".
 
     `score` is the probability of its first token times that of its last, within their window.
     """
@@ -29,7 +30,7 @@ class AnswerSpan:
 
 
 class AnswerDecoder:
-    """Keeps each window's best span, so the logits of a step can be dropped after `add`."""
+    """A collector of each window's best span, so that logits can be dropped after `add`."""
 
     def __init__(
         self, questions: Sequence[Question], windows: Windows, *, allow_no_answer: bool
@@ -47,21 +48,22 @@ class AnswerDecoder:
         self, rows: Sequence[Sequence[int]], start_logits: np.ndarray, end_logits: np.ndarray
     ) -> None:
         """Take the [rows, sequence_length] logits of the rows that `fill_rows` was given."""
+        for row, starts, ends in zip(rows, start_logits, end_logits):
+            for window, first in zip(row, first_positions(self._windows.lengths[list(row)])):
+                self._add_window(window, starts[first:], ends[first:])
+
+    def _add_window(self, window: int, starts: np.ndarray, ends: np.ndarray) -> None:
         windows = self._windows
-        for row, _, window, offset in placements(windows, rows):
-            self._seen[window] = True
-            self._null_scores[window] = start_logits[row, offset] + end_logits[row, offset]
-            begin = offset + windows.passage_positions[window]
-            passage = slice(begin, begin + windows.passage_lengths[window])
-            self._log_totals[window] = sum(
-                _log_total(logits[row, passage], logits[row, offset])
-                for logits in (start_logits, end_logits)
-            )
-            if not windows.passage_lengths[window]:
-                continue
-            score, first, last = _best_span(start_logits[row, passage], end_logits[row, passage])
+        begin = windows.passage_positions[window]
+        passage = slice(begin, begin + windows.passage_lengths[window])
+        self._seen[window] = True
+        self._null_scores[window] = starts[0] + ends[0]
+        self._log_totals[window] = sum(
+            _log_total(each[passage], each[0]) for each in (starts, ends)
+        )
+        if windows.passage_lengths[window]:
+            self._span_scores[window], first, last = _best_span(starts[passage], ends[passage])
             characters = windows.passages.characters[windows.passage_starts[window] :]
-            self._span_scores[window] = score
             self._characters[window] = characters[first, 0], characters[last, 1]
 
     def predictions(self) -> dict[str, str]:

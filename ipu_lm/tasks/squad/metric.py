@@ -13,7 +13,7 @@ _ARTICLES = re.compile(r"\b(?:a|an|the)\b")
 
 
 def score(predictions: Sequence[str], references: Sequence[list[str]]) -> dict[str, float]:
-    """`exact_match` and `f1`, 0 to 100; for SQuAD 2.0 also `has_answer_*` and `no_answer_*`."""
+    """Return `exact_match` and `f1`, 0 to 100; for SQuAD 2.0 also `has_answer_*`, `no_answer_*`."""
     version_2 = not all(references)
     scores = [_score(*pair, version_2) for pair in zip(predictions, references)]
     groups = {"": scores}

@@ -1,25 +1,25 @@
-"""A question with its passage and answers, and the checks that make one of a flat record."""
+"""Reads questions, with their passages and answers, from files or the hub, and checks them."""
 
 from __future__ import annotations
 
-import logging
 import reprlib
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Iterable, Iterator, Sequence
 
+from ipu_lm.core.console import logger
 from ipu_lm.core.errors import UserError
 from ipu_lm.core.limits import TEXT_CHARACTERS
 from ipu_lm.data.files import read_json_values
-from ipu_lm.data.tables import is_separated, read_table
+from ipu_lm.data.tables import Column, is_separated, read_table
 from ipu_lm.interop.hub import load_split
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Answer:
+    """A span of a passage that answers a question."""
+
     text: str
     start: int  # In characters of the context; -1 when validation data gives none.
 
@@ -30,6 +30,8 @@ class Answer:
 
 @dataclass(frozen=True)
 class Question:
+    """A question about a passage, with the answers that count as right."""
+
     id: str
     question: str
     context: str
@@ -41,10 +43,97 @@ def has_unanswerable(questions: Sequence[Question]) -> bool:
     return any(not question.answers for question in questions)
 
 
-def checked_questions(
+def read_questions(path: str | Path, *, for_training: bool) -> list[Question]:
+    """Read a file in the official nested layout, or of flat records (JSON lines or an array)."""
+    path = Path(path).expanduser()
+    return _checked_questions(_file_records(path), str(path), for_training)
+
+
+def read_unanswered(path: str | Path) -> list[Question]:
+    """Read the same layouts, or CSV or TSV, for a model to answer. Ids are optional."""
+    path = Path(path).expanduser()
+    read = _table_records if is_separated(path) else _file_records
+    records = ((place, _unanswered(record)) for place, record in read(path))
+    # As in training, a record's place stands in for its id, and ids may repeat.
+    return _checked_questions(records, str(path), for_training=True)
+
+
+def load_hub_questions(name: str, split: str, *, for_training: bool) -> list[Question]:
+    """Read a split of a data set on the hub, in the `datasets` cache or in a local folder."""
+    remedy = "To use local files, pass --train_file FILE and --validation_file FILE."
+    dataset = load_split(name, split, remedy=remedy)
+    records = ((f"row {number}", row) for number, row in enumerate(dataset.to_list(), 1))
+    return _checked_questions(records, f"{name} ({split})", for_training)
+
+
+def _file_records(path: Path) -> Iterator[tuple[str, Any]]:
+    """Yield each question's place in the file, and its fields as one flat record."""
+    values = list(read_json_values(path))
+    for line, value in values:
+        place = f"line {line}"
+        if isinstance(value, dict) and "data" in value and "question" not in value:
+            value = _list_field(value, "data", f"{path}, {place}")
+        if not isinstance(value, list):
+            yield from _flatten(value, place, path)
+            continue
+        prefix = f"{place}, " if len(values) > 1 else ""
+        for number, entry in enumerate(value, 1):
+            kind = "article" if isinstance(entry, dict) and "paragraphs" in entry else "record"
+            yield from _flatten(entry, f"{prefix}{kind} {number}", path)
+
+
+def _flatten(entry: Any, place: str, path: Path) -> Iterator[tuple[str, Any]]:
+    """Yield the flat records of an article, a paragraph or a single question."""
+    if isinstance(entry, dict) and "paragraphs" in entry:
+        for number, paragraph in enumerate(_list_field(entry, "paragraphs", f"{path}, {place}"), 1):
+            yield from _flatten_paragraph(paragraph, f"{place}, paragraph {number}", path)
+    elif isinstance(entry, dict) and "qas" in entry:
+        yield from _flatten_paragraph(entry, place, path)
+    else:
+        yield place, entry
+
+
+def _flatten_paragraph(paragraph: Any, place: str, path: Path) -> Iterator[tuple[str, Any]]:
+    for number, record in enumerate(_list_field(paragraph, "qas", f"{path}, {place}"), 1):
+        if isinstance(record, dict) and "context" in paragraph:
+            record = {**record, "context": paragraph["context"]}
+        yield f"{place}, question {number}", record
+
+
+def _list_field(parent: Any, name: str, where: str) -> list[Any]:
+    try:
+        children = _field(parent, name)
+    except _BadRecord as error:
+        raise UserError(f"{where}: {error}") from None
+    if not isinstance(children, list):
+        raise UserError(f"{where}: '{name}' must be a list, not {reprlib.repr(children)}")
+    return children
+
+
+def _table_records(path: Path) -> Iterator[tuple[str, Any]]:
+    columns = [Column(["question"]), Column(["context", "passage"])]
+    try:
+        rows = list(read_table(path, [*columns, Column(["id"])]))
+    except UserError:  # It has no ids. Any other fault comes up again.
+        rows = list(read_table(path, columns))
+    for place, cells in rows:
+        yield place.rpartition(", ")[2], dict(zip(("question", "context", "id"), cells))
+
+
+def _unanswered(record: Any) -> Any:
+    """Drop a record's answers, and take its `passage` as its context."""
+    if not isinstance(record, dict):
+        return record
+    if "passage" in record:
+        record = {"context": record["passage"], **record}
+    is_whole = {"question", "context"} <= record.keys()
+    return {**record, "answers": [], "is_impossible": None} if is_whole else record
+
+
+def _checked_questions(
     records: Iterable[tuple[str, Any]], source: str, for_training: bool
 ) -> list[Question]:
-    """Each record comes with its place in `source`, for messages."""
+    """Make questions of flat records, each given with its place in `source` for messages."""
     questions = []
     places: dict[str, str] = {}
     misplaced = []
@@ -76,18 +165,8 @@ def checked_questions(
     return questions
 
 
-def list_field(parent: Any, name: str, where: str) -> list[Any]:
-    try:
-        children = _field(parent, name)
-    except _BadRecord as error:
-        raise UserError(f"{where}: {error}") from None
-    if not isinstance(children, list):
-        raise UserError(f"{where}: '{name}' must be a list, not {reprlib.repr(children)}")
-    return children
-
-
 class _BadRecord(Exception):
-    """What is wrong with a record. Whoever catches it knows where the record is."""
+    """A fault in a record. Whoever catches it knows where the record is."""
 
 
 def _offset_fault(question: Question, for_training: bool) -> str | None:
@@ -191,80 +270,3 @@ def _text(value: Any, name: str) -> str:
     except UnicodeEncodeError as error:  # JSON can escape half an emoji; tokenizers fail on it.
         raise _BadRecord(f"'{name}' has half a surrogate pair at character {error.start}") from None
     return value
-
-
-def read_questions(path: str | Path, *, for_training: bool) -> list[Question]:
-    """Read a file in the official nested layout, or of flat records (JSON lines or an array)."""
-    path = Path(path).expanduser()
-    return checked_questions(_file_records(path), str(path), for_training)
-
-
-def read_unanswered(path: str | Path) -> list[Question]:
-    """Read the same layouts, or CSV or TSV, for a model to answer. Ids are optional."""
-    path = Path(path).expanduser()
-    read = _table_records if is_separated(path) else _file_records
-    records = ((place, _unanswered(record)) for place, record in read(path))
-    # As in training, a record's place stands in for its id, and ids may repeat.
-    return checked_questions(records, str(path), for_training=True)
-
-
-def load_hub_questions(name: str, split: str, *, for_training: bool) -> list[Question]:
-    """Read a split of a data set on the hub, in the `datasets` cache or in a local folder."""
-    remedy = "To use local files, pass --train_file FILE and --validation_file FILE."
-    dataset = load_split(name, split, remedy=remedy)
-    records = ((f"row {number}", row) for number, row in enumerate(dataset.to_list(), 1))
-    return checked_questions(records, f"{name} ({split})", for_training)
-
-
-def _file_records(path: Path) -> Iterator[tuple[str, Any]]:
-    """Yield each question's place in the file, and its fields as one flat record."""
-    values = list(read_json_values(path))
-    for line, value in values:
-        place = f"line {line}"
-        if isinstance(value, dict) and "data" in value and "question" not in value:
-            value = list_field(value, "data", f"{path}, {place}")
-        if not isinstance(value, list):
-            yield from _flatten(value, place, path)
-            continue
-        prefix = f"{place}, " if len(values) > 1 else ""
-        for number, entry in enumerate(value, 1):
-            kind = "article" if isinstance(entry, dict) and "paragraphs" in entry else "record"
-            yield from _flatten(entry, f"{prefix}{kind} {number}", path)
-
-
-def _table_records(path: Path) -> Iterator[tuple[str, Any]]:
-    columns = [("question",), ("context", "passage")]
-    try:
-        rows = list(read_table(path, [*columns, ("id",)]))
-    except UserError:  # It has no ids. Any other fault comes up again.
-        rows = list(read_table(path, columns))
-    for place, cells in rows:
-        yield place.rpartition(", ")[2], dict(zip(("question", "context", "id"), cells))
-
-
-def _unanswered(record: Any) -> Any:
-    """Answers are ignored, and the context may have the name of its flag."""
-    if not isinstance(record, dict):
-        return record
-    if "passage" in record:
-        record = {"context": record["passage"], **record}
-    is_whole = {"question", "context"} <= record.keys()
-    return {**record, "answers": [], "is_impossible": None} if is_whole else record
-
-
-def _flatten(entry: Any, place: str, path: Path) -> Iterator[tuple[str, Any]]:
-    """Yield the flat records of an article, a paragraph or a single question."""
-    if isinstance(entry, dict) and "paragraphs" in entry:
-        for number, paragraph in enumerate(list_field(entry, "paragraphs", f"{path}, {place}"), 1):
-            yield from _flatten_paragraph(paragraph, f"{place}, paragraph {number}", path)
-    elif isinstance(entry, dict) and "qas" in entry:
-        yield from _flatten_paragraph(entry, place, path)
-    else:
-        yield place, entry
-
-
-def _flatten_paragraph(paragraph: Any, place: str, path: Path) -> Iterator[tuple[str, Any]]:
-    for number, record in enumerate(list_field(paragraph, "qas", f"{path}, {place}"), 1):
-        if isinstance(record, dict) and "context" in paragraph:
-            record = {**record, "context": paragraph["context"]}
-        yield f"{place}, question {number}", record

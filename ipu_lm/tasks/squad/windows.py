@@ -1,4 +1,4 @@
-"""Cuts each question's passage into overlapping windows that fit the model, and labels them."""
+"""Cuts passages into overlapping windows that fit the model, labels them, and caches the result."""
 
 from __future__ import annotations
 
@@ -8,17 +8,21 @@ import inspect
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Iterator, Mapping, NamedTuple, Sequence
+from typing import Any, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
 from ipu_lm.core.errors import UserError
 from ipu_lm.data import cache
+from ipu_lm.data.packing import first_positions, slot_stream, token_streams
 from ipu_lm.data.tokens import PairLayout, TextEncoder, Tokens
 from ipu_lm.tasks.squad.questions import Question
 
 DEFAULT_OVERLAP = 128
 DEFAULT_QUESTION_LENGTH = 64
+
+_PARTS = {"layout": PairLayout, "questions": Tokens, "passages": Tokens}
+_WINDOWS_PER_DIGEST = 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +64,10 @@ class Windows:
                 self.layout.after,
             ]
         )
+
+    def token_types(self, window: int) -> np.ndarray:
+        is_first = np.arange(self.lengths[window]) < self.passage_positions[window]
+        return np.where(is_first, self.layout.first_type, self.layout.second_type)
 
 
 def make_windows(
@@ -169,63 +177,43 @@ def _answer_tokens(question: Question, begin: int, end: int, passages: Tokens) -
     return (begin + touching[0], begin + touching[-1]) if len(touching) else (-1, -1)
 
 
-_TOKEN_STREAMS = ("input_ids", "token_type_ids", "position_ids", "segment_ids")
-
-
-def placements(
-    windows: Windows, rows: Sequence[Sequence[int]]
-) -> Iterator[tuple[int, int, int, int]]:
-    """Yield (row, slot, window, its first position in the row) for every window of `rows`."""
-    for row, members in enumerate(rows):
-        offset = 0
-        for slot, window in enumerate(members):
-            yield row, slot, window, offset
-            offset += int(windows.lengths[window])
-
-
 def fill_rows(
     windows: Windows, rows: Sequence[Sequence[int]], *, slots: int, label_weight: float
 ) -> dict[str, np.ndarray]:
-    """The streams for `rows`, each a list of window indices. An empty list is a filler row.
+    """Make the streams for `rows`, each a list of window indices. An empty list is a filler row.
 
-    Token streams are [rows, sequence_length] and zero at padding. Position ids restart in every
-    window, and `segment_ids` is its slot + 1. Label streams are [rows, slots], with positions
-    counted from the start of the row.
+    The labels are `[rows, slots]`, with positions counted from the start of the row.
     """
-    streams = {
-        name: np.zeros((len(rows), windows.sequence_length), np.int32) for name in _TOKEN_STREAMS
+
+    def in_rows(positions: np.ndarray) -> np.ndarray:
+        shifted = [
+            first_positions(windows.lengths[row]) + positions[row] for row in map(list, rows)
+        ]
+        return slot_stream(shifted, slots)
+
+    tokens = [
+        [(windows.input_ids(each), windows.token_types(each)) for each in row] for row in rows
+    ]
+    return {
+        **token_streams(tokens, windows.sequence_length),
+        "start_positions": in_rows(windows.start_positions),
+        "end_positions": in_rows(windows.end_positions),
+        "label_weights": slot_stream(
+            [[label_weight] * len(row) for row in rows], slots, np.float32
+        ),
     }
-    streams["start_positions"] = np.zeros((len(rows), slots), np.int32)
-    streams["end_positions"] = np.zeros((len(rows), slots), np.int32)
-    streams["label_weights"] = np.zeros((len(rows), slots), np.float32)
-
-    positions = np.arange(windows.sequence_length, dtype=np.int32)
-    for row, slot, window, offset in placements(windows, rows):
-        end = offset + windows.lengths[window]
-        passage = offset + windows.passage_positions[window]
-        streams["input_ids"][row, offset:end] = windows.input_ids(window)
-        streams["token_type_ids"][row, offset:passage] = windows.layout.first_type
-        streams["token_type_ids"][row, passage:end] = windows.layout.second_type
-        streams["position_ids"][row, offset:end] = positions[: end - offset]
-        streams["segment_ids"][row, offset:end] = slot + 1
-        streams["start_positions"][row, slot] = offset + windows.start_positions[window]
-        streams["end_positions"][row, slot] = offset + windows.end_positions[window]
-        streams["label_weights"][row, slot] = label_weight
-    return streams
-
-
-_PARTS = {"layout": PairLayout, "questions": Tokens, "passages": Tokens}
-_WINDOWS_PER_DIGEST = 1024
 
 
 class Prepared(NamedTuple):
+    """A data set's windows, with what identifies them."""
+
     windows: Windows
     fingerprint: str  # of the very tokens and labels that the model sees
     is_from_cache: bool
 
 
 def prepare(questions: Sequence[Question], tokenizer: Any, **settings: Any) -> Prepared:
-    """`settings` are those of `make_windows`."""
+    """Return what `make_windows` makes with these `settings`, from the cache if it is there."""
     key = _key(questions, tokenizer, settings)
     if arrays := cache.read_arrays(key):
         return Prepared(_restored(Windows, arrays), arrays["fingerprint"].item(), True)
@@ -240,7 +228,7 @@ def _key(questions: Sequence[Question], tokenizer: Any, settings: Mapping[str, A
         json.dumps([TextEncoder(tokenizer).definition(), settings], sort_keys=True).encode()
     )
     # With the code in the key, no release can take windows that another one cut differently.
-    code: list[Any] = [prepare, TextEncoder, Question]
+    code: list[Any] = [prepare, TextEncoder, Question, token_streams]
     for source in map(inspect.getfile, code):
         digest.update(Path(source).read_bytes())
     passage = None

@@ -5,11 +5,11 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import itertools
-import logging
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Iterator, Mapping
 
+from ipu_lm.core.console import logger
 from ipu_lm.core.errors import UserError
 from ipu_lm.tasks.pretrain.data.masking import Masker, most_predictions
 from ipu_lm.tasks.pretrain.data.records import Example, Limits, SentenceTask, Unmasked, Vocabulary
@@ -24,14 +24,12 @@ from ipu_lm.tasks.pretrain.data.sources import (
 from ipu_lm.tasks.pretrain.data.stream import PoolMaker, StepSize, TaskStream, seeded
 from ipu_lm.tasks.pretrain.settings import CorpusSettings, MaskingSettings, PretrainValidation
 
-logger = logging.getLogger(__name__)
-
 _SAMPLED_SHARDS = 32
 _MINED_WINDOWS = 2
 
 
 def sentence_tasks(corpus: CorpusSettings, masking: MaskingSettings) -> list[SentenceTask]:
-    """In the order of `Example.task`. Empty for masked LM alone. Reads only the task JSON."""
+    """List the tasks in the order of `Example.task`, or none for masked LM alone."""
     if corpus.task_group_path:
         return [member.task for member in read_task_group(Path(corpus.task_group_path))]
     return [] if masking.sentence_task == "none" else [SentenceTask(masking.sentence_task, 2)]
@@ -56,7 +54,7 @@ def is_synthetic(corpus: CorpusSettings) -> bool:
 def needs_tokenizer(
     corpus: CorpusSettings, masking: MaskingSettings, validation: PretrainValidation
 ) -> bool:
-    """False when all data is TFRecords or Hetu's shards. Looks at the start of a few files."""
+    """Tell from the start of a few files whether any data is still to be masked."""
     if corpus.task_group_path or (corpus.dataset and not corpus.input_files):
         return True
     if corpus.input_format != "auto":
@@ -67,7 +65,7 @@ def needs_tokenizer(
 
 
 class Corpus:
-    """Reads nothing until asked. Problems are UserErrors; warnings go to the `ipu_lm` logger."""
+    """A run's training steps and validation examples. Nothing is read until they are asked for."""
 
     def __init__(
         self,
@@ -88,8 +86,9 @@ class Corpus:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of the files' sizes and first bytes, not their paths, and of how they are read."""
+        """A digest of the files' sizes and first bytes, not paths, and of how they are read."""
         digest = hashlib.sha256()
+        # Runs resume only if this is unchanged, and it holds the repr of the dataclasses below.
         facts: list[Any] = [dataclasses.replace(self._masking, lexicon=None), self._length]
         if self._vocabulary.tokenizer is not None:
             facts.append(sorted(self._vocabulary.tokenizer.get_vocab().items()))
@@ -106,7 +105,7 @@ class Corpus:
 
     @cached_property
     def epoch_steps(self) -> int:
-        """Reads the whole corpus. Later epochs of raw text are cut anew, and differ a little."""
+        """The steps of the first epoch, counted by reading it. Later ones may differ a little."""
         logger.info("Reading the corpus through to count an epoch's updates; --steps avoids this")
         return sum(stream.epoch_steps() for stream in self._streams if stream.source.share)
 
@@ -123,8 +122,9 @@ class Corpus:
             yield examples, {"step": step + 1, "tasks": list(places)}
 
     def counts(self, position: Mapping[str, Any]) -> dict[str, int]:
-        """At a step's position: its `epoch`, from 1, and the `documents` and `dropped_lines` met
-        in the first. With several tasks, the epoch is that of the one furthest behind.
+        """Return a position's `epoch`, and the `documents` and `dropped_lines` met in the first.
+
+        Epochs count from 1. With several tasks, it is that of the one furthest behind.
         """
         places = [place for place in position["tasks"] if place]
         totals = {
@@ -134,7 +134,7 @@ class Corpus:
         return {"epoch": 1 + min(place["epoch"] for place in places), **totals}
 
     def validation_examples(self) -> list[Example]:
-        """The same whatever the seed: at most max_eval_steps × eval_batch_size, of all tasks."""
+        """Return up to max_eval_steps × eval_batch_size examples, the same for any seed."""
         streams = [each for each in self._streams if each.source.share or each.source.validation]
         most = self._validation.max_eval_steps * self._validation.eval_batch_size
         share = max(1, most // len(streams))

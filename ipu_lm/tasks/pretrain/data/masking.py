@@ -25,7 +25,7 @@ def masking_rate(settings: MaskingSettings) -> float:
 
 
 def most_predictions(settings: MaskingSettings, length: int, has_units: bool) -> int:
-    """In an example, apart from those of `do_permutation`."""
+    """Return the most tokens to predict in an example, apart from those of `do_permutation`."""
     usual = masking_rate(settings) * length
     if settings.masking_strategy == "skep":
         usual += PAIR_TOKENS
@@ -35,6 +35,8 @@ def most_predictions(settings: MaskingSettings, length: int, has_units: bool) ->
 
 
 class Masker:
+    """The masking strategy of a run, which predicts at most `most` tokens of a sequence."""
+
     def __init__(
         self,
         settings: MaskingSettings,
@@ -140,7 +142,7 @@ class Masker:
 
 
 def shuffle_units(sequence: Unmasked, task: int, random: Random) -> Example:
-    """For ERNIE's tasks without a masked-LM loss: nothing is masked, and some units are jumbled."""
+    """Jumble some units and mask nothing, for ERNIE's tasks without a masked-LM loss."""
     ids = sequence.ids.copy()
     for unit in sequence.words():
         if random.random() < _SHUFFLED_UNITS:

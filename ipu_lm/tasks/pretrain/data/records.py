@@ -1,4 +1,4 @@
-"""What readers yield, and the checks that they share."""
+"""The forms that pre-training data takes on its way from a file to the model, and their checks."""
 
 from __future__ import annotations
 
@@ -12,8 +12,12 @@ from ipu_lm.core.errors import UserError
 # A token's place in its word or unit. The values are those of Senta's seg_labels.
 SPECIAL, START, INSIDE = -1, 0, 1
 
+NO_POLARITY = -1
+
 
 class Sentence(NamedTuple):
+    """A sentence of raw text, before tokenising."""
+
     text: str  # with the space before it, which byte-level tokenizers keep
     starts_document: bool
 
@@ -40,8 +44,47 @@ class Unmasked:
         return [range(start, end) for start, end in zip(edges, edges[1:]) if units[start] == START]
 
 
+@dataclass(frozen=True)
+class Example:
+    """One masked sequence, without padding. It may have nothing to predict."""
+
+    input_ids: np.ndarray
+    token_type_ids: np.ndarray
+    position_ids: np.ndarray  # from 0, also for RoBERTa
+    visible: np.ndarray  # bool: may be attended to. Only stored records have holes, or no True.
+
+    masked_positions: np.ndarray
+    masked_ids: np.ndarray
+    masked_weights: np.ndarray  # float32; 0 on SKEP's pairs, which `pair_ids` predicts instead
+
+    task: int = 0  # its index among the sentence tasks, if there are any
+    sentence_label: int | None = None  # of a pair: 1 is random or swapped
+
+    # SKEP alone. Both are empty otherwise, and neither is longer than `masked_positions`.
+    # For each masked position: 0 negative, 1 positive, or NO_POLARITY.
+    polarities: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int32))
+    # The tokens of each masked aspect-sentiment pair, to be predicted from the first position.
+    pair_ids: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int32))
+
+    def __len__(self) -> int:
+        return len(self.input_ids)
+
+
+@dataclass(frozen=True)
+class SentenceTask:
+    """A pre-training task: masked LM, perhaps with a head that labels whole sequences.
+
+    Its steps cost `lm_weight` × masked-LM loss + `loss_weight` × the head's loss.
+    """
+
+    name: str
+    num_labels: int  # 0 when it has no head
+    lm_weight: float = 1.0
+    loss_weight: float = 1.0
+
+
 class Cursor(NamedTuple):
-    """Where a reader continues."""
+    """The place in a shard at which a reader continues."""
 
     offset: int = 0  # in bytes after decompression, or in rows
     number: int = 0  # of the lines or records before `offset`
@@ -49,6 +92,8 @@ class Cursor(NamedTuple):
 
 
 class Record(NamedTuple):
+    """What a reader yields for one sentence, line or stored record."""
+
     items: Sequence[Union[Sentence, Unmasked, Example]]  # none, for a line dropped for its length
     size: int  # roughly in bytes
     after: Cursor
@@ -59,7 +104,7 @@ class Shard(Protocol):
 
     @property
     def size(self) -> int:
-        """In bytes, as stored."""
+        """The number of bytes, as stored."""
 
     def sample(self) -> bytes:
         """A little of the content, to tell whether it has changed."""
@@ -68,8 +113,48 @@ class Shard(Protocol):
 
 
 @dataclass(frozen=True)
+class Vocabulary:
+    """What the data must know of the model's embeddings.
+
+    Raw text and SKEP need a `tokenizer`. Senta's lines need that or the two ids.
+    """
+
+    size: int  # the model's word embeddings
+    token_types: int = 2  # the model's segment embeddings; with fewer than 2, all types are 0
+    tokenizer: Any = None  # a Transformers fast tokenizer
+    separator_id: int | None = None  # by default the tokenizer's
+    mask_id: int | None = None  # by default the tokenizer's
+
+    def special_id(self, name: Literal["sep", "mask"]) -> int:
+        token_id = self.separator_id if name == "sep" else self.mask_id
+        if token_id is None:
+            token_id = getattr(self.tokenizer, f"{name}_token_id", None)
+        if token_id is None or token_id >= self.size:
+            raise UserError(f"This data needs a --tokenizer whose vocabulary has a {name} token")
+        return token_id
+
+    def ordinary_ids(self) -> np.ndarray:
+        """Return the ids that may stand in for a masked token."""
+        special = [self.special_id("sep"), self.special_id("mask")]
+        if self.tokenizer is None:
+            return np.setdiff1d(np.arange(1, self.size), special)
+        known = np.arange(min(self.size, len(self.tokenizer)))
+        return np.setdiff1d(known, [*special, *self.tokenizer.all_special_ids])
+
+    def text_tokenizer(self) -> Any:
+        if self.tokenizer is None:
+            raise UserError("Raw text and --masking_strategy skep need a --tokenizer")
+        if len(self.tokenizer) > self.size:
+            raise UserError(
+                f"The tokenizer has {len(self.tokenizer)} tokens, "
+                f"but the model's vocabulary has only {self.size}"
+            )
+        return self.tokenizer
+
+
+@dataclass(frozen=True)
 class Limits:
-    """What the model can take. `place` names a file and a record."""
+    """Checks of data against what the model can take. `place` names a file and a record."""
 
     vocabulary: Vocabulary
     length: int
@@ -136,79 +221,3 @@ def check_range(values: np.ndarray, count: int, subject: str, holder: str) -> np
     if len(outside):
         raise UserError(f"{subject} {outside[0]} is outside {holder} (0 to {count - 1})")
     return np.array(values, np.int32)
-
-
-NO_POLARITY = -1
-
-
-@dataclass(frozen=True)
-class SentenceTask:
-    """A task's steps cost `lm_weight` × masked-LM loss + `loss_weight` × its head's loss."""
-
-    name: str
-    num_labels: int  # 0 when it has no head
-    lm_weight: float = 1.0
-    loss_weight: float = 1.0
-
-
-@dataclass(frozen=True)
-class Example:
-    """One masked sequence, without padding. It may have nothing to predict."""
-
-    input_ids: np.ndarray
-    token_type_ids: np.ndarray
-    position_ids: np.ndarray  # from 0, also for RoBERTa
-    visible: np.ndarray  # bool: may be attended to. Only stored records have holes, or no True.
-
-    masked_positions: np.ndarray
-    masked_ids: np.ndarray
-    masked_weights: np.ndarray  # float32; 0 on SKEP's pairs, which `pair_ids` predicts instead
-
-    task: int = 0  # its index among the sentence tasks, if there are any
-    sentence_label: int | None = None  # of a pair: 1 is random or swapped
-
-    # SKEP alone. Both are empty otherwise, and neither is longer than `masked_positions`.
-    # For each masked position: 0 negative, 1 positive, or NO_POLARITY.
-    polarities: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int32))
-    # The tokens of each masked aspect-sentiment pair, to be predicted from the first position.
-    pair_ids: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int32))
-
-    def __len__(self) -> int:
-        return len(self.input_ids)
-
-
-@dataclass(frozen=True)
-class Vocabulary:
-    """Raw text and SKEP need a `tokenizer`. Senta's lines need that or the two ids."""
-
-    size: int  # the model's word embeddings
-    token_types: int = 2  # the model's segment embeddings; with fewer than 2, all types are 0
-    tokenizer: Any = None  # a Transformers fast tokenizer
-    separator_id: int | None = None  # by default the tokenizer's
-    mask_id: int | None = None  # by default the tokenizer's
-
-    def special_id(self, name: Literal["sep", "mask"]) -> int:
-        token_id = self.separator_id if name == "sep" else self.mask_id
-        if token_id is None:
-            token_id = getattr(self.tokenizer, f"{name}_token_id", None)
-        if token_id is None or token_id >= self.size:
-            raise UserError(f"This data needs a --tokenizer whose vocabulary has a {name} token")
-        return token_id
-
-    def ordinary_ids(self) -> np.ndarray:
-        """Those that may stand in for a masked token."""
-        special = [self.special_id("sep"), self.special_id("mask")]
-        if self.tokenizer is None:
-            return np.setdiff1d(np.arange(1, self.size), special)
-        known = np.arange(min(self.size, len(self.tokenizer)))
-        return np.setdiff1d(known, [*special, *self.tokenizer.all_special_ids])
-
-    def text_tokenizer(self) -> Any:
-        if self.tokenizer is None:
-            raise UserError("Raw text and --masking_strategy skep need a --tokenizer")
-        if len(self.tokenizer) > self.size:
-            raise UserError(
-                f"The tokenizer has {len(self.tokenizer)} tokens, "
-                f"but the model's vocabulary has only {self.size}"
-            )
-        return self.tokenizer

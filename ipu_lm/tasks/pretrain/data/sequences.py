@@ -1,4 +1,4 @@
-"""Cuts documents into sequences: single runs of text, or labelled pairs of them."""
+"""Makes the sequences to mask: cut from documents, or rearranged from Senta's lines for ERNIE."""
 
 from __future__ import annotations
 
@@ -17,8 +17,13 @@ from ipu_lm.tasks.pretrain.data.records import INSIDE, SPECIAL, START, Limits, U
 from ipu_lm.tasks.pretrain.data.text import Document
 from ipu_lm.tasks.pretrain.settings import MaskingSettings
 
+# By segment count: the label of the first order, after those of all smaller counts.
+_FIRST_LABELS = {2: 0, 3: 2, 4: 8}
+
 
 class _Span(NamedTuple):
+    """A run of a document's tokens."""
+
     document: Document
     start: int
     end: int
@@ -30,6 +35,8 @@ class _Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Cutter:
+    """A cutter of documents into single runs of text, or into labelled pairs of them."""
+
     settings: MaskingSettings
     layout: PairLayout
     limits: Limits
@@ -125,10 +132,6 @@ def _short_sentences(bounds: Sequence[int], room: int) -> list[int]:
     return [*divided, bounds[-1]]
 
 
-# By segment count: the label of the first order, after those of all smaller counts.
-_FIRST_LABELS = {2: 0, 3: 2, 4: 8}
-
-
 def reorder_segments(sequence: Unmasked, limits: Limits, random: Random) -> Unmasked:
     """Permute the segments, and add the permutation's lexicographic rank to the label."""
     segments, place = _segments(sequence, limits), sequence.place
@@ -160,7 +163,7 @@ DATA_FUNCTIONS: Mapping[str, Callable[[Unmasked, Limits, Random], Unmasked]] = {
 def negative_samples(
     sequences: Sequence[Unmasked], limits: Limits, random: Random
 ) -> list[Unmasked]:
-    """For each pair labelled 1, its first segment before another pair's second, labelled 0."""
+    """Join each positive pair's first segment to another's second, and label that 0."""
     positives = [sequence for sequence in sequences if sequence.label == 1]
     random.shuffle(positives)
     if len(positives) < 2:

@@ -1,4 +1,4 @@
-"""Finds the files of a corpus, and reads each by the format of its content."""
+"""Divides a corpus into shards, which are files or ranges of rows, and reads them in windows."""
 
 from __future__ import annotations
 
@@ -16,7 +16,6 @@ from ipu_lm.data.files import Line, corpus_lines, open_bytes
 from ipu_lm.interop.hub import load_split
 from ipu_lm.tasks.pretrain.data import stored, synthetic
 from ipu_lm.tasks.pretrain.data.records import Cursor, Limits, Record, Shard
-from ipu_lm.tasks.pretrain.data.stored import SENTA_LINE, is_tfrecord, read_senta, read_tfrecords
 from ipu_lm.tasks.pretrain.data.text import detect_layout, field_text, first_texts, read_sentences
 
 MASKED_FORMATS = ("tfrecord", "hetu")
@@ -24,9 +23,22 @@ MASKED_FORMATS = ("tfrecord", "hetu")
 _SAMPLE_BYTES = 2**16
 _JSON_START = re.compile(r"""(\[\s*)?\{\s*(["']|$)|\[$""")
 
+_ROWS_PER_READ = 256
+_ROWS_PER_SHARD = 10_000
+
+WINDOW_BYTES = 2**21
+
+_SHARDS_AT_ONCE = 8
+_HELD_OUT_SHARE = 0.05
+_MOST_HELD_OUT_BYTES = 2**19
+
+Runs = Mapping[int, Sequence[Record]]  # consecutive records, by the index of their shard
+
 
 @dataclass(frozen=True)
 class FileShard:
+    """A file of the corpus, read by the format of its content."""
+
     path: Path
     format: str
     limits: Limits
@@ -44,11 +56,11 @@ class FileShard:
         path = self.path
         format = detect_format(path) if self.format == "auto" else self.format
         if format == "tfrecord":
-            yield from read_tfrecords(path, start, self.limits)
+            yield from stored.read_tfrecords(path, start, self.limits)
         elif format == "hetu":
-            yield from stored.read_shard(path, start, self.limits)
+            yield from stored.read_hetu(path, start, self.limits)
         elif format == "senta":
-            yield from read_senta(path, start, self.limits, self.has_units)
+            yield from stored.read_senta(path, start, self.limits, self.has_units)
         else:
             lines = corpus_lines(path, start.offset, start.number)
             yield from read_sentences(lines, format, start, lambda line: f"{path}, line {line}")
@@ -64,7 +76,7 @@ def find_files(patterns: Sequence[str]) -> list[Path]:
             files = [file for match in matches for file in _files_under(match)]
             if not files:
                 raise UserError(f"{name}: no such file, and no files in such a folder or pattern")
-            found.update(stored.shard_of(Path(os.path.abspath(file))) for file in files)
+            found.update(stored.hetu_shard_of(Path(os.path.abspath(file))) for file in files)
     for path in found:
         if not path.is_file():
             raise UserError(f"{path}: no such file")
@@ -76,7 +88,7 @@ def detect_format(path: Path) -> str:
         start = file.read(8)
     if start.startswith(stored.NPY_MAGIC):
         return "hetu"
-    if is_tfrecord(start) or ".tfrecord" in path.name:
+    if stored.is_tfrecord(start) or ".tfrecord" in path.name:
         return "tfrecord"
     if {".csv", ".tsv", ".parquet", ".arrow"} & {suffix.lower() for suffix in path.suffixes}:
         raise UserError(
@@ -84,7 +96,7 @@ def detect_format(path: Path) -> str:
         )
     lines = first_texts(corpus_lines(path))
     filled = [line for line in lines if line]
-    for format, matches in (("jsonl", _JSON_START.match), ("senta", SENTA_LINE.fullmatch)):
+    for format, matches in (("jsonl", _JSON_START.match), ("senta", stored.SENTA_LINE.fullmatch)):
         # The majority counts too, so that a bad first line is an error, not a sign of prose.
         votes = [matches(line) is not None for line in filled]
         if votes and (votes[0] or 2 * sum(votes) >= len(votes)):
@@ -100,12 +112,10 @@ def _files_under(name: str) -> list[str]:
     return [file for file in inside if os.path.isfile(file)]
 
 
-_ROWS_PER_READ = 256
-_ROWS_PER_SHARD = 10_000
-
-
 @dataclass(frozen=True)
 class RowShard:
+    """A range of a data set's `text` column, read as a file's lines are."""
+
     name: str
     column: Callable[[slice], Sequence[Any]]
     rows: range
@@ -154,17 +164,8 @@ def dataset_shards(name: str, config: str | None, layout: str) -> list[RowShard]
     return [RowShard(name, column, part, layout, size * len(part) // len(rows)) for part in parts]
 
 
-WINDOW_BYTES = 2**21
-
-_SHARDS_AT_ONCE = 8
-_HELD_OUT_SHARE = 0.05
-_MOST_HELD_OUT_BYTES = 2**19
-
-Runs = Mapping[int, Sequence[Record]]  # consecutive records, by the index of their shard
-
-
 class Place(NamedTuple):
-    """Where a window starts. It survives JSON, as nested lists."""
+    """The place in an epoch at which a window starts. It survives JSON, as nested lists."""
 
     number: int = 0  # of the windows before it in the epoch
     opened: int = 0  # of the shards, in the epoch's order
@@ -173,6 +174,8 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True)
 class Window:
+    """The records that are shuffled together: about `WINDOW_BYTES` from a few shards."""
+
     place: Place
     runs: Runs
 
@@ -180,7 +183,7 @@ class Window:
 def read_windows(
     shards: Sequence[Shard], starts: Mapping[int, Cursor], random: Random, place: Place
 ) -> Iterator[Window]:
-    """One pass from `place`, in a random order of shards. Those in `starts` begin late."""
+    """Make one pass from `place`, in a random order of shards. Those in `starts` begin late."""
     order = random.sample(range(len(shards)), len(shards))
     number, opened = place.number, place.opened
     readers: deque[tuple[int, Cursor, Iterator[Record]]] = deque()

@@ -1,9 +1,8 @@
-"""SKEP's choice of what to mask: aspect-sentiment pairs, sentiment words, then any tokens."""
+"""SKEP's sentiment masking, and its lexicon of words that are negative (0) or positive (1)."""
 
 from __future__ import annotations
 
 import functools
-import logging
 import math
 import re
 from collections import Counter, defaultdict
@@ -13,6 +12,7 @@ from random import Random
 from typing import Any, Iterable, Mapping, Sequence
 
 from ipu_lm.core import limits
+from ipu_lm.core.console import logger
 from ipu_lm.core.errors import UserError
 from ipu_lm.data.files import read_lines
 from ipu_lm.tasks.pretrain.data.records import NO_POLARITY, Unmasked
@@ -37,9 +37,22 @@ _FUNCTION_LIST = """
 _DETERMINERS = frozenset(_DETERMINER_LIST.split())
 _FUNCTION_WORDS = _DETERMINERS.union(_FUNCTION_LIST.split())
 
+_NAMED_SCORES = {
+    **dict.fromkeys(("positive", "pos", "+"), 1.0),
+    **dict.fromkeys(("negative", "neg", "-"), -1.0),
+    **dict.fromkeys(("neutral", "both"), math.nan),
+}
+_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?")
+_MOST_HEADER_LINES = 3
+
+_NEIGHBOURHOOD = 10  # words on either side of a starting word
+_LEAST_DEVIATIONS = 2.5  # from an even spread, or chance would fill the lexicon
+_LEAST_SCORE = math.log(2)
+_BEFORE_ADJECTIVES = {"very", "so", "too", "quite", "really", "pretty", "is", "was", "are", "were"}
+
 
 class Speller:
-    """Spells a sequence's words, in lower case."""
+    """A speller of a sequence's words, in lower case."""
 
     def __init__(self, tokenizer: Any) -> None:
         decode = tokenizer.backend_tokenizer.decode
@@ -52,24 +65,28 @@ class Speller:
         return [self._spell(ids[word.start : word.stop]) for word in words]
 
     def respell(self, word: str) -> str:
-        """As it would be spelt from text, which may have lost its accents to the tokenizer."""
+        """Spell a word as it would come from text, where the tokenizer may drop its accents."""
         normal = self._normalizer.normalize_str(word) if self._normalizer else word
         return "".join(normal.lower().split())
 
 
 @dataclass(frozen=True)
 class Choice:
+    """The positions that SKEP masks in one sequence."""
+
     polarities: dict[int, int]  # of every position to mask
     paired: set[int]
 
 
 @dataclass(frozen=True)
 class SentimentWords:
+    """SKEP's choice of what to mask: aspect-sentiment pairs, sentiment words, then any tokens."""
+
     lexicon: Mapping[str, int]
     spell: Speller
 
     def choose(self, sequence: Unmasked, budget: int, most: int, random: Random) -> Choice:
-        """Pairs, and beside them `budget` tokens; at most `most` in all."""
+        """Choose pairs, and beside them `budget` tokens; at most `most` in all."""
         words = sequence.words()
         spelt = self.spell(sequence, words)
         sentiments = [index for index, word in enumerate(spelt) if word in self.lexicon]
@@ -126,24 +143,8 @@ def is_content_word(word: str) -> bool:
     return word.isalpha() and (len(word) > 2 or not word.isascii()) and word not in _FUNCTION_WORDS
 
 
-logger = logging.getLogger(__name__)
-
-_NAMED_SCORES = {
-    **dict.fromkeys(("positive", "pos", "+"), 1.0),
-    **dict.fromkeys(("negative", "neg", "-"), -1.0),
-    **dict.fromkeys(("neutral", "both"), math.nan),
-}
-_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?")
-_MOST_HEADER_LINES = 3
-
-_NEIGHBOURHOOD = 10  # words on either side of a starting word
-_LEAST_DEVIATIONS = 2.5  # from an even spread, or chance would fill the lexicon
-_LEAST_SCORE = math.log(2)
-_BEFORE_ADJECTIVES = {"very", "so", "too", "quite", "really", "pretty", "is", "was", "are", "were"}
-
-
 def read_lexicon(path: Path) -> dict[str, int]:
-    """Lines of a word and then its polarity, as a name or a signed number."""
+    """Read lines of a word and then its polarity, as a name or a signed number."""
     entries: list[tuple[str, float]] = []
     headers = 0
     for line in read_lines(path, limits.SIDE_FILE_BYTES):

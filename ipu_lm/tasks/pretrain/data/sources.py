@@ -1,8 +1,7 @@
-"""Where each task's examples come from, according to the settings."""
+"""Finds each task's shards, from the settings or from Senta's lists of tasks and files."""
 
 from __future__ import annotations
 
-import logging
 import math
 import os
 import re
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any, Callable, Sequence
 
 from ipu_lm.core import limits
+from ipu_lm.core.console import logger
 from ipu_lm.core.errors import UserError
 from ipu_lm.data.files import read_json_values, read_lines
 from ipu_lm.tasks.pretrain.data.records import Limits, SentenceTask, Shard
@@ -19,11 +19,13 @@ from ipu_lm.tasks.pretrain.data.sequences import DATA_FUNCTIONS
 from ipu_lm.tasks.pretrain.data.shards import FileShard, dataset_shards, find_files
 from ipu_lm.tasks.pretrain.settings import CorpusSettings
 
-logger = logging.getLogger(__name__)
+_PATH_AND_NUMBER = re.compile(r"(.*?[^\s,;])[\s,;]+([-+]?[\d.]+(?:,\d+)?(?:[eE][-+]?\d+)?)")
 
 
 @dataclass(frozen=True)
 class Split:
+    """The shards that a task trains on, or those that it validates on."""
+
     name: str
     shards: Sequence[Shard] = ()
     unit_probabilities: Sequence[float | None] = ()  # for each shard of one of Senta's lists
@@ -31,12 +33,25 @@ class Split:
 
 @dataclass(frozen=True)
 class Source:
+    """A task with its data."""
+
     task: SentenceTask
     limits: Limits
     train: Split
     validation: Split | None  # None holds out a slice of `train`
     share: float = 1.0
     data_func: str = ""
+
+
+@dataclass(frozen=True)
+class GroupedTask:
+    """An entry in Senta's list of tasks."""
+
+    task: SentenceTask
+    share: float  # of the steps, before normalising
+    train_list: Path | None
+    validation_list: Path | None
+    data_func: str  # a key of DATA_FUNCTIONS, or empty
 
 
 def plain_source(
@@ -49,7 +64,7 @@ def plain_source(
         has_units = not corpus.hack_old_data
         paths = find_files(patterns)
         shards = [FileShard(path, corpus.input_format, limits, has_units) for path in paths]
-        return Split(", ".join(patterns[:3]) + ", ..." * (len(patterns) > 3), shards)
+        return Split(", ".join([*patterns[:3], "..."] if patterns[3:] else patterns), shards)
 
     if corpus.input_files:
         train = files(corpus.input_files)
@@ -95,7 +110,7 @@ def grouped_sources(
 
 
 def _without(validation: Split | None, train: Split) -> Split:
-    """A folder or a pattern easily takes in the validation files too."""
+    """Leave the validation files out of `train`, since a folder or pattern easily has both."""
 
     def real_path(shard: Shard) -> Path | None:
         return shard.path.resolve() if isinstance(shard, FileShard) else None
@@ -112,18 +127,6 @@ def _without(validation: Split | None, train: Split) -> Split:
     logger.info(f"Validation files left out of {train.name}: {len(train.shards) - len(kept)}")
     probabilities = train.unit_probabilities and [train.unit_probabilities[each] for each in kept]
     return Split(train.name, [train.shards[each] for each in kept], probabilities)
-
-
-_PATH_AND_NUMBER = re.compile(r"(.*?[^\s,;])[\s,;]+([-+]?[\d.]+(?:,\d+)?(?:[eE][-+]?\d+)?)")
-
-
-@dataclass(frozen=True)
-class GroupedTask:
-    task: SentenceTask
-    share: float  # of the steps, before normalising
-    train_list: Path | None
-    validation_list: Path | None
-    data_func: str  # a key of DATA_FUNCTIONS, or empty
 
 
 def read_task_group(path: Path) -> list[GroupedTask]:
@@ -208,6 +211,6 @@ def _number(value: Any, name: str, place: str) -> float:
 
 
 def _locate(name: str, named_in: Path) -> Path:
-    """Beside the file that names it, or else in the working folder, where Senta looks."""
+    """Find a file beside the one that names it, or else in the working folder, as Senta does."""
     beside = named_in.parent / os.path.expanduser(name)
     return beside if os.path.exists(beside) else Path(name)

@@ -1,4 +1,4 @@
-"""TensorFlow's record files, read without TensorFlow: checksummed `tf.train.Example` messages."""
+"""Reads data that is stored as token ids: TFRecords, Hetu's shards and Senta's lines."""
 
 from __future__ import annotations
 
@@ -55,28 +55,59 @@ message_type {
 }
 """
 
+_WHOLE = ("_ids", "_mask", "_positions", "_labels")  # though they may be stored as floats
+
+Features = Mapping[str, np.ndarray]
+
+NPY_MAGIC = b"\x93NUMPY"
+
+_HETU_FIRST = "input_ids"
+_HETU_OTHERS = ("token_type_ids", "attention_mask", "masked_lm_labels", "next_sentence_label")
+_HETU_UNMASKED = -1
+
+# Other separators match too, so that such a file is refused rather than read as prose.
+SENTA_LINE = re.compile(r'([-\d "]+[;,\t]){3}.*')
+
 
 def is_tfrecord(start: bytes) -> bool:
     """Whether a file starts with a record's length: a small number, so its last bytes are 0."""
     return start[4:_LENGTH_BYTES] == bytes(4)
 
 
-def read_record(file: IO[bytes], place: str) -> bytes:
+def read_tfrecords(path: Path, start: Cursor, limits: Limits) -> Iterator[Record]:
+    """Read BERT's, ALBERT's or Graphcore's packed masked examples, without TensorFlow."""
+    with open_bytes(path) as file:
+        file.seek(start.offset)
+        for number in itertools.count(start.number + 1):
+            if not file.peek(1):
+                return
+            place = f"{path}, record {number}"
+            record = _read_record(file, place)
+            features = _parse_features(record, place)
+            convert = _packed_examples if "packed_input_ids" in features else _single_example
+            yield Record(convert(features, limits, place), len(record), Cursor(file.tell(), number))
+
+
+def _read_record(file: IO[bytes], place: str) -> bytes:
     size = int.from_bytes(_read_checked(file, _LENGTH_BYTES, place), "little")
     if size > TFRECORD_BYTES:
         raise UserError(f"{place}: larger than {TFRECORD_BYTES:,} bytes")
     return _read_checked(file, size, place)
 
 
-def parse_features(record: bytes, place: str) -> dict[str, np.ndarray]:
+def _parse_features(record: bytes, place: str) -> dict[str, np.ndarray]:
     try:
         entries = _example_class().FromString(record).features.entries
     except message.DecodeError:
         raise UserError(f"{place}: not a tf.train.Example") from None
-    return {
+    features = {
         entry.name: np.array(list(entry.feature.floats.values or entry.feature.ints.values))
         for entry in entries
     }
+    for name, values in features.items():
+        if name.endswith(_WHOLE) and not ((values == values.round()) & (abs(values) < 2**31)).all():
+            raise UserError(f"{place}: '{name}' must hold whole numbers of 32 bits")
+    return features
 
 
 def _read_checked(file: IO[bytes], count: int, place: str) -> bytes:
@@ -97,32 +128,7 @@ def _example_class() -> Any:
     return message_factory.GetMessages([schema])["ipu_lm.Example"]
 
 
-_WHOLE = ("_ids", "_mask", "_positions", "_labels")  # though they may be stored as floats
-
-Features = Mapping[str, np.ndarray]
-
-
-def read_tfrecords(path: Path, start: Cursor, limits: Limits) -> Iterator[Record]:
-    with open_bytes(path) as file:
-        file.seek(start.offset)
-        for number in itertools.count(start.number + 1):
-            if not file.peek(1):
-                return
-            place = f"{path}, record {number}"
-            record = read_record(file, place)
-            features = parse_features(record, place)
-            _check_whole(features, place)
-            convert = _unpack if "packed_input_ids" in features else _convert
-            yield Record(convert(features, limits, place), len(record), Cursor(file.tell(), number))
-
-
-def _check_whole(features: Features, place: str) -> None:
-    for name, values in features.items():
-        if name.endswith(_WHOLE) and not ((values == values.round()) & (abs(values) < 2**31)).all():
-            raise UserError(f"{place}: '{name}' must hold whole numbers of 32 bits")
-
-
-def _convert(features: Features, limits: Limits, place: str) -> list[Example]:
+def _single_example(features: Features, limits: Limits, place: str) -> list[Example]:
     ids, visible, types = _columns(features, place, "", "input_ids", "input_mask", "segment_ids")
     positions, masked_ids, weights = _columns(
         features, place, "masked_lm_", "positions", "ids", "weights"
@@ -140,8 +146,8 @@ def _convert(features: Features, limits: Limits, place: str) -> list[Example]:
     return [example]
 
 
-def _unpack(features: Features, limits: Limits, place: str) -> list[Example]:
-    """The masks hold each token's sequence, from 1. [CLS] and labels are stored from the end."""
+def _packed_examples(features: Features, limits: Limits, place: str) -> list[Example]:
+    """Unpack a record. Masks number its sequences; [CLS] and labels are stored from the end."""
     ids, owners, types, order = _columns(
         features, place, "packed_", "input_ids", "input_mask", "segment_ids", "position_ids"
     )
@@ -184,37 +190,31 @@ def _columns(features: Features, place: str, prefix: str, *names: str) -> list[n
     return [features[name] for name in names]
 
 
-NPY_MAGIC = b"\x93NUMPY"
-
-_FIRST = "input_ids"
-_OTHERS = ("token_type_ids", "attention_mask", "masked_lm_labels", "next_sentence_label")
-_UNMASKED = -1
-
-
-def shard_of(path: Path) -> Path:
-    """The input_ids file stands for its shard. Any other file stands for itself."""
-    for name in _OTHERS:
+def hetu_shard_of(path: Path) -> Path:
+    """Return the input_ids file that stands for a file's shard, or else the file itself."""
+    for name in _HETU_OTHERS:
         if path.suffix == ".npy" and path.name.startswith(name):
-            return path.with_name(_FIRST + path.name[len(name) :])
+            return path.with_name(_HETU_FIRST + path.name[len(name) :])
     return path
 
 
-def read_shard(path: Path, start: Cursor, limits: Limits) -> Iterator[Record]:
-    if not path.name.startswith(_FIRST):
-        raise UserError(f"{path}: Hetu's shards have names such as {_FIRST}_0_199.npy")
-    ids = _load(path)
+def read_hetu(path: Path, start: Cursor, limits: Limits) -> Iterator[Record]:
+    """Read the masked examples of a shard: five .npy files that share a suffix."""
+    if not path.name.startswith(_HETU_FIRST):
+        raise UserError(f"{path}: Hetu's shards have names such as {_HETU_FIRST}_0_199.npy")
+    ids = _open_npy(path)
     if ids.ndim != 2 or not ids.shape[1]:
         raise UserError(f"{path}: has shape {ids.shape}, not [examples, tokens]")
     others = []
-    for name, shape in zip(_OTHERS, [ids.shape] * 3 + [ids.shape[:1]]):
-        other = path.with_name(name + path.name[len(_FIRST) :])
-        others.append(_load(other))
+    for name, shape in zip(_HETU_OTHERS, [ids.shape] * 3 + [ids.shape[:1]]):
+        other = path.with_name(name + path.name[len(_HETU_FIRST) :])
+        others.append(_open_npy(other))
         if others[-1].shape not in (shape, (*shape, 1)):
             raise UserError(f"{other}: has shape {others[-1].shape}, not {shape}")
 
     for row in range(start.offset, len(ids)):
         types, visible, targets, label = (np.ravel(array[row]) for array in others)
-        positions = np.flatnonzero(targets != _UNMASKED)
+        positions = np.flatnonzero(targets != _HETU_UNMASKED)
         example = limits.stored_example(
             f"{path}, row {row + 1}",
             ids=ids[row],
@@ -228,7 +228,7 @@ def read_shard(path: Path, start: Cursor, limits: Limits) -> Iterator[Record]:
         yield Record([example], ids[row].nbytes, Cursor(row + 1, row + 1))
 
 
-def _load(path: Path) -> np.ndarray:
+def _open_npy(path: Path) -> np.ndarray:
     try:
         # Unlike np.load, this never considers a pickle.
         array = np.lib.format.open_memmap(path, mode="r")
@@ -241,20 +241,17 @@ def _load(path: Path) -> np.ndarray:
     return np.asarray(array)
 
 
-# Other separators match too, so that such a file is refused rather than read as prose.
-SENTA_LINE = re.compile(r'([-\d "]+[;,\t]){3}.*')
-
-
 def read_senta(path: Path, start: Cursor, limits: Limits, has_units: bool) -> Iterator[Record]:
+    """Read lines of `token_ids;sent_ids;pos_ids;seg_labels;label`."""
     for line in corpus_lines(path, start.offset, start.number):
         if line.text:
-            sequence = _parse(line.text, f"{path}, line {line.number}", limits, has_units)
+            sequence = _parse_senta(line.text, f"{path}, line {line.number}", limits, has_units)
             items = [] if sequence is None else [sequence]
             yield Record(items, len(line.text), Cursor(line.end, line.number))
 
 
-def _parse(text: str, place: str, limits: Limits, has_units: bool) -> Unmasked | None:
-    """None for a line that is too long."""
+def _parse_senta(text: str, place: str, limits: Limits, has_units: bool) -> Unmasked | None:
+    """Return a line's sequence, or None if it is too long."""
     fields = text.split(";")
     if len(fields) not in ((5, 7) if has_units else (4,)):
         expected = "5 or 7 (4 with --hack_old_data)" if has_units else "4 with --hack_old_data"

@@ -1,4 +1,4 @@
-"""Finds the documents and sentences in lines of raw text."""
+"""Finds the documents and sentences in lines of raw text, and tokenises them."""
 
 from __future__ import annotations
 
@@ -35,6 +35,14 @@ _WIKITEXT_JOINER = re.compile(r" @(.)@ ")
 _WIKIEXTRACTOR_TAG = re.compile(r"<doc id=.*>|</doc>")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
+# Punctuation marks and Chinese characters are words by themselves, as they are for BERT.
+_ALONE = (
+    r"!-/:-@\[-`{-~¡«»¿،؟।\u2010-\u205e\u3001-\u303f\uff01-\uff0f\uff1a-\uff1f"
+    rf"\u3400-\u9fff{UNKNOWN_WORD}"
+)
+# Words are found in the text, so they are the same for every kind of tokenizer.
+_WORD = re.compile(rf"\s*(?:[^\s{_ALONE}]+|\S)")
+
 
 def first_texts(lines: Iterable[Line]) -> list[str]:
     """Enough lines to tell a layout by."""
@@ -48,7 +56,7 @@ def first_texts(lines: Iterable[Line]) -> list[str]:
 
 
 def detect_layout(lines: Sequence[str]) -> str:
-    """`wikitext`, `paragraphs` or `sentences`, from a text's first lines."""
+    """Tell `wikitext`, `paragraphs` or `sentences` from a text's first lines."""
     filled = [line for line in lines if line]
     if any(_WIKITEXT_HEADING.fullmatch(line) for line in filled[:3]):
         return "wikitext"
@@ -92,7 +100,8 @@ def read_sentences(
         for index, piece in enumerate(split_sentences(text)):
             if index >= before.sentences:
                 is_spaced = not after_break and (index == 0 or piece[0].isspace())
-                sentence = Sentence(" " * is_spaced + " ".join(piece.split()), after_break)
+                words = " ".join(piece.split())
+                sentence = Sentence(f" {words}" if is_spaced else words, after_break)
                 yield Record([sentence], len(piece), Cursor(*before[:2], index + 1))
             after_break = False
         before, after_blank = Cursor(line.end, line.number), not line.text
@@ -135,30 +144,25 @@ def field_text(value: object, place: str) -> str:
     return _SURROGATE.sub("", value).strip()
 
 
-# Punctuation marks and Chinese characters are words by themselves, as they are for BERT.
-_ALONE = (
-    r"!-/:-@\[-`{-~¡«»¿،؟।\u2010-\u205e\u3001-\u303f\uff01-\uff0f\uff1a-\uff1f"
-    rf"\u3400-\u9fff{UNKNOWN_WORD}"
-)
-# Words are found in the text, so they are the same for every kind of tokenizer.
-_WORD = re.compile(rf"\s*(?:[^\s{_ALONE}]+|\S)")
-
-
 @dataclass(frozen=True)
 class Document:
+    """A document's tokens, with the starts of its words and sentences."""
+
     ids: np.ndarray
     units: np.ndarray  # START or INSIDE
     bounds: list[int]  # where each sentence starts, and then the end
 
 
 class DocumentEncoder:
+    """A tokenizer of sentences that also marks where their words start."""
+
     def __init__(self, tokenizer: Any) -> None:
         self._encoder = TextEncoder(tokenizer)
         self._unknown_id = tokenizer.unk_token_id
         self.layout = self._encoder.pair_layout()
 
     def encode(self, sentences: Sequence[Sentence]) -> list[Document]:
-        """The first sentence must start a document. Those without tokens are left out."""
+        """Group sentences into documents, but for empty ones. The first must start one."""
         ids, units, bounds = self._tokenise([sentence.text for sentence in sentences])
         firsts = [index for index, sentence in enumerate(sentences) if sentence.starts_document]
         documents = []
