@@ -28,5 +28,7 @@ class PackedAttention(nn.Module):
         query, key, value = parts[0], parts[1], parts[2]
         scores = (query * self.head_size**-0.5) @ key.transpose(-1, -2)
         apart = segment_ids.abs().reshape(-1, 1, length, 1) != segment_ids.reshape(-1, 1, 1, length)
-        weights = self.dropout(scores.masked_fill(apart, _HIDDEN_SCORE).softmax(-1))
+        # Added, since choosing among every head's scores is slow on an IPU.
+        mask = scores.new_zeros(()).masked_fill(apart, _HIDDEN_SCORE)
+        weights = self.dropout((scores + mask).softmax(-1))
         return (weights @ value).transpose(1, 2).reshape(-1, length, self.heads * self.head_size)

@@ -306,10 +306,10 @@ def _attention(
     scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.transpose(-2, -1)
     lowest, blind = torch.finfo(scores.dtype).min, None
     if is_causal:
-        scores = scores.masked_fill(~torch.ones(scores.shape[-2:], dtype=torch.bool).tril(), lowest)
+        scores = scores + scores.new_full(scores.shape[-2:], lowest).triu(1)
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         blind = ~attn_mask.any(-1, keepdim=True)
-        scores = torch.where(attn_mask, scores, lowest)
+        scores = scores + torch.where(attn_mask, 0.0, lowest)
     elif attn_mask is not None:
         blind = (attn_mask == -math.inf).all(-1, keepdim=True)
         scores = scores + attn_mask.masked_fill(blind, 0)

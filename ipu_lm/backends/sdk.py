@@ -16,6 +16,7 @@ IPU_SETTINGS = (
     "emulate",
     "target",
     "stochastic_rounding",
+    "half_partials",
     "available_memory_proportion",
     "executable_cache_dir",
 )
@@ -111,6 +112,7 @@ def open_ipus(backend: str, settings: ExecutionSettings, only_planning: bool) ->
             settings.io_tiles,
             settings.available_memory_proportion,
             cache and os.path.expanduser(cache),
+            settings.half_partials,
         ),
     )
     with distributed.join_instances(1 if only_planning else instance_position(emulated)[1]):

@@ -203,7 +203,8 @@ class MemoryModel:
 
     def _on_device(self, place: str, kinds: Mapping[str, int]) -> Usage:
         target, rules = self._target, self._rules
-        io_share = target.ipu.io_tiles / IPU_TILES if target.spec.reads("io_tiles") else 0
+        io_tiles = target.ipu.io_tiles_for(self._layout.batch.micro_batches)
+        io_share = io_tiles / IPU_TILES if target.spec.reads("io_tiles") else 0
         reserved = target.memory * (rules.device_overhead + io_share)
         reserved += _total(kinds) * rules.tensor_overhead
         return Usage(place, {**kinds, "reserved": int(reserved)}, target.memory)

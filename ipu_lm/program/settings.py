@@ -68,6 +68,7 @@ class ExecutionSettings:
     incr_ratio: float = option(2.0, "factor that raises a dynamic scale", above=1)
     decr_ratio: float = option(0.8, "factor that lowers a dynamic scale", above=0, below=1)
     stochastic_rounding: bool = option(True, "round float16 results at random on an IPU")
+    half_partials: bool = option(False, "add up float16 products in float16 on an IPU, for speed")
     io_tiles: int = option(0, "tiles of each IPU kept for transfers (PopXL)", minimum=0)
     available_memory_proportion: Tuple[float, ...] = option(
         (0.28,),

@@ -100,6 +100,11 @@ class IpuOptions:
     io_tiles: int = 0
     available_memory_proportion: tuple[float, ...] = (0.28,)
     cache_dir: str | None = None
+    half_partials: bool = False
+
+    def io_tiles_for(self, micro_batches: int) -> int:
+        """I/O tiles load the next micro-batch while one is computed, so a lone one needs none."""
+        return self.io_tiles if micro_batches > 1 else 0
 
 
 @dataclass(frozen=True)

@@ -37,10 +37,21 @@ def _execution_rules(
     settings: RunSettings, target: Target
 ) -> Iterator[tuple[bool, tuple[str, ...], str]]:
     execution, here = settings.execution, f"on the {target.backend} back end"
-    for_ipus = ("available_memory_proportion", "stochastic_rounding", "executable_cache_dir")
+    for_ipus = (
+        "half_partials",
+        "available_memory_proportion",
+        "stochastic_rounding",
+        "executable_cache_dir",
+    )
     yield not target.is_ipu, ("io_tiles", *for_ipus), here
     yield target.backend == "poptorch", ("io_tiles",), here
-    for_half = ("loss_scaling", "dynamic_loss_scaling", *_SCALING_RULE, "stochastic_rounding")
+    for_half = (
+        "loss_scaling",
+        "dynamic_loss_scaling",
+        *_SCALING_RULE,
+        "stochastic_rounding",
+        "half_partials",
+    )
     yield target.precision != "float16", for_half, f"in {target.precision}"
     yield not execution.dynamic_loss_scaling, _SCALING_RULE, "without --dynamic_loss_scaling"
     pipelined = execution.schedule_on(target.backend) == "pipelined"

@@ -7,6 +7,7 @@ import os
 import tempfile
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ipu_lm.backends.poptorch.optimizers import make_optimizer, set_rate
@@ -130,6 +131,8 @@ def _set_up_training(poptorch: Any, options: Any, program: Program, target: Targ
     options.Precision.enableStochasticRounding(
         target.precision == "float16" and target.ipu.stochastic_rounding
     )
+    if target.precision == "float16" and target.ipu.half_partials:
+        options.Precision.setPartialsType(torch.float16)
     options.TensorLocations.setOptimizerLocation(
         poptorch.TensorLocationSettings()
         .useOnChipStorage(program.offload != "ram")

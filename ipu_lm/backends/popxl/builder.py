@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import math
 from typing import Any, Callable, Collection, Dict, Iterator, Mapping
 
 import numpy as np
@@ -17,6 +18,9 @@ from ipu_lm.program.target import Target
 DeviceTensor = Any
 Tensors = Dict[str, DeviceTensor]
 
+# An IPU reaches more Streaming Memory only with an option that slows it down.
+_UNEXTENDED_MEMORY = 16 * 10**9
+
 
 class Builder:
     """A PopXL Ir under construction, with the idioms that every part of a program is built from.
@@ -24,8 +28,9 @@ class Builder:
     `replication` is a number of replicas, or "popdist" to take it from `poprun`.
     """
 
-    def __init__(self, target: Target, replication: int | str = 1) -> None:
-        self.target = target
+    def __init__(self, target: Target, replication: int | str = 1, io_tiles: int = 0) -> None:
+        self.target, self.io_tiles = target, io_tiles
+        self.remote_bytes = 0  # in each IPU's Streaming Memory
         self.popxl = import_sdk("popxl", target.emulated)
         self.ops = import_sdk("popxl.ops", target.emulated)
         self.transforms = import_sdk("popxl.transforms", target.emulated)
@@ -43,6 +48,14 @@ class Builder:
         data = np.asarray(value, dtype.as_numpy())
         digest = hashlib.sha256(data.tobytes()).hexdigest()[:12]
         return self.popxl.constant(data, dtype, name=f"constant_{digest}")
+
+    def remote_buffer(self, shape: tuple[int, ...], dtype: Any, entries: int) -> Any:
+        self.remote_bytes += entries * math.prod(shape) * np.dtype(dtype.as_numpy()).itemsize
+        return self.popxl.remote_buffer(shape, dtype, entries)
+
+    def partials_for(self, dtype: Any) -> Any:
+        """The type in which to add up numbers of `dtype`."""
+        return dtype if self.target.ipu.half_partials else self.popxl.float32
 
     def int32(self, value: Any) -> DeviceTensor:
         return self.constant(value, self.popxl.int32)
@@ -134,7 +147,8 @@ def make_builder(program: Program, target: Target) -> Builder:
     """Start an Ir with the program's replicas and the compiler's options."""
     replicas = program.batch.replicas
     under_poprun = import_sdk("popdist", target.emulated).isPopdistEnvSet()
-    builder = Builder(target, "popdist" if under_poprun else replicas)
+    io_tiles = target.ipu.io_tiles_for(program.batch.micro_batches)
+    builder = Builder(target, "popdist" if under_poprun else replicas, io_tiles)
     if builder.replicas != replicas:
         raise UserError(
             f"poprun started {builder.replicas} replicas, but the program has {replicas}: "
@@ -143,7 +157,7 @@ def make_builder(program: Program, target: Target) -> Builder:
 
     # PopXL has no public way to set these; its own examples reach them like this.
     options = builder.ir._pb_ir.getSessionOptions()
-    options.numIOTiles = target.ipu.io_tiles
+    options.numIOTiles = io_tiles
     options.enableStableNorm = True
     if program.training and target.precision == "float16":
         options.enableStochasticRounding = target.ipu.stochastic_rounding
@@ -157,6 +171,9 @@ def make_builder(program: Program, target: Target) -> Builder:
 
 def compile_session(builder: Builder, program: Program) -> Any:
     """A `popxl.Session`. It compiles for the IPUs that it finds, without attaching to them."""
+    if builder.remote_bytes > _UNEXTENDED_MEMORY:
+        options = builder.ir._pb_ir.getSessionOptions()
+        options.engineOptions = {**options.engineOptions, "target.extendedMemory": "true"}
     try:
         return builder.popxl.Session(builder.ir, "ipu_hw", weights_to_host_on_exit=program.training)
     except Exception as error:

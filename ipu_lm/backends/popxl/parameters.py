@@ -8,7 +8,7 @@ and allow only a few operations, of which `where`, needed to skip an update, is 
 from __future__ import annotations
 
 import math
-from typing import Any, Iterator, Mapping, Sequence
+from typing import Any, Iterator, Mapping
 
 import numpy as np
 import torch
@@ -28,44 +28,80 @@ LARGEST_SHARD = 2**21
 class ShardedBuffer:
     """Remote buffers for all parameters of one shape, so that an offset alone tells them apart.
 
-    A parameter's slices lie in consecutive entries, at the same offset in each buffer.
+    A parameter's slices lie in consecutive entries, at the same offset in each buffer. Slices and
+    reshapes here are views, since a copy of a vocabulary's table is tens of megabytes.
     """
 
     def __init__(
-        self, builder: Builder, shape: tuple[int, ...], dtype: Any, count: int, kinds: Sequence[str]
+        self,
+        builder: Builder,
+        program: Program,
+        kind: tuple[tuple[int, ...], Any, bool],
+        count: int,
     ) -> None:
-        """`kinds` are what a parameter has besides its weights: nothing, if it isn't trained."""
-        self._builder, self.shape, self.trained = builder, shape, bool(kinds)
-        self.size = math.prod(shape)
+        """`kind` is the parameters' shape, their type, and whether they are trained."""
+        self._builder = builder
+        self.shape, dtype, self.trained = kind
+        self.size = math.prod(self.shape)
         self.slices = math.ceil(self.size / (builder.replicas * LARGEST_SHARD))
         self.shard = math.ceil(self.size / (builder.replicas * self.slices))
-        dtypes = {WEIGHTS: dtype, **dict.fromkeys(kinds, builder.popxl.float32)}
+        if dtype == builder.popxl.float16:
+            self.shard += self.shard % 2  # Transfers and collectives move whole 32-bit words.
+        dtypes = {WEIGHTS: dtype}
+        if self.trained:
+            dtypes[GRADIENTS] = builder.partials_for(dtype)
+            dtypes.update(dict.fromkeys(program.moments, builder.popxl.float32))
         self.remote = {
-            kind: builder.popxl.remote_buffer((self.shard,), dtype, count * self.slices)
-            for kind, dtype in dtypes.items()
+            key: builder.remote_buffer((self.shard,), each, count * self.slices)
+            for key, each in dtypes.items()
         }
+        self._micro_batches = program.batch.micro_batches
 
     def entries(self, offset: DeviceTensor) -> list[DeviceTensor]:
         return [offset, *(offset + self._builder.int32(index) for index in range(1, self.slices))]
 
     def assemble(self, shards: list[DeviceTensor]) -> DeviceTensor:
         """The whole tensor, from this replica's shard of each slice."""
-        builder = self._builder
-        flat = builder.concat([builder.join_replicas(shard) for shard in shards])
-        return builder.reshape(builder.narrow(flat, 0, 0, self.size), self.shape)
+        ops = self._builder.ops
+        slices = [self._builder.join_replicas(shard) for shard in shards]
+        flat = ops.concat_(slices) if len(slices) > 1 else slices[0]
+        return ops.reshape_(self._part(flat, 0, self.size), self.shape)
 
-    def scatter_sum(self, tensor: DeviceTensor) -> Iterator[DeviceTensor]:
-        """This replica's shard of each slice of a tensor's sum over the replicas."""
+    def scatter_gradient(self, gradient: DeviceTensor) -> Iterator[DeviceTensor]:
+        """This replica's shard of each slice of a gradient, combined over the replicas.
+
+        In float16 it is the mean over all micro-batches, since their sum could overflow.
+        """
         builder, ops = self._builder, self._builder.ops
-        flat, length = builder.reshape(tensor, (self.size,)), self.shard * builder.replicas
+        flat, length = ops.reshape_(gradient, (self.size,)), self.shard * builder.replicas
+        as_mean = self.remote[GRADIENTS].tensor_dtype == builder.popxl.float16
         for start in range(0, self.slices * length, length):
-            stop = min(start + length, self.size)
-            piece = builder.narrow(flat, 0, start, stop)
-            if stop - start < length:
-                piece = ops.concat([piece, ops.init((length - stop + start,), piece.dtype)])
-            yield (
-                ops.collectives.replicated_reduce_scatter(piece) if builder.replicas > 1 else piece
-            )
+            pieces = []
+            if start < self.size:
+                pieces.append(self._part(flat, start, min(start + length, self.size)))
+            if missing := length - sum(piece.nelms for piece in pieces):
+                pieces.append(ops.init((missing,), gradient.dtype))
+            piece = ops.concat_(pieces) if len(pieces) > 1 else pieces[0]
+            if as_mean:
+                piece = ops.cast(
+                    piece / builder.float32(self._micro_batches), builder.popxl.float16
+                )
+            if builder.replicas > 1:
+                piece = ops.collectives.replicated_reduce_scatter(
+                    piece, "mean" if as_mean else "add"
+                )
+            yield piece
+
+    def summed_gradient(self, shard: DeviceTensor) -> DeviceTensor:
+        """What `scatter_gradient` gave, as the float32 sum over all micro-batches."""
+        builder = self._builder
+        if shard.dtype == builder.popxl.float32:
+            return shard
+        count = builder.float32(self._micro_batches * builder.replicas)
+        return builder.cast(shard, builder.popxl.float32) * count
+
+    def _part(self, flat: DeviceTensor, start: int, stop: int) -> DeviceTensor:
+        return flat if stop - start == flat.nelms else self._builder.ops.slice_(flat, start, stop)
 
     def to_host_slices(self, kind: str, tensor: Tensor | None) -> np.ndarray:
         """The data of a tensor's variables, or zeros for None. A lone replica has no axis."""
@@ -90,10 +126,8 @@ class ParameterStore:
             alike.setdefault(key, []).append(name)
         self.buffers: dict[str, ShardedBuffer] = {}
         self.offsets: dict[str, int] = {}
-        for (shape, dtype, trained), names in alike.items():
-            buffer = ShardedBuffer(
-                builder, shape, dtype, len(names), (GRADIENTS, *program.moments) if trained else ()
-            )
+        for kind, names in alike.items():
+            buffer = ShardedBuffer(builder, program, kind, len(names))
             for position, name in enumerate(names):
                 self.buffers[name], self.offsets[name] = buffer, position * buffer.slices
 

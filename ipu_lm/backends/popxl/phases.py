@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Hashable, Iterator, Mapping, Sequence
+from typing import Any, Collection, Hashable, Iterator, Mapping, Sequence
 
 from ipu_lm.backends.popxl.builder import Builder, DeviceTensor, Tensors
 from ipu_lm.backends.popxl.parameters import GRADIENTS, ParameterStore
@@ -94,6 +94,9 @@ class Phase:
         self._inputs = self._boundaries[step.block - 1] if step.block else {}
         self._outputs = {} if self._last else self._boundaries[step.block]
         self._graded_inputs = stages[block.stages[0] - 1].graph.graded if step.block else ()
+        self._graded_outputs = (
+            self._stages[-1].graph.graded if step.backward and not self._last else ()
+        )
         self._random = any(SEED in stage.graph.inputs for stage in self._stages)
         self.name = f"{block.name}_{'backward' if step.backward else 'forward'}"
         self.controls = ("backward_scale",) if step.backward and self._last else ()
@@ -135,10 +138,7 @@ class Phase:
             f"sum {name}": ops.init(weights[name].shape, builder.popxl.float32, init_type="zero")
             for name in self._trained
         }
-        micro_batches = self._program.batch.micro_batches
-        builder.loop(
-            "micro_batches", micro_batches, self._micro_batch, {**tensors, **sums}, modified=sums
-        )
+        self._run_micro_batches({**tensors, **sums}, sums)
         for name in self._trained:
             for shard in self._reduce(name, sums[f"sum {name}"], offsets[name]):
                 if self._completes(name):
@@ -152,43 +152,83 @@ class Phase:
         """Store this replica's shards of a gradient, with whatever later blocks gave it."""
         ops, buffer = self._builder.ops, self._store.buffers[name]
         remote, shards = buffer.remote[GRADIENTS], []
-        for entry, shard in zip(buffer.entries(offset), buffer.scatter_sum(total)):
+        for entry, shard in zip(buffer.entries(offset), buffer.scatter_gradient(total)):
             if name in self._step.resumed:
                 shard = shard + ops.remote_load(remote, entry)
             ops.remote_store(remote, entry, shard)
-            shards.append(shard)
+            shards.append(buffer.summed_gradient(shard))
         return shards
 
-    def _micro_batch(self, index: DeviceTensor, tensors: Tensors) -> None:
-        transfers, step = self._transfers, self._step
+    def _run_micro_batches(self, shared: Tensors, modified: Collection[str]) -> None:
+        """With I/O tiles, each micro-batch's inputs arrive while the one before it is computed."""
+        builder, transfers = self._builder, self._transfers
+        count = self._program.batch.micro_batches
+
+        def in_turn(index: DeviceTensor, tensors: Tensors) -> None:
+            loaded = transfers.receive(transfers.request(self._places(index, tensors)))
+            self._store_results(self._micro_batch(index, loaded, tensors))
+
+        def overlapped(index: DeviceTensor, tensors: Tensors) -> Tensors:
+            requested = transfers.request(self._places(index + builder.int32(1), tensors))
+            loaded = {key: tensors[f"loaded {key}"] for key in requested}
+            results = self._micro_batch(index, loaded, tensors)
+            following = transfers.receive(requested)
+            self._store_results(results)
+            return {f"loaded {key}": tensor for key, tensor in following.items()}
+
+        if not builder.io_tiles:
+            builder.loop("micro_batches", count, in_turn, shared, modified=modified)
+            return
+        zero = builder.ops.init((), builder.popxl.int32)
+        first = transfers.receive(transfers.request(self._places(zero, shared)))
+        carried = {f"loaded {key}": tensor for key, tensor in first.items()}
+        carried = builder.loop(
+            "micro_batches", count - 1, overlapped, shared, carried=carried, modified=modified
+        )
+        last = {key: carried[f"loaded {key}"] for key in first}
+        self._store_results(self._micro_batch(zero + builder.int32(count - 1), last, shared))
+
+    def _places(self, index: DeviceTensor, tensors: Tensors) -> dict[str, Place]:
+        """Where a micro-batch's streams, boundary and gradients wait."""
         streams = [name for stage in self._stages for name in stage.graph.streams]
         streams += [SEED] if self._random else []
-        places = {name: (transfers.input_buffers[name], index) for name in streams}
+        places = {name: (self._transfers.input_buffers[name], index) for name in streams}
         for key, spec in self._inputs.items():
             places[key] = self._activations(key, spec, index + tensors[f"read {key}"])
-        graded = self._stages[-1].graph.graded if step.backward else ()
-        for key in () if self._last else graded:
+        for key in self._graded_outputs:
             places[f"gradient of {key}"] = self._gradients(key, self._outputs[key], index)
-        loaded = transfers.load(places)
+        return places
 
+    def _store_results(self, results: Sequence[tuple[Place | str, DeviceTensor]]) -> None:
+        for place, tensor in results:
+            if isinstance(place, str):
+                self._transfers.send_output(place, tensor)
+            else:
+                self._transfers.store(place, tensor)
+
+    def _micro_batch(
+        self, index: DeviceTensor, loaded: Tensors, tensors: Tensors
+    ) -> list[tuple[Place | str, DeviceTensor]]:
+        """Returns each result with its place, or with the name of its output stream."""
+        step = self._step
+        results: list[tuple[Place | str, DeviceTensor]] = []
         outputs, calls = self._forward(loaded, tensors)
-        if step.forward:
-            for key, spec in self._outputs.items():
-                place = self._activations(key, spec, index + tensors[f"write {key}"])
-                transfers.store(place, outputs[key])
-            for name in self._program.outputs if self._last else ():
-                transfers.send_output(name, outputs[name])
+        if step.forward and self._last:
+            results += [(name, outputs[name]) for name in self._program.outputs]
+        for key, spec in self._outputs.items() if step.forward else ():
+            place = self._activations(key, spec, index + tensors[f"write {key}"])
+            results.append((place, outputs[key]))
         if not step.backward:
-            return
+            return results
 
+        gradients = {key: loaded[f"gradient of {key}"] for key in self._graded_outputs}
         if self._last:
             zeros = self._builder.ops.init(outputs["loss"].shape, outputs["loss"].dtype)
-            gradients = {"loss": zeros + tensors["backward_scale"]}
-        else:
-            gradients = {key: loaded[f"gradient of {key}"] for key in graded}
+            gradients["loss"] = zeros + tensors["backward_scale"]
         gradients = self._backward(calls, gradients, tensors)
         for key in self._graded_inputs:
-            transfers.store(self._gradients(key, self._inputs[key], index), gradients[key])
+            results.append((self._gradients(key, self._inputs[key], index), gradients[key]))
+        return results
 
     def _forward(self, loaded: Tensors, tensors: Tensors) -> tuple[Tensors, list[Any]]:
         builder = self._builder

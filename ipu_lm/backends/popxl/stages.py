@@ -56,6 +56,7 @@ class StageGraph:
             if node.kind == "input" and _is_boundary(node.target) and not self._last
         }
         self._computed = {key: node for key, node in outputs.items() if key not in self._riders}
+        self._transposed = _only_transposed(recording)
         self.inputs: Tensors = {}
         self._outputs: Tensors = {}
         self.graph = builder.ir.create_empty_graph(identifier(name))
@@ -74,7 +75,7 @@ class StageGraph:
         """Call the graph. Returns its outputs, and the call that `backward` needs."""
         outputs, call = {key: values[source] for key, source in self._riders.items()}, None
         if self._outputs:
-            arguments = (values[key] for key in self.inputs)
+            arguments = (self._turned(key, values[key]) for key in self.inputs)
             call = self._builder.ops.call_with_info(self.graph, *arguments)
             outputs.update(zip(self._outputs, call.outputs))
         return outputs, call
@@ -90,13 +91,19 @@ class StageGraph:
                 inputs_dict=info.inputs_dict(call),
             )
             results = info.fwd_graph_ins_to_grad_parent_outs(backward)
-            gradients = {key: results[self.inputs[key]] for key in self._required}
+            gradients = {
+                key: self._turned(key, results[self.inputs[key]]) for key in self._required
+            }
         for key, source in self._riders.items():
             if key in self.graded:
                 gradients[source] = (
                     gradients[source] + given[key] if source in gradients else given[key]
                 )
         return gradients
+
+    def _turned(self, key: str, tensor: DeviceTensor) -> DeviceTensor:
+        """A view is free, but has no gradient, so a linear layer's weight is transposed outside."""
+        return self._builder.ops.transpose_(tensor) if key in self._transposed else tensor
 
     def _spec(self, node: Node, is_stream: bool) -> Spec:
         """Streams travel as float32 or int32, and nothing travels as booleans."""
@@ -114,6 +121,8 @@ class StageGraph:
                 values[node] = node.value
             elif node.kind != "call":
                 values[node] = self._add_input(low, node)
+            elif node.name == "t" and node.args[0].target in self._transposed:
+                values[node] = values[node.args[0]]
             elif node.name in _RECURRENT and node.name not in POPXL_RULES:
                 raise refusal("popxl", node.place, f"PopXL has no {_RECURRENT[node.name]}")
             else:
@@ -135,6 +144,8 @@ class StageGraph:
         if node.dtype.is_complex:
             raise refusal("popxl", node.place, f"{node.target!r} holds complex numbers")
         spec = self._spec(node, node.target in self.streams)
+        if node.target in self._transposed:
+            spec = spec._replace(shape=spec.shape[::-1])
         self.inputs[node.target] = low.popxl.graph_input(*spec, identifier(node.target))
         return low.tensor(self.inputs[node.target], low.type_for(node.dtype))
 
@@ -185,6 +196,15 @@ def gradient_sources(recording: Recording, outputs: Collection[str]) -> list[str
         for node in recording.nodes
         if node in reached and node.requires_grad and node.kind != "call"
     ]
+
+
+def _only_transposed(recording: Recording) -> set[str]:
+    """The parameters that nothing reads but aten's `t`."""
+    others = [
+        node.sources for node in recording.nodes if node.target is not torch.ops.aten.t.default
+    ]
+    read = set(named_outputs(recording).values()).union(*others)
+    return {name for name, node in recording.named("parameter").items() if node not in read}
 
 
 def _is_boundary(name: str) -> bool:

@@ -48,7 +48,7 @@ class DeviceProgram:
                 self.reports = popxl.d2h_stream((len(REPORTS),), popxl.float32, "reports")
                 carried["updates"] = builder.float32(0)
             # The executable cache hashes graphs' names, and hardly any session option.
-            name = f"steps_with_{builder.target.ipu.io_tiles}_io_tiles"
+            name = f"steps_with_{builder.io_tiles}_io_tiles"
             builder.loop(name, batch.device_iterations, self._step, {}, carried=carried)
 
     def _step(self, _: DeviceTensor, tensors: Tensors) -> Tensors:

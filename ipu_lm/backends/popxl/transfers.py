@@ -16,7 +16,7 @@ class Transfers:
 
     def __init__(self, builder: Builder, micro_batches: int) -> None:
         self._builder, self._ops, self._micro_batches = builder, builder.ops, micro_batches
-        self._io_tiles = builder.target.ipu.io_tiles > 0
+        self._io_tiles = builder.io_tiles > 0
         self.inputs: dict[str, Any] = {}
         self.outputs: dict[str, Any] = {}
         self.input_buffers: dict[str, Any] = {}
@@ -25,13 +25,13 @@ class Transfers:
     def add_input(self, name: str, shape: tuple[int, ...], dtype: Any) -> None:
         popxl = self._builder.popxl
         self.inputs[name] = popxl.h2d_stream(shape, dtype, identifier(f"input_{name}"))
-        self.input_buffers[name] = popxl.remote_buffer(shape, dtype, self._micro_batches)
+        self.input_buffers[name] = self._builder.remote_buffer(shape, dtype, self._micro_batches)
 
     def boundary(self, kind: str, name: str, spec: Spec, slots: int) -> Any:
         """The buffer for a tensor that passes between blocks. A slot holds a step's worth."""
         if (kind, name, spec) not in self._boundaries:
             entries = slots * self._micro_batches
-            self._boundaries[kind, name, spec] = self._builder.popxl.remote_buffer(*spec, entries)
+            self._boundaries[kind, name, spec] = self._builder.remote_buffer(*spec, entries)
         return self._boundaries[kind, name, spec]
 
     def fetch_inputs(self) -> None:
@@ -47,18 +47,21 @@ class Transfers:
 
         self._builder.loop("fetch_inputs", self._micro_batches, fetch, {})
 
-    def load(self, places: Mapping[str, Place]) -> Tensors:
+    def request(self, places: Mapping[str, Place]) -> Tensors:
+        """Start loading. On the I/O tiles this runs beside what is computed until `receive`."""
         if not places:
             return {}
         offsets = {at: self._to_io_tiles(at) for at in dict.fromkeys(p[1] for p in places.values())}
         with self._on_io_tiles(), self._builder.one_exchange():
-            loaded = {
+            return {
                 name: self._ops.remote_load(buffer, offsets[at])
                 for name, (buffer, at) in places.items()
             }
+
+    def receive(self, requested: Tensors) -> Tensors:
         if not self._io_tiles:
-            return loaded
-        return {name: self._ops.io_tile_copy(tensor) for name, tensor in loaded.items()}
+            return requested
+        return {name: self._ops.io_tile_copy(tensor) for name, tensor in requested.items()}
 
     def store(self, place: Place, tensor: DeviceTensor) -> None:
         buffer, offset = place
@@ -72,11 +75,13 @@ class Transfers:
         flat = builder.reshape(tensor, (tensor.nelms,))
         if builder.instances > 1:
             flat = builder.join_replicas(flat)
-        stream = builder.popxl.d2h_stream(flat.shape, flat.dtype, identifier(f"output_{name}"))
-        self.outputs[name] = stream
+        if name not in self.outputs:
+            self.outputs[name] = builder.popxl.d2h_stream(
+                flat.shape, flat.dtype, identifier(f"output_{name}")
+            )
         flat = self._to_io_tiles(flat)
         with self._on_io_tiles():
-            self._ops.host_store(stream, flat)
+            self._ops.host_store(self.outputs[name], flat)
 
     def _on_io_tiles(self) -> ContextManager[Any]:
         return self._builder.popxl.io_tiles() if self._io_tiles else contextlib.nullcontext()

@@ -106,7 +106,7 @@ class Updater:
         # Its factors are tensors: the SDK takes both, or `b` alone.
         scaled_add = builder.ops.scaled_add
         weight = builder.cast(old[WEIGHTS], builder.popxl.float32)
-        gradient = old[GRADIENTS] * tensors["gradient_factor"]
+        gradient = buffer.summed_gradient(old[GRADIENTS]) * tensors["gradient_factor"]
         decay = optimizer.decay_for(buffer.shape)
         if decay and optimizer.decays_gradient:
             gradient = scaled_add(gradient, weight, b=number(decay))

@@ -25,13 +25,10 @@ from .utils import to_numpy
 
 
 class _PopartSession:
-    """Stands for the C++ object through which programs seed stochastic rounding."""
-
-    def __init__(self, session: Session) -> None:
-        self._rounding = session._rounding
+    """Stands for the C++ session, of which programs call one method."""
 
     def setRandomSeed(self, seed: int) -> None:
-        self._rounding.reseed(seed)
+        """As in the SDK, this does nothing for a PopXL program, whose seeds are tensors."""
 
     def __getattr__(self, name: str) -> Any:
         raise not_emulated(f"Session._pb_session.{name}")
@@ -54,7 +51,7 @@ class Session:
         self._inputs = ir.get_all_h2d_streams()
         self._outputs = ir.get_all_d2h_streams()
         self._rounding = Rounding(ir._options.enableStochasticRounding and self._on_hardware)
-        self._pb_session = _PopartSession(self)
+        self._pb_session = _PopartSession()
         self._attachment: machine.Attachment | None = None
         self._device: Device | None = None
         self._depth = 0

@@ -9,6 +9,7 @@ from torch import nn
 
 from graphs import Graph, Stream
 from ipu_lm.core.state import State
+from ipu_lm.emulator.popxl._engine.counting import count
 from ipu_lm.program.optimizer import Optimizer
 from tests.backends.popxl.common import ipus
 from tests.support import (
@@ -19,6 +20,7 @@ from tests.support import (
     random_rows,
     random_steps,
     small_graph,
+    tied_graph,
     train,
     train_unsplit,
     unsplit_gradients,
@@ -97,11 +99,12 @@ def test_a_resumed_run_repeats_exactly_with_dropout():
     assert_same_tensors(resumed.weights, whole.weights, atol=0, rtol=0)
 
 
-def test_float16_tracks_float32():
+@pytest.mark.parametrize("half_partials", [False, True])
+def test_float16_tracks_float32(half_partials):
     graph = small_graph()
     steps = random_steps(graph)
     weights, losses, norms = train_unsplit(graph, steps)
-    half = ipus(precision="float16", io_tiles=32)
+    half = ipus(precision="float16", io_tiles=32, half_partials=half_partials)
     state, outputs = train(graph, steps, half, data_parallel=2, loss_scaling=64.0)
     np.testing.assert_allclose([each["loss"].sum() for each in outputs], losses, rtol=0.01)
     np.testing.assert_allclose([each["grad_norm"] for each in outputs], norms, rtol=0.03)
@@ -110,6 +113,31 @@ def test_float16_tracks_float32():
         {n: end[n] - start[n].detach() for n in end} for end in (state.weights, weights)
     )
     assert distance(moved, expected) < 0.05
+
+
+def test_half_partials_sum_a_tied_gradient_over_micro_batches_and_replicas():
+    graph = tied_graph(layers=1)
+    inputs = random_rows(graph, 7)
+    half = ipus(precision="float16", stochastic_rounding=False, half_partials=True)
+    actual = gradients(graph, inputs, half, data_parallel=2, micro_batch_size=1)
+    assert distance(actual, unsplit_gradients(graph, inputs)) < 0.01
+
+
+@pytest.mark.parametrize("half_partials", [False, True])
+def test_every_product_of_the_encoder_has_the_partials_asked_for(half_partials):
+    target = ipus(precision="float16", half_partials=half_partials)
+    counters = count(make_session(small_graph(), target).executor.ir)
+    assert bool(counters.flops_with_half_partials) == half_partials
+    assert bool(counters.flops_with_float_partials) != half_partials
+
+
+def test_gelu_in_float16_is_as_close_as_the_manual_says():
+    x = torch.linspace(-8, 8, 4001)
+    assert (nn.functional.gelu(x) - nn.functional.gelu(x, approximate="tanh")).abs().max() < 5e-4
+    for precision, kind in ("float32", "geluerf"), ("float16", "gelu"):
+        ir = make_session(small_graph(layers=1), ipus(precision=precision)).executor.ir
+        kinds = {op.kind for graph in ir._graphs_in_use() for op in graph._ops}
+        assert kinds & {"gelu", "geluerf"} == {kind}
 
 
 def test_loss_scaling_saves_small_gradients_and_is_removed():

@@ -5,7 +5,10 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
+from torch import nn
 
+from graphs import Graph, Stream
 from ipu_lm.backends.popxl.builder import Builder
 from ipu_lm.backends.popxl.executor import HostLayout
 from ipu_lm.backends.sdk import count_ipus, instance_position
@@ -26,8 +29,8 @@ from tests.support import (
 )
 
 
-def operations(graph, **arguments):
-    ir = make_session(graph, ipus(io_tiles=32), data_parallel=2, **arguments).executor.ir
+def operations(graph, io_tiles=32, **arguments):
+    ir = make_session(graph, ipus(io_tiles=io_tiles), data_parallel=2, **arguments).executor.ir
     return sum(len(each._ops) for each in ir._graphs_in_use())
 
 
@@ -44,7 +47,11 @@ def test_size_is_the_same_at_any_depth_with_shared_layers():
 
 def test_size_is_the_same_for_any_accumulation_and_device_iterations():
     graph = small_graph(dropout=0.1)
-    assert operations(graph, rows=4) == operations(graph, rows=400, device_iterations=8)
+    many = {"rows": 400, "device_iterations": 8}
+    assert operations(graph, io_tiles=0, rows=4) == operations(graph, io_tiles=0, **many)
+    # One micro-batch has nothing to overlap with, and so goes without the I/O tiles.
+    assert operations(graph, rows=8) == operations(graph, **many)
+    assert operations(graph, rows=4) == operations(graph, io_tiles=0, rows=4)
 
 
 def test_layers_that_differ_do_not_share_a_graph():
@@ -155,3 +162,41 @@ def test_under_several_instances_every_replica_returns_all_rows(monkeypatch):
     assert len(seen) == 2
     for rows in seen:
         np.testing.assert_array_equal(rows[0, :7], expected)
+
+
+@pytest.mark.parametrize("rows, extended", [(2**10, None), (2**23, "true")])
+def test_extended_memory_is_asked_for_only_beyond_16_gb(rows, extended):
+    options = make_session(small_graph(), ipus(), rows=rows).executor.ir._options
+    assert options.engineOptions.get("target.extendedMemory") == extended
+
+
+class Picks(nn.Linear):
+    def __init__(self, columns):
+        super().__init__(4, 4)
+        self.columns = torch.tensor(columns)
+
+    def forward(self, x):
+        picked = super().forward(x).gather(1, self.columns[: len(x)])
+        return {"loss": picked.sum(-1), "columns": self.columns[: len(x)]}
+
+
+def test_other_constant_indices_are_another_program(tmp_path):
+    inputs = {"x": Stream((4,), torch.float32)}
+    outputs = {"loss": Stream((), torch.float32), "columns": Stream((2,), torch.int64)}
+    for columns in [[0, 1], [2, 3]], [[1, 0], [2, 3]]:
+        graph = Graph({"picks": Picks(columns)}, inputs, outputs)
+        make_session(graph, ipus(cache_dir=str(tmp_path)), optimizer=None)
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_with_io_tiles_the_next_micro_batch_loads_while_one_is_computed():
+    ir = make_session(small_graph(), ipus(io_tiles=32)).executor.ir
+    loops = [g for g in ir._graphs_in_use() if g.name.startswith("micro_batches_x3_subgraph")]
+    loops = [graph for graph in loops if "wrapper" not in graph.name]
+    assert loops
+    for graph in loops:
+        loads = [op for op in graph._ops if op.kind == "remote_load"]
+        last_call = max(op.index for op in graph._ops if op.kind == "call")
+        readers = [op for op in graph._ops if any(t._producer in loads for t in op.inputs)]
+        assert {op.tile_set for op in loads} == {"io"}
+        assert max(op.index for op in loads) < last_call < min(op.index for op in readers)

@@ -373,3 +373,21 @@ def test_random_values_have_their_distributions(evaluate):
 def test_print_tensor_prints_when_run(evaluate, capsys):
     evaluate(lambda x: ops.print_tensor(x, "x", separator=","), np.float32([1.5, 2]))
     assert capsys.readouterr().err == "x: [1.5,2]\n"
+
+
+def test_a_float16_mean_overflows_with_its_sum(evaluate):
+    assert evaluate(ops.mean, np.full(4, 14400, np.float16)) == 14400
+    assert np.isinf(evaluate(ops.mean, np.full(6, 14400, np.float16)))
+
+
+def test_the_gradient_of_where_multiplies_by_the_mask(evaluate):
+    def masked(mask, x, incoming):
+        graph = popxl.gir().create_graph(lambda m, a, b: ops.where(m, a, b), mask, x, incoming)
+        info = popxl.transforms.autodiff(graph, grads_required=graph.inputs[1:2])
+        call = ops.call_with_info(graph, mask, x, incoming)
+        return ops.call(info.graph, incoming, inputs_dict=info.inputs_dict(call))[0]
+
+    mask, incoming = np.array([True, False, False]), np.float32([2, 3, np.inf])
+    np.testing.assert_array_equal(
+        evaluate(masked, mask, np.ones(3, np.float32), incoming), [2, 0, np.nan]
+    )

@@ -46,9 +46,9 @@ def test_a_longer_input_is_accepted_and_unwritten_rows_are_spoiled():
         np.testing.assert_array_equal(summer.run(np.ones((5, 2))), [[1, 1], [np.nan, np.nan]])
 
 
-def test_transfers_that_would_wrap_raise():
+def test_surplus_transfers_raise():
     summer = Summer(transfers=2, loads=3)
-    with summer.session, pytest.raises(popart_exception, match=r"wrap.*test_session.py"):
+    with summer.session, pytest.raises(popart_exception, match=r"Unable to fetch.*test_session.py"):
         summer.run(np.ones((2, 2)))
 
 
@@ -146,7 +146,7 @@ def test_a_stale_cached_program_is_refused(change, monkeypatch, tmp_path):
         compile_counter(**change)
 
 
-def test_the_seed_decides_stochastic_rounding_and_each_run_draws_afresh():
+def test_stochastic_rounding_ignores_the_sessions_seed_and_each_run_draws_afresh():
     def rounded(seed):
         ir = popxl.Ir()
         ir._pb_ir.getSessionOptions().enableStochasticRounding = True
@@ -159,4 +159,38 @@ def test_the_seed_decides_stochastic_rounding_and_each_run_draws_afresh():
             return [session.run()[stream].tolist() for _ in range(2)]
 
     assert np.equal(*rounded(1)).mean() == pytest.approx(0.5, abs=0.04)
-    assert rounded(1) == rounded(1) != rounded(2)
+    assert rounded(1) == rounded(2)
+
+
+@pytest.mark.parametrize("folded", [False, True])
+def test_the_cache_sees_a_constants_name_unless_it_is_folded(folded, monkeypatch, tmp_path):
+    def compile_counter(step):
+        ir = popxl.Ir()
+        with ir.main_graph:
+            total, named = popxl.variable(0.0), popxl.constant(step, name=f"step_{int(step)}")
+            total += named * 2.0 if folded else named
+        popxl.Session(ir, "ipu_hw")
+
+    monkeypatch.setenv("POPXL_CACHE_DIR", str(tmp_path))
+    compile_counter(1.0)
+    if folded:
+        with pytest.raises(popart_exception, match="other constants or options"):
+            compile_counter(2.0)
+    else:
+        compile_counter(2.0)
+        assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_more_than_16_gib_of_remote_buffers_needs_extended_memory():
+    def compile_with(entries, **options):
+        ir = popxl.Ir()
+        ir._pb_ir.getSessionOptions().engineOptions = options
+        with ir.main_graph:
+            buffer = popxl.remote_buffer((2**18,), popxl.float32, entries)
+            ops.remote_store(buffer, 0, ops.init((2**18,), popxl.float32))
+        return popxl.Session(ir, "ipu_hw")
+
+    compile_with(2**14)
+    compile_with(2**14 + 1, **{"target.extendedMemory": "true"})
+    with pytest.raises(popart_exception, match="extendedMemory"):
+        compile_with(2**14 + 1)

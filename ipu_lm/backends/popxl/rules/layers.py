@@ -81,7 +81,8 @@ def matmul(low: Lowering, input: Operand, other: Operand) -> DeviceTensor:
     if not low.is_float(low.dtype):
         raise Unsupported("of integers")
     left, right = (low.tensor(each, low.dtype) for each in (input, other))
-    return low.ops.matmul(left, right, available_memory_proportion=low.memory_proportion)
+    partials = low.builder.partials_for(low.dtype)
+    return low.ops.matmul(left, right, low.memory_proportion, partials_type=partials)
 
 
 @rule("addmm")

@@ -13,6 +13,12 @@ from ..errors import refusal
 if TYPE_CHECKING:
     from ..ir import Ir
 
+# On constants alone, the SDK computes these before it hashes, so only their results' names count.
+_FOLDED = {
+    *("add", "sub", "mul", "div", "fmod", "floor", "cast", "prod"),
+    *("slice", "transpose", "concat", "reshape", "gather", "identity", "detach"),
+}
+
 
 def record_in_cache(ir: Ir) -> None:
     options = ir._options
@@ -36,8 +42,12 @@ def _hashed(ir: Ir) -> Iterator[Any]:
     for variable in ir.main_graph.variables:
         yield variable, variable.replica_grouping, variable._remote
     for graph in ir._graphs_in_use():
-        yield graph, graph.inputs, graph.outputs, graph.constants
+        yield graph, graph.inputs, graph.outputs
+        known = set(graph.constants)
         for op in graph._ops:
+            if op.kind.rstrip("_") in _FOLDED and known.issuperset(op.inputs):
+                known.update(op.outputs)
+                continue
             settings = {k: v for k, v in vars(op).items() if k not in ("line", "gradients")}
             settings["after"] = [earlier.index for earlier in op.after]
             yield sorted(settings.items())

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import json
+import math
+import os
 from typing import TYPE_CHECKING, NamedTuple
 
 from .. import dtypes
@@ -16,6 +19,7 @@ if TYPE_CHECKING:
 
 _HOST_ONLY = (dtypes.int64, dtypes.uint64, dtypes.float64, dtypes.complex64, dtypes.complex128)
 _IO_TILE_COUNTS = range(32, 1472, 2)
+_UNEXTENDED_MEMORY = 16 * 2**30
 
 
 class Step(NamedTuple):
@@ -42,6 +46,7 @@ def compile_ir(ir: Ir) -> Program:
         _check_op(op)
     _check_variables(ir)
     _check_io_tiles(ir, ops)
+    _check_streaming_memory(ir)
     check_races(graphs)
     ir._compiled = True
     per_replica = 1 + max((t._ipu or 0 for graph in graphs for t in graph.tensors), default=0)
@@ -74,6 +79,20 @@ def _check_io_tiles(ir: Ir, ops: list[Op]) -> None:
     for op in ops:
         if not count and op.tile_set == "io":
             raise refusal(f"{op.kind} is on the I/O tiles, but numIOTiles is 0.", line=op.line)
+
+
+def _check_streaming_memory(ir: Ir) -> None:
+    size = sum(
+        buffer.entries * math.prod(buffer.tensor_shape) * buffer.tensor_dtype.as_numpy().itemsize
+        for buffer in ir._remote_buffers
+    )
+    options = json.loads(os.environ.get("POPLAR_ENGINE_OPTIONS") or "{}")
+    options = {**ir._options.engineOptions, **options}
+    if size > _UNEXTENDED_MEMORY and options.get("target.extendedMemory") not in ("true", True):
+        raise refusal(
+            f"The remote buffers take {size / 1e9:.1f} GB on each IPU. More than 16 GiB needs the "
+            'engine option "target.extendedMemory".'
+        )
 
 
 def _schedule(graph: Graph) -> list[Step]:

@@ -67,8 +67,8 @@ class Device:
             transfer = self._transfers[stream, replica]
             if transfer == len(array):
                 raise Fault(
-                    f"{stream} has {len(array)} transfer(s) a run, and an IPU would wrap round "
-                    "to the first. Raise ir.num_host_transfers."
+                    f"Unable to fetch input data from IStepIO: {stream} has {len(array)} "
+                    "transfer(s) a run. Raise ir.num_host_transfers."
                 )
             self._transfers[stream, replica] += 1
             rows.append(array[transfer, replica, ...])

@@ -59,11 +59,7 @@ class Rounding:
     """Brings a computed result into its dtype's range and precision."""
 
     def __init__(self, stochastic: bool) -> None:
-        self._random = random.Random(0)
-        self._stochastic = StochasticRounding(self._random.randrange) if stochastic else None
-
-    def reseed(self, seed: int) -> None:
-        self._random.seed(int(seed))
+        self._stochastic = StochasticRounding(random.Random(0).randrange) if stochastic else None
 
     def __call__(
         self, value: torch.Tensor, dtype: dtypes.dtype, operands: Sequence[torch.Tensor]

@@ -57,13 +57,14 @@ def isfinite(t: Tensor) -> Tensor:
 
 
 def where(condition: Tensor, lhs: Tensor, rhs: Tensor) -> Tensor:
+    """The gradients multiply by the mask, so an infinite one becomes NaN where it is masked."""
     check_same_dtype("where", lhs, rhs)
     mask = _as_bool(condition)
     inputs = [mask, lhs, rhs]
     gradients = [
         None,
-        Gradient(lambda grad, chosen: torch.where(chosen, grad, 0), (mask,), exact=True),
-        Gradient(lambda grad, chosen: torch.where(chosen, 0, grad), (mask,), exact=True),
+        Gradient(lambda grad, chosen: grad * chosen, (mask,), exact=True),
+        Gradient(lambda grad, chosen: grad * ~chosen, (mask,), exact=True),
     ]
     spec = broadcast("where", inputs, lhs.dtype)
     shape = spec.shape

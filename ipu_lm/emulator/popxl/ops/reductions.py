@@ -62,8 +62,13 @@ def sum(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
 
 
 def mean(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The sum has the operand's type, so in float16 it can overflow before it is divided."""
+
+    def average(x: torch.Tensor) -> torch.Tensor:
+        return x.sum(-1).to(t.dtype.as_torch()).to(x.dtype) / x.shape[-1]
+
     check_floats("mean", t)
-    result = _reduce("mean", t, axis, keepdims, lambda x: x.mean(-1), lambda: share)
+    result = _reduce("mean", t, axis, keepdims, average, lambda: share)
     share = result.nelms / t.nelms
     return result
 
