@@ -18,6 +18,7 @@ learning_rate:
 execution:
   data_parallel: auto
   loss_scaling: 4096
+  half_partials: true
   phased:
     micro_batch_size: 2
     io_tiles: 64

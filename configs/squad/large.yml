@@ -10,6 +10,7 @@ learning_rate:
   warmup_proportion: 0.1
 execution:
   data_parallel: auto
+  half_partials: true
   phased:
     micro_batch_size: 4
     io_tiles: 64
