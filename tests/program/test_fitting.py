@@ -176,4 +176,4 @@ def test_nothing_is_suggested_when_nothing_helps():
 
 def test_too_many_io_tiles_are_named_as_the_cause():
     with pytest.raises(UserError, match=r"would fit with --io_tiles 0$"):
-        planned(SIX, ipus("popxl", 4, ipu=IpuOptions(io_tiles=1400)))
+        planned(SIX, ipus("popxl", 4, ipu=IpuOptions(io_tiles=1400)), rows=64)

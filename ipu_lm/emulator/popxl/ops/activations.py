@@ -15,9 +15,13 @@ def _gelu_by_tanh(x: torch.Tensor) -> torch.Tensor:
 
 
 def _gelu_gradient(t: Tensor, approximate: str) -> Gradient:
-    return Gradient(
-        lambda grad, x: torch.ops.aten.gelu_backward(grad, x, approximate=approximate), (t,)
-    )
+    def gradient(grad: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+        # In torch 2.0, oneDNN's kernel misreads operands that are laid out differently.
+        return torch.ops.aten.gelu_backward(
+            grad.contiguous(), x.contiguous(), approximate=approximate
+        )
+
+    return Gradient(gradient, (t,))
 
 
 def gelu(t: Tensor) -> Tensor:
