@@ -182,7 +182,9 @@ class MemoryModel:
         cost, element = self._costs.stages[stage], self._element_in(stage)
         mask = 1 if self._rules.keeps_dropout_mask else 0
         copy = element if self._rules.keeps_dropout_result else 0
-        return (cost.saved * element + cost.dropped * (mask + copy)) * self._rows
+        overhead = self._rules.saved_overhead if element != _FLOAT32 else 0
+        saved = int(cost.saved * element * (1 + overhead))
+        return (saved + cost.dropped * (mask + copy)) * self._rows
 
     def _scratch_bytes(self, stage: int) -> int:
         """The largest operation's operand and result, and a weight's gradient in the making."""

@@ -32,6 +32,8 @@ class MemoryRules:
     prefetches: bool = True  # The next phase loads while this one runs, or is updated whole.
     keeps_dropout_mask: bool = True  # as a byte for each element
     keeps_dropout_result: bool = True
+    # What a float16 layer holds beyond the activations that torch saves, as a share of those.
+    saved_overhead: float = 0.0
     accumulates_in_place: bool = False  # In float32, a weight's gradient needs no temporary.
     # Freed memory that an allocator holds on to, as a share of the tensors; seen with glibc.
     tensor_overhead: float = 0.10

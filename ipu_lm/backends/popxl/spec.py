@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -33,7 +34,8 @@ POPXL = BackendSpec(
     is_at_hand=lambda: ipus_at_hand() > 0,
     precisions=("float32", "float16"),
     own_settings=(*IPU_SETTINGS, "io_tiles"),
-    memory=IPU_MEMORY_RULES,
+    # Views are copies, norms keep float32, and a stage returns all its weights' gradients at once.
+    memory=dataclasses.replace(IPU_MEMORY_RULES, saved_overhead=0.75),
     uses_processes=False,
     compiled=True,
     runs_recurrent_layers=False,

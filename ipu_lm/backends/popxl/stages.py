@@ -2,26 +2,23 @@
 
 from __future__ import annotations
 
-import dataclasses
-import math
 from dataclasses import dataclass
 from typing import Any, Collection, Mapping, NamedTuple
 
 import torch
 
 from graphs import Graph
-from graphs.capture.recording import Node, Recording, ancestors, map_leaves
+from graphs.capture.recording import Node, Recording, ancestors
 from ipu_lm.backends.custom import POPXL_RULES
 from ipu_lm.backends.decompositions import DECOMPOSITIONS
 from ipu_lm.backends.popxl.builder import Builder, DeviceTensor, Tensors, identifier
+from ipu_lm.backends.popxl.copies import with_fewer_copies
 from ipu_lm.backends.popxl.rules import Lowering
 from ipu_lm.backends.recording import boundary_name, record_stages, refusal
 from ipu_lm.program.program import Program
 
 SEED = "random seed"
 
-# These keep the elements and their order, so each is lowered as a reshape.
-_RESHAPES = ("reshape", "squeeze", "unsqueeze", "alias", "clone")
 _RECURRENT = {"lstm": "LSTM", "gru": "GRU", "rnn_tanh": "RNN", "rnn_relu": "RNN"}
 
 
@@ -61,7 +58,7 @@ class StageGraph:
         self._outputs: Tensors = {}
         self.graph = builder.ir.create_empty_graph(identifier(name))
         with self.graph:
-            self._lower(_without_needless_reshapes(Recording.of(recording.nodes, self._computed)))
+            self._lower(with_fewer_copies(Recording.of(recording.nodes, self._computed)))
         self._provided = [key for key in graded if key in self._computed]
         self._required = gradient_sources(recording, self._provided)
         if self._provided:
@@ -209,24 +206,3 @@ def _only_transposed(recording: Recording) -> set[str]:
 
 def _is_boundary(name: str) -> bool:
     return name.rstrip("0123456789") == boundary_name(0)[:-1]
-
-
-def _without_needless_reshapes(recording: Recording) -> Recording:
-    """Each reshape is a copy in PopXL, so a chain of them reads the first one's source."""
-
-    def only_reshapes(node: Node) -> bool:
-        if node.kind != "call" or not node.varies or not hasattr(node.target, "overloadpacket"):
-            return False
-        if node.name == "expand":
-            return math.prod(node.shape or ()) == math.prod(node.args[0].shape)
-        return node.name in _RESHAPES
-
-    new: dict[Node, Node] = {}
-    for old in recording.nodes:
-        args, kwargs, state = map_leaves(new.get, (old.args, old.kwargs, old.state), Node)
-        new[old] = node = dataclasses.replace(old, args=args, kwargs=kwargs, state=state)
-        if only_reshapes(node):
-            source = args[0].args[0] if only_reshapes(args[0]) else args[0]
-            node.target = torch.ops.aten.reshape.default
-            node.args, node.kwargs = (source, node.shape), {}
-    return Recording.of(new.values(), map_leaves(new.get, recording.outputs, Node))

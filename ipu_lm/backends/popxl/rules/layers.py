@@ -24,7 +24,8 @@ def _reduction(name: str, popxl_name: str) -> None:
             named = range(tensor.rank) if dim is None or not np.size(dim) else np.ravel(dim)
             axes = sorted(int(axis) % tensor.rank for axis in named)
             tensor = getattr(low.ops, popxl_name)(tensor, axes, keepdim)
-        return low.tensor(tensor, low.dtype)
+        # A maximum that needs a gradient has been decomposed, so this one need save nothing.
+        return low.tensor(low.detached(tensor) if name == "amax" else tensor, low.dtype)
 
 
 _reduction("sum", "sum")
