@@ -20,6 +20,8 @@ BENCHMARKS = {
     "cuda_speed": Benchmark("performance.md", 3),
     "offload_memory": Benchmark("gpu-and-offload.md", 4),
     "emulator_speed": Benchmark("emulator.md", 2),
+    "graphcore_programs": Benchmark("emulator-addons.md", 2),
+    "graphcore_bert": Benchmark("emulator-addons.md", 1),
     "squad_scores": Benchmark("squad.md", 50),
     "squad_preparation": Benchmark("squad-data.md", 1),
     "pretrain_speed": Benchmark("pretraining.md", 5),

@@ -17,6 +17,10 @@ from ipu_lm.tasks.sentiment import command as classify
 from ipu_lm.tasks.squad import command as answer
 
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
+_EMULATE_USAGE = (
+    "usage: ipu-lm emulate [--counters] [--num-instances N] [--num-replicas N] "
+    "(script.py | -m module) [arguments]"
+)
 _DISK_TROUBLE = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
 
 
@@ -32,23 +36,49 @@ def _run_task(task: TaskCommand, arguments: Sequence[str]) -> int:
 
 def _emulate(arguments: Sequence[str]) -> int:
     from ipu_lm import emulator
+    from ipu_lm.emulator import counters, poprun
 
-    if arguments and arguments[0] == "--counters":
-        with emulator.counters.recording() as runs:
-            status = _emulate(arguments[1:])
-        print(emulator.counters.describe(runs), file=sys.stderr)
-        return status
-    if len(arguments) > 1 and arguments[0] == "-m":
-        return emulator.run_module(arguments[1], arguments[2:])
-    usage = "usage: ipu-lm emulate [--counters] (script.py | -m module) [arguments]"
-    if arguments and arguments[0] in ("-h", "--help"):
-        print(usage)
+    wants_counters, sizes, program = _emulator_options(arguments)
+    if program[:1] in (["-h"], ["--help"]):
+        print(_EMULATE_USAGE)
         return 0
-    if not arguments:
-        raise UserError(usage)
-    if not os.path.isfile(arguments[0]):
-        raise UserError(f"there is no script {arguments[0]}; {usage}")
-    return emulator.run_script(arguments[0], arguments[1:])
+    if not program:
+        raise UserError(_EMULATE_USAGE)
+    is_module = len(program) > 1 and program[0] == "-m"
+    if not is_module and not os.path.isfile(program[0]):
+        raise UserError(f"there is no script {program[0]}; {_EMULATE_USAGE}")
+    if sizes:
+        instances = sizes.get("--num-instances", 1)
+        replicas = sizes.get("--num-replicas", instances)
+        if replicas % instances:
+            raise UserError(f"{instances} instances cannot share {replicas} replicas equally")
+        flags = ["--counters"] if wants_counters else []
+        command = [sys.executable, "-m", "ipu_lm", "emulate", *flags, *program]
+        return poprun.run_instances(command, instances, replicas)
+    run = emulator.run_module if is_module else emulator.run_script
+    name, *rest = program[1:] if is_module else program
+    if not wants_counters:
+        return run(name, rest)
+    with counters.recording() as runs:
+        status = run(name, rest)
+    print(counters.describe(runs), file=sys.stderr)
+    return status
+
+
+def _emulator_options(arguments: Sequence[str]) -> tuple[bool, dict[str, int], list[str]]:
+    """Split off the options that come before the program: `--counters`, and those of `poprun`."""
+    wants_counters, sizes, rest = False, {}, list(arguments)
+    while rest and rest[0].partition("=")[0] in ("--counters", "--num-instances", "--num-replicas"):
+        flag, equals, value = rest.pop(0).partition("=")
+        if flag == "--counters":
+            wants_counters = True
+            continue
+        if rest and not equals:
+            value = rest.pop(0)
+        if not value.isdecimal() or int(value) < 1:
+            raise UserError(f"{flag} takes a positive whole number, not {value!r}")
+        sizes[flag] = int(value)
+    return wants_counters, sizes, rest
 
 
 def _doctor(arguments: Sequence[str]) -> int:

@@ -83,10 +83,10 @@ def open_ipus(backend: str, settings: ExecutionSettings, only_planning: bool) ->
     system: str = settings.target
     if not (only_planning and system != "auto"):
         import_sdk(backend, emulated)
-    if system == "auto" and emulated:
+    if system == "auto" and emulated and not import_sdk("popdist", emulated).isPopdistEnvSet():
         system = _EMULATED_SYSTEM
     if system == "auto":
-        devices = ipus_at_hand()
+        devices = count_ipus(emulated) if emulated else ipus_at_hand()
         name = f"{devices} IPUs"
         if not devices:
             raise UserError(

@@ -9,12 +9,16 @@ import importlib.util
 import os
 import runpy
 import sys
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Callable, Iterator, Sequence
 
+from . import popdist
+
 SDK_PACKAGES = ("popxl", "poptorch", "popdist", "popart")
+# Graphcore's packages import these. A real one is preferred, if it is installed and could work.
+STAND_INS = ("cppimport", "mpi4py")
 
 
 class _PoptorchDistribution(importlib.metadata.Distribution):
@@ -31,8 +35,11 @@ class _PoptorchDistribution(importlib.metadata.Distribution):
 class _SdkImporter(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     """Answers `import popxl.ops` with the module `ipu_lm.emulator.popxl.ops` itself."""
 
+    def __init__(self, packages: Sequence[str]) -> None:
+        self._packages = packages
+
     def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if fullname.partition(".")[0] not in SDK_PACKAGES:
+        if fullname.partition(".")[0] not in self._packages:
             return None
         emulated = f"{__package__}.{fullname}"
         try:
@@ -57,13 +64,37 @@ class _SdkImporter(importlib.abc.MetaPathFinder, importlib.abc.Loader):
                 sys.modules[module.__name__ + name[len(emulated) :]] = loaded
 
 
+class _AddonsImporter(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """Answers the import of a C++ operation of popxl-addons with its stand-in, if there is one."""
+
+    def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if not fullname.startswith("popxl_addons.ops.") or not self._contents(fullname):
+            return None
+        return importlib.util.spec_from_loader(fullname, self)
+
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module).update(self._contents(module.__name__))
+
+    def _contents(self, fullname: str) -> dict[str, Any]:
+        from .addons_ops import BINDINGS  # It imports torch.
+
+        return BINDINGS.get(fullname.rpartition(".")[2], {})
+
+
 def install() -> None:
     """Make `popxl`, `poptorch`, `popdist` and `popart` import the emulator from now on."""
     for name in SDK_PACKAGES:
         if name in sys.modules and sys.modules[name].__name__ == name:
             raise RuntimeError(f"The real {name} is already imported, so it cannot be emulated.")
     if not is_installed():
-        sys.meta_path.insert(0, _SdkImporter())
+        absent = [name for name in STAND_INS if not _is_usable(name)]
+        sys.meta_path[:0] = [_SdkImporter((*SDK_PACKAGES, *absent)), _AddonsImporter()]
+
+
+def _is_usable(package: str) -> bool:
+    if package == "mpi4py" and popdist.getNumInstances() > 1:
+        return False  # No mpirun started the instances, so the real one would not join them.
+    return PathFinder.find_spec(package) is not None
 
 
 def is_installed() -> bool:

@@ -1,13 +1,10 @@
-"""PopDist for one instance, which holds every replica.
-
-Set POPDIST_NUM_TOTAL_REPLICAS to stand in for `poprun --num-instances 1 --num-replicas N`.
-"""
+"""PopDist, which tells a process its place among the instances that `poprun` started."""
 
 from __future__ import annotations
 
 import os
 
-from .unsupported import missing_names, not_emulated
+from .unsupported import missing_names
 
 
 def isPopdistEnvSet() -> bool:
@@ -19,10 +16,7 @@ def getNumTotalReplicas() -> int:
 
 
 def getNumLocalReplicas() -> int:
-    total = getNumTotalReplicas()
-    if int(os.environ.get("POPDIST_NUM_LOCAL_REPLICAS", total)) != total:
-        raise not_emulated("Running several PopDist instances")
-    return total
+    return int(os.environ.get("POPDIST_NUM_LOCAL_REPLICAS", getNumTotalReplicas()))
 
 
 def getNumInstances() -> int:
@@ -30,11 +24,11 @@ def getNumInstances() -> int:
 
 
 def getInstanceIndex() -> int:
-    return getNumInstances() - 1
+    return getReplicaIndexOffset() // getNumLocalReplicas()
 
 
 def getReplicaIndexOffset() -> int:
-    return getInstanceIndex() * getNumLocalReplicas()
+    return int(os.environ.get("POPDIST_REPLICA_INDEX_OFFSET", 0))
 
 
 def getNumIpusPerReplica() -> int:

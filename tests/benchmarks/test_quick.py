@@ -108,6 +108,7 @@ IN_THIS_PROCESS = {
     ),
 }
 # These cap their memory, subtract a peak, fork or start a second stage.
+NEED_A_CHECKOUT = ("graphcore_programs", "graphcore_bert")
 IN_THEIR_OWN = {
     "refusal_cost": figures(
         "peak memory # MB: [^\n]*a value is over 1,048,576 characters", lambda peak: peak < 500
@@ -147,7 +148,7 @@ def _little_data(test_data, tmp_path_factory):
 
 
 def test_none_is_left_out():
-    assert {*IN_THIS_PROCESS, *IN_THEIR_OWN} == set(BENCHMARKS)
+    assert {*IN_THIS_PROCESS, *IN_THEIR_OWN, *NEED_A_CHECKOUT} == set(BENCHMARKS)
 
 
 @pytest.mark.slow
@@ -173,6 +174,13 @@ def test_in_a_process_of_its_own(name):
     command = [sys.executable, "-m", f"benchmarks.{name}", "--quick"]
     environment = {**os.environ, **LOOPBACK}
     IN_THEIR_OWN[name](subprocess.check_output(command, cwd=ROOT, env=environment, text=True))
+
+
+@pytest.mark.parametrize("name", NEED_A_CHECKOUT)
+def test_graphcores_programs_are_skipped_without_a_checkout(name, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", [name])
+    assert importlib.import_module(f"benchmarks.{name}").main() == SKIPPED
+    assert "--examples" in capsys.readouterr().out
 
 
 def test_the_cuda_comparison_skips_without_a_gpu(monkeypatch, capsys):

@@ -4,7 +4,7 @@ import pytest
 from transformers.utils.versions import require_version
 
 from ipu_lm import emulator
-from ipu_lm.emulator.launch import SDK_PACKAGES
+from ipu_lm.emulator.launch import SDK_PACKAGES, STAND_INS
 
 SCRIPT = """
 import sys
@@ -32,7 +32,7 @@ def uninstall(monkeypatch):
     monkeypatch.setattr(sys, "meta_path", sys.meta_path[:])
     yield
     for name in list(sys.modules):
-        if name.partition(".")[0] in (*SDK_PACKAGES, "neighbour"):
+        if name.partition(".")[0] in (*SDK_PACKAGES, *STAND_INS, "neighbour"):
             del sys.modules[name]
 
 
@@ -67,7 +67,7 @@ def test_a_module_runs_from_the_working_folder(tmp_path, monkeypatch, capsys):
     assert capsys.readouterr().out == "ipu_lm.emulator.popxl.ir\n"
 
 
-@pytest.mark.parametrize("name", ["popxl.fp8_utils", "popart._internal.ir", "popdist.popart"])
+@pytest.mark.parametrize("name", ["popxl.fp8_utils", "popart.onnx_graphs", "popdist.popart"])
 def test_a_missing_module_is_not_emulated(name):
     emulator.install()
     with pytest.raises(ModuleNotFoundError, match="not emulated"):

@@ -91,6 +91,19 @@ def test_compiling_without_a_cache_says_that_nothing_is_kept(capsys):
     assert "nothing is kept" in "".join(capsys.readouterr())
 
 
+@pytest.mark.slow
+def test_two_poprun_instances_train_save_resume_and_score_as_one_does(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    # A step has three rows, so with one for each replica both instances get some.
+    settings = {"save_steps": 2, "micro_batch_size": 1, **COMMON, **POPXL}
+    assert squad(output_dir="one", data_parallel=4, **settings) == 0
+    poprun = ["emulate", "--num-instances=2", "--num-replicas=4", "-m", "ipu_lm"]
+    assert main([*poprun, *squad_arguments(max_hours=1e-9, **settings)]) == 0
+    assert len(log_of()) == 1
+    assert main([*poprun, *squad_arguments(**settings)]) == 0
+    assert_same_run("run", "one")
+
+
 def test_only_the_first_of_popruns_instances_writes(monkeypatch, capsys):
     monkeypatch.setattr(sdk, "instance_position", lambda emulated: (1, 2))
     monkeypatch.setitem(sys.modules, "mpi4py.MPI", None)

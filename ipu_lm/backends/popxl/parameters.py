@@ -177,6 +177,8 @@ class ParameterStore:
                 self.offsets[name] + index,
                 name=identifier(f"{kind}_{name}_{index}"),
                 replica_grouping=builder.ir.replica_grouping(group_size=1),
+                # In several poprun instances, the default would add the old values to the new.
+                retrieval_mode="all_replicas",
             )
             for index, data in enumerate(buffer.to_host_slices(kind, tensor))
         ]

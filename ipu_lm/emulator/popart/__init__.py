@@ -47,6 +47,9 @@ class SessionOptions:
     cachePath: str = "session_cache"
     replicatedGraphCount: int = 1
     enableReplicatedGraphs: bool = False
+    enableDistributedReplicatedGraphs: bool = False
+    globalReplicationFactor: int = 1
+    globalReplicaOffset: int = 0
 
     # These tune speed, layout or reports on an IPU, and only enter the program's hash.
     engineOptions: dict[str, str] = field(default_factory=dict)
@@ -72,6 +75,8 @@ class SessionOptions:
         super().__setattr__(name, value)
 
     def getGlobalReplicationFactor(self) -> int:
+        if self.enableDistributedReplicatedGraphs:
+            return self.globalReplicationFactor
         return self.replicatedGraphCount if self.enableReplicatedGraphs else 1
 
 
@@ -86,6 +91,10 @@ class DeviceManager:
         if numIpus < 1 or numIpus & (numIpus - 1):
             return []
         return [DeviceInfo(numIpus)] * (machine.total_ipus() // numIpus)
+
+
+def versionString() -> str:
+    return "3.4.0+emulated"
 
 
 def _has_type(value: Any, declared: str) -> bool:

@@ -22,6 +22,8 @@ from .dtypes import (
     double,
     dtype,
     float,
+    float8_143,
+    float8_152,
     float16,
     float32,
     float64,

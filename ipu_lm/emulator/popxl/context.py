@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Iterator
+from enum import IntEnum
+from typing import TYPE_CHECKING, Any, Callable, Iterator
 
-from ..unsupported import missing_names
+from ..unsupported import missing_names, not_emulated
 from .errors import refusal
 
 if TYPE_CHECKING:
@@ -14,19 +15,28 @@ if TYPE_CHECKING:
     from .ir import Ir
 
 
-class _Context:
+class ExecutionContext(IntEnum):
+    """When an operation of the main graph runs: at an upload, in a run, or at a fetch."""
+
+    WeightsFromHostFragment, Normal, WeightsToHostFragment = range(3)
+
+
+class Context:
+    """The settings in force. The methods with an underscore are those that custom code calls."""
+
     def __init__(self) -> None:
         self.graphs: list[Graph] = []
         self.ipu = 0
         self.tile_set = "compute"
         self.name_scopes: tuple[str, ...] = ()
         self.in_sequence: bool | None = None
+        self.execution_context = ExecutionContext.Normal
         # For each graph, the last op made in sequence (or None), then the unordered ops since.
         self.recent_ops: dict[Graph, list[Op | None]] = {}
 
     def sequence(self, op: Op) -> list[Op]:
         """Note a new op, and return the ops that `in_sequence` puts before it."""
-        if self.in_sequence is None:
+        if self.in_sequence is None or op.context is not ExecutionContext.Normal:
             return []
         recent = self.recent_ops.setdefault(op.graph, [None])
         if self.in_sequence:
@@ -34,10 +44,40 @@ class _Context:
         else:
             before = recent[:1]
             recent.append(op)
-        return [earlier for earlier in before if earlier is not None]
+        return [
+            earlier for earlier in before if earlier and earlier is not op and not earlier.erased
+        ]
+
+    @property
+    def graph(self) -> Graph:
+        return get_current_graph()
+
+    @property
+    def ipu_id(self) -> int:
+        return self.ipu
+
+    @property
+    def io_tile_set(self) -> bool:
+        return self.tile_set == "io"
+
+    def _get_op_settings(self, name: str) -> Context:
+        return self
+
+    def _op_created(self, op: Any) -> None:
+        """Accept news of a custom operation, which entered the sequence when it was made."""
+
+    def _add_in_sequence_topocons(self, op: Any) -> None:
+        op._target.after += self.sequence(op._target)
+
+    def __getattr__(self, name: str) -> Any:
+        raise not_emulated(f"Context.{name}")
 
 
-current = _Context()
+current = Context()
+
+
+def get_current_context() -> Context:
+    return current
 
 
 @contextmanager
@@ -108,6 +148,23 @@ def in_sequence(mode: bool | str = True) -> Iterator[bool | None]:
     finally:
         if current.in_sequence is None:
             current.recent_ops.clear()
+
+
+@contextmanager
+def _execution_context(execution_context: ExecutionContext) -> Iterator[ExecutionContext]:
+    with _setting("execution_context", execution_context):
+        yield execution_context
+
+
+@contextmanager
+def debug_context_frame_offset(i: int) -> Iterator[None]:
+    """Accept a hint for Poplar's debug information, which the emulator doesn't produce."""
+    yield
+
+
+def op_debug_context(name: str | Callable[..., Any]) -> Callable[..., Any]:
+    """Accept the decorator that labels an operation for Poplar's debug information."""
+    return name if callable(name) else lambda function: function
 
 
 __getattr__ = missing_names("popxl.context")

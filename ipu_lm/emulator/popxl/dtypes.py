@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..unsupported import missing_names
+from ..unsupported import missing_names, not_emulated
 from .errors import refusal
 
 _BY_NAME: dict[str, dtype] = {}
@@ -74,6 +74,19 @@ class dtype:
         return f"popxl.dtypes.{self.name}"
 
 
+class _Float8(dtype):
+    """A type that programs can name, and that nothing can hold."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, name: str) -> Any:
+        raise not_emulated(f"The dtype {self._name}")
+
+    def __repr__(self) -> str:
+        return f"popxl.dtypes.{self._name}"
+
+
 def _define(name: str) -> dtype:
     defined = _BY_NAME[name] = object.__new__(dtype)
     defined._numpy = np.dtype(name)
@@ -92,6 +105,7 @@ uint64 = _define("uint64")
 float16 = half = _define("float16")
 float32 = float = _define("float32")
 float64 = double = _define("float64")
+float8_143, float8_152 = _Float8("float8_143"), _Float8("float8_152")
 complex64 = _define("complex64")
 complex128 = _define("complex128")
 

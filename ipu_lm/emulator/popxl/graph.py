@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Callable
 
 from ..unsupported import not_emulated
 from .context import current
@@ -36,6 +36,18 @@ class Graph:
         self._outputs: list[Tensor] = []
         self._by_ref_inputs: set[Tensor] = set()
         self._call_sites: list[Call] = []
+        self._hooks: dict[int, Callable[[Any], Any]] = {}
+        self._differentiable_as_callee = True
+
+    @property
+    def _pb_graph(self) -> Any:
+        from ..popart._internal.graph import Graph as Handle
+
+        return Handle(self)
+
+    @classmethod
+    def _from_pb(cls, pb_graph: Any) -> Graph:
+        return pb_graph._target
 
     @property
     def name(self) -> str:
@@ -86,7 +98,17 @@ class Graph:
             raise refusal(f"{self} has no tensor {tensor_id}.")
         return self._tensors[tensor_id]
 
-    def _new_tensor_id(self, name: str | None) -> str:
+    def register_op_created_hook(self, fn: Callable[[Any], Any]) -> int:
+        """Call `fn` with each operation that is added, which has no outputs yet."""
+        handle = max(self._hooks, default=0) + 1
+        self._hooks[handle] = fn
+        return handle
+
+    def remove_op_created_hook(self, handle: int) -> None:
+        if self._hooks.pop(handle, None) is None:
+            raise refusal(f"{self} has no hook {handle}.", ValueError)
+
+    def _create_tensor_id(self, name: str | None) -> str:
         scopes = (self._name, *current.name_scopes) if self._name else current.name_scopes
         wanted = tensor_id = "/".join((*scopes, name or "t"))
         while tensor_id in self._tensors:

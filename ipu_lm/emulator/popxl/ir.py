@@ -7,7 +7,7 @@ import itertools
 import os
 from typing import Any, Callable, Iterable, List, Sequence, Tuple
 
-from .. import popdist
+from .. import popdist, poprun
 from ..popart import SessionOptions
 from ..unsupported import not_emulated
 from .errors import refusal
@@ -24,7 +24,8 @@ _ir_ids = itertools.count()
 class _PopartIr:
     """Stands for the C++ object through which programs set session options."""
 
-    def __init__(self) -> None:
+    def __init__(self, graphs: list[Graph]) -> None:
+        self._graphs = graphs
         self._options = SessionOptions()
         # The SDK reads the variable here, so setting it after making the Ir does nothing.
         if os.environ.get("POPXL_CACHE_DIR"):
@@ -33,6 +34,14 @@ class _PopartIr:
 
     def getSessionOptions(self) -> SessionOptions:
         return self._options
+
+    def getAllGraphs(self) -> list[Any]:
+        return [graph._pb_graph for graph in self._graphs]
+
+    def setPatterns(self, patterns: Any) -> None:
+        """Accept a choice of PopART's rewrites, which change no result and are not applied."""
+
+    applyPreAliasPatterns = applyInplacePattern = setPatterns
 
     def __getattr__(self, name: str) -> Any:
         raise not_emulated(f"Ir._pb_ir.{name}")
@@ -43,19 +52,22 @@ class Ir:
 
     def __init__(self, replication: int | str = 1) -> None:
         self._id = next(_ir_ids)
-        self._pb_ir = _PopartIr()
-        self._options = self._pb_ir.getSessionOptions()
         self._main_graph = Graph._create(self, "")
         self._graphs = [self._main_graph]
-        self._tensor_numbers = itertools.count()
+        self._pb_ir = _PopartIr(self._graphs)
+        self._options = self._pb_ir.getSessionOptions()
+        self._tensor_numbers, self._op_numbers = itertools.count(), itertools.count(100)
         self._remote_buffers: list[RemoteBuffer] = []
-        # Shards that stay on the chip between runs, and the buffers that they come from.
-        self._resident_shards: dict[Tensor, RemoteBuffer] = {}
         self._compiled = False
         self._host_transfers = 1
         self.replication_factor = (
             popdist.getNumLocalReplicas() if replication == "popdist" else replication  # type: ignore[assignment]
         )
+        if replication == "popdist" and popdist.getNumInstances() > 1:
+            poprun.check_started()
+            self._options.enableDistributedReplicatedGraphs = True
+            self._options.globalReplicationFactor = popdist.getNumTotalReplicas()
+            self._options.globalReplicaOffset = popdist.getReplicaIndexOffset()
 
     @property
     def id(self) -> int:
@@ -86,7 +98,13 @@ class Ir:
 
     @property
     def instance_replication_factor(self) -> int:
-        return self.replication_factor
+        return self._options.replicatedGraphCount
+
+    @property
+    def _own_replicas(self) -> range:
+        """The replicas that this process runs."""
+        first = self._options.globalReplicaOffset
+        return range(first, first + self.instance_replication_factor)
 
     def _check_not_compiled(self) -> None:
         if self._compiled:

@@ -16,6 +16,7 @@ class ReplicaGrouping:
 
     _ir: Ir
     _groups: list[list[int]]
+    const_rg: ReplicaGrouping  # Emulated only where the stride is constant already.
 
     def __init__(self) -> None:
         raise refusal("Make groupings with Ir.replica_grouping.", RuntimeError)
@@ -46,6 +47,8 @@ class ReplicaGrouping:
         grouping = object.__new__(cls)
         grouping._ir = ir
         grouping._groups = list(groups.values())
+        if grouping.is_const:
+            grouping.const_rg = grouping
         return grouping
 
     def _gaps(self) -> set[int]:
@@ -60,6 +63,10 @@ class ReplicaGrouping:
         if not self.is_const:
             raise refusal(f"{self} has no constant stride.", NotImplementedError)
         return min(self._gaps())
+
+    @property
+    def _pb_replica_grouping(self) -> ReplicaGrouping:
+        return self
 
     @property
     def group_size(self) -> int:

@@ -23,6 +23,9 @@ from .streams import DeviceToHostStream, HostToDeviceStream, Stream
 from .tensor import Constant, HostScalarTensor, Variable
 from .utils import to_numpy
 
+d2hStreamBufferMaps = Mapping[DeviceToHostStream, np.ndarray]
+h2dStreamBufferMaps = Mapping[HostToDeviceStream, HostScalarTensor]
+
 
 class _PopartSession:
     """Stands for the C++ session, of which programs call one method."""
@@ -98,7 +101,7 @@ class Session:
 
     def create_host_outputs(self) -> dict[DeviceToHostStream, np.ndarray]:
         """Return arrays for a run's outputs, filled so that unwritten rows stand out."""
-        return {s: undefined_array(self._host_shape(s), s.dtype) for s in self._outputs}
+        return {s: undefined_array(self._full_input_shape(s.shape), s.dtype) for s in self._outputs}
 
     def run(
         self,
@@ -128,9 +131,9 @@ class Session:
         device.run(rows)
         counters.note_run(self._count)
 
-    def _host_shape(self, stream: Stream) -> tuple[int, ...]:
+    def _full_input_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         leading = (self.ir.num_host_transfers, self.ir.instance_replication_factor)
-        return (*(size for size in leading if size > 1), *stream.shape)
+        return (*(size for size in leading if size > 1), *shape)
 
     def _rows_by_stream(
         self, role: str, arrays: Mapping[Any, np.ndarray], expected: set[Any]
@@ -142,7 +145,7 @@ class Session:
             raise refusal(problem, ValueError)
         rows = {}
         for stream, array in arrays.items():
-            shape, transfers = self._host_shape(stream), 1
+            shape, transfers = self._full_input_shape(stream.shape), 1
             if self.ir.num_host_transfers > 1:
                 transfers = max(array.shape[:1] + shape[:1])
                 shape = (transfers, *shape[1:])
@@ -155,7 +158,7 @@ class Session:
                 raise refusal(f"{stream} cannot take an array of {array.dtype}.")
             if role == "outputs" and not array.flags.c_contiguous:
                 raise refusal(f"The array for {stream} must be contiguous.")
-            rows[stream] = array.reshape(transfers, self.ir.replication_factor, *stream.shape)
+            rows[stream] = array.reshape(transfers, len(self.ir._own_replicas), *stream.shape)
         return rows
 
     def weights_from_host(self) -> None:

@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 
 ScalarType = Union[int, float, bool]
 HostTensor = Union[np.ndarray, torch.Tensor, Iterable[Any]]
+host_tensor_types = (np.ndarray, torch.Tensor, Iterable)
 HostScalarTensor = Union[ScalarType, HostTensor]
 TensorLike = Union["Tensor", HostScalarTensor]
 _TensorT = TypeVar("_TensorT", bound="Tensor")
@@ -109,15 +110,26 @@ class Tensor:
     def _create(cls: type[_TensorT], graph: Graph, spec: TensorSpec, name: str | None) -> _TensorT:
         if not isinstance(spec.dtype, dtypes.dtype):
             raise refusal(f"{spec.dtype!r} is not a popxl.dtype.", TypeError)
+        spec.dtype.as_numpy()  # Refuses float8.
         tensor = object.__new__(cls)
         tensor._graph = graph
-        tensor._id = graph._new_tensor_id(name)
+        tensor._id = graph._create_tensor_id(name)
         meta_shape = static_shape(spec.meta_shape or ())
         tensor._spec = TensorSpec(static_shape(spec.shape), spec.dtype, meta_shape)
         tensor._slot = len(graph._tensors)
         tensor._line = caller_line()
         graph._tensors[tensor._id] = tensor
         return tensor
+
+    @property
+    def _pb_tensor(self) -> Any:
+        from ..popart._internal.graph import Tensor as Handle
+
+        return Handle(self)
+
+    @classmethod
+    def _from_pb_tensor(cls, pb_tensor: Any) -> Tensor:
+        return pb_tensor._target
 
     @property
     def _owners(self) -> tuple[Tensor, ...]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Sequence
 
 import numpy as np
 import torch
@@ -44,6 +44,17 @@ def without_repeats(array: np.ndarray) -> np.ndarray:
     if 0 not in array.strides:
         return array
     return array[tuple(slice(None) if stride else slice(1) for stride in array.strides)]
+
+
+def table_to_string(
+    rows: Sequence[Sequence[Any]], delimiter: str = " | ", header: bool = True
+) -> str:
+    """Lay rows out in columns, with a rule under the first if it is a header."""
+    widths = [max(len(str(cell)) for cell in column) for column in zip(*rows)]
+    lines = [delimiter.join(map(str.ljust, map(str, row), widths)) for row in rows]
+    if header and len(lines) > 1:
+        lines.insert(1, "-" * (len(lines[0]) + 1))
+    return "".join(f"{line}\n" for line in lines)
 
 
 def _check_memmap(array: np.memmap, dtype: dtypes.dtype | None) -> None:

@@ -6,8 +6,8 @@ import math
 
 import numpy as np
 
-from . import dtypes
-from .context import gcg, gir
+from . import dtypes, ops
+from .context import ExecutionContext, _execution_context, gcg, gir
 from .errors import refusal
 from .remote_buffer import RemoteBuffer
 from .replica_grouping import ReplicaGrouping
@@ -130,9 +130,10 @@ def replica_sharded_variable(
     handle = remote_replica_sharded_variable(
         array, buffer, 0, dtype, name, downcast, replica_grouping, retrieval_mode
     )
-    spec = TensorSpec(buffer.tensor_shape, element, buffer.meta_shape)
-    shard = Tensor._create(gcg(), spec, f"{handle.name}_rts")
-    gir()._resident_shards[shard] = buffer
+    with _execution_context(ExecutionContext.WeightsFromHostFragment):
+        shard = ops.remote_load(buffer, 0, f"{handle.name}_rts")
+    with _execution_context(ExecutionContext.WeightsToHostFragment):
+        ops.remote_store(buffer, 0, shard)
     return handle, shard
 
 

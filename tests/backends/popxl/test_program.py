@@ -144,7 +144,7 @@ def test_each_instance_feeds_its_own_replicas_rows(instances):
 
 
 def test_under_several_instances_every_replica_returns_all_rows(monkeypatch):
-    """The emulator plays one instance, so this runs both instances' replicas in one session."""
+    """This runs both instances' replicas in one session."""
     graph = small_graph(layers=1)
     step = random_steps(graph)[0]
     expected = train(graph, [step], ipus(), data_parallel=4, micro_batch_size=1)[1][0]["loss"]

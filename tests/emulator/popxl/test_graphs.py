@@ -110,6 +110,7 @@ def test_autodiff_appends_activations_even_to_earlier_calls():
         ("FwdGrad", result),
         ("Fwd", graph.inputs[1]),
         ("Fwd", activation),
+        ("Fwd", result),  # The SDK's gradient of a product asks for this too.
     ]
 
 

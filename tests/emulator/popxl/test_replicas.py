@@ -98,5 +98,7 @@ def test_popdist_gives_one_instance_all_replicas(monkeypatch):
     monkeypatch.setenv("POPDIST_NUM_TOTAL_REPLICAS", "4")
     assert popxl.Ir("popdist").instance_replication_factor == 4
     monkeypatch.setenv("POPDIST_NUM_LOCAL_REPLICAS", "2")
-    with pytest.raises(NotImplementedError, match="several PopDist instances is not emulated"):
+    with pytest.raises(
+        NotImplementedError, match="several PopDist instances without --num-instances"
+    ):
         popxl.Ir("popdist")

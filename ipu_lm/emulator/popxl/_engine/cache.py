@@ -28,7 +28,7 @@ def record_in_cache(ir: Ir) -> None:
 
 
 def _unhashed(ir: Ir) -> Iterator[Any]:
-    yield dataclasses.replace(ir._options, cachePath="")
+    yield dataclasses.replace(ir._options, cachePath="", globalReplicaOffset=0)
     for graph in ir._graphs_in_use():
         for constant in graph.constants:
             yield hashlib.sha256(constant._data.tobytes()).hexdigest()
@@ -48,7 +48,7 @@ def _hashed(ir: Ir) -> Iterator[Any]:
             if op.kind.rstrip("_") in _FOLDED and known.issuperset(op.inputs):
                 known.update(op.outputs)
                 continue
-            settings = {k: v for k, v in vars(op).items() if k not in ("line", "gradients")}
+            settings = {k: v for k, v in vars(op).items() if k not in ("line", "gradients", "id")}
             settings["after"] = [earlier.index for earlier in op.after]
             yield sorted(settings.items())
 

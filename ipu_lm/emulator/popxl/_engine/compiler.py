@@ -5,10 +5,12 @@ from __future__ import annotations
 import json
 import math
 import os
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Sequence
 
 from .. import dtypes
+from ..context import ExecutionContext
 from ..errors import refusal
+from ..tensor import Constant, Tensor, Variable
 from .control import Call
 from .op import Op
 from .races import check_races
@@ -34,14 +36,17 @@ class Step(NamedTuple):
 class Program(NamedTuple):
     ir: Ir
     schedules: dict[Graph, list[Step]]
+    fragments: dict[ExecutionContext, list[Step]]  # The main graph's, by when they run.
     ipus: int
 
 
 def compile_ir(ir: Ir) -> Program:
     graphs = ir._graphs_in_use()
     ops = [op for graph in graphs for op in graph._ops]
-    if not ops and not ir._resident_shards:
+    if not ops:
         raise refusal("The main graph has no operations.", RuntimeError)
+    for graph in graphs:
+        _check_connections(graph)
     for op in ops:
         _check_op(op)
     _check_variables(ir)
@@ -50,8 +55,28 @@ def compile_ir(ir: Ir) -> Program:
     check_races(graphs)
     ir._compiled = True
     per_replica = 1 + max((t._ipu or 0 for graph in graphs for t in graph.tensors), default=0)
-    ipus = 1 << (per_replica * ir.replication_factor - 1).bit_length()
-    return Program(ir, {graph: _schedule(graph) for graph in graphs}, ipus)
+    ipus = 1 << (per_replica * ir.instance_replication_factor - 1).bit_length()
+    schedules = {graph: _schedule(graph._ops, graph.outputs) for graph in graphs}
+    fragments = {
+        when: _schedule([op for op in ir.main_graph._ops if op.context is when], resident(ir))
+        for when in ExecutionContext
+    }
+    return Program(ir, schedules, fragments, ipus)
+
+
+def resident(ir: Ir) -> list[Tensor]:
+    """Return the tensors that stay on the chip from one run to the next."""
+    main, upload = ir.main_graph, ExecutionContext.WeightsFromHostFragment
+    loaded = [tensor for op in main._ops if op.context is upload for tensor in op.outputs]
+    return [variable for variable in main.variables if not variable._remote] + loaded
+
+
+def _check_connections(graph: Graph) -> None:
+    """Find what a transform has left dangling."""
+    known = {*graph.inputs, *(tensor for op in graph._ops for tensor in op.outputs)}
+    for tensor in (*(tensor for op in graph._ops for tensor in op.inputs), *graph.outputs):
+        if tensor not in known and not isinstance(tensor, (Constant, Variable)):
+            raise refusal(f"{tensor} is used, but nothing in {graph} makes it.", line=tensor._line)
 
 
 def _check_op(op: Op) -> None:
@@ -95,11 +120,11 @@ def _check_streaming_memory(ir: Ir) -> None:
         )
 
 
-def _schedule(graph: Graph) -> list[Step]:
+def _schedule(ops: list[Op], kept: Sequence[Tensor]) -> list[Step]:
     """With races ruled out, the order of creation gives the same result as any other."""
-    needed_later = {tensor._slot for tensor in graph.outputs}
+    needed_later = {tensor._slot for tensor in kept}
     steps = []
-    for op in reversed(graph._ops):
+    for op in reversed(ops):
         inputs = [tensor._slot for tensor in op.inputs]
         outputs = [tensor._slot for tensor in op.outputs]
         dead = {*inputs, *outputs} - needed_later

@@ -8,7 +8,9 @@ from itertools import accumulate
 from typing import TYPE_CHECKING, Dict, Sequence, Tuple
 
 from ...counters import Counters
+from ..context import ExecutionContext
 from ..tensor import Constant, Tensor
+from .compiler import resident
 from .control import Branch, ControlOp, Loop
 from .op import Collective, Op
 
@@ -37,13 +39,17 @@ def count(ir: Ir, program: str = "PopXL program") -> Counters:
     """Return the counters of one `Session.run` of the Ir."""
     totals: dict[Graph, Counter[str]] = {}
     for graph in ir._graphs_in_use():
-        totals[graph] = sum((_cost(op, totals) for op in graph._ops), Counter())
+        totals[graph] = sum((_cost(op, totals) for op in _in_a_run(graph)), Counter())
     names = (*_TRAFFIC.values(), *_FLOPS.values(), "bytes_in_collectives")
     return Counters(
         program,
         peak_live_bytes=tuple(sum(map(size_of, tensors)) for tensors in live_at_peak(ir)),
         **{name: totals[ir.main_graph][name] for name in names},
     )
+
+
+def _in_a_run(graph: Graph) -> list[Op]:
+    return [op for op in graph._ops if op.context is ExecutionContext.Normal]
 
 
 def size_of(tensor: Tensor) -> int:
@@ -110,8 +116,7 @@ class _Lifetimes:
     def __init__(self, ir: Ir) -> None:
         self.now = 0
         self.allocations: list[_Allocation] = []
-        lasting = [variable for variable in ir.main_graph.variables if not variable._remote]
-        lasting += ir._resident_shards
+        lasting = resident(ir)
         for graph in ir._graphs_in_use():
             lasting += {t: None for op in graph._ops for t in op.inputs if isinstance(t, Constant)}
         self._lasting = {tensor: self._allocate(tensor) for tensor in lasting}
@@ -132,7 +137,7 @@ class _Lifetimes:
             owned = (frame.get(owner) or self._lasting.get(owner, ()) for owner in tensor._owners)
             return tuple(allocation for memory in owned for allocation in memory)
 
-        for op in graph._ops:
+        for op in _in_a_run(graph):
             self.now += 1
             operands = [memory_of(tensor) for tensor in op.inputs]
             self._use(operands)

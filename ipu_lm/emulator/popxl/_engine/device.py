@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any, Sequence
 import numpy as np
 import torch
 
+from ... import poprun
+from ..context import ExecutionContext
 from ..errors import refusal
-from .compiler import Program
+from .compiler import Program, Step, resident
 from .values import Cell, Fault, Replicated, Rounding, from_host
 
 if TYPE_CHECKING:
@@ -20,12 +22,12 @@ if TYPE_CHECKING:
 
 
 class Device:
-    """All replicas advance together, one operation at a time."""
+    """This process's replicas, which advance together, one operation at a time."""
 
     def __init__(self, program: Program, rounding: Rounding) -> None:
         self.round = rounding
         # Inside a conditional, only the replicas that took the branch.
-        self.replicas = list(range(program.ir.replication_factor))
+        self.replicas = list(program.ir._own_replicas)
         self.on_chip: dict[Tensor, Cell] = {}
         self.remote: dict[tuple[RemoteBuffer, int, int], torch.Tensor] = {}  # By entry, replica.
         self._program = program
@@ -39,25 +41,44 @@ class Device:
     def run(self, rows: dict[Stream, np.ndarray]) -> None:
         """Run the main graph once. `rows` holds [transfers, replicas, *shape] for each stream."""
         self._rows, self._transfers = rows, Counter()
-        graph = self._program.ir.main_graph
-        with torch.inference_mode():  # Spares every kernel autograd's bookkeeping.
-            self._execute(graph, {tensor._slot: cell for tensor, cell in self.on_chip.items()})
+        self.run_fragment(ExecutionContext.Normal)
         self._rows = {}
 
-    def run_graph(self, graph: Graph, arguments: Sequence[Cell]) -> list[Replicated]:
-        return self._execute(graph, {t._slot: cell for t, cell in zip(graph._inputs, arguments)})
+    def run_fragment(self, when: ExecutionContext) -> None:
+        ir = self._program.ir
+        frame = {tensor._slot: cell for tensor, cell in self.on_chip.items()}
+        with torch.inference_mode():  # Spares every kernel autograd's bookkeeping.
+            self._execute(ir.main_graph, self._program.fragments[when], frame)
+        if when is ExecutionContext.WeightsFromHostFragment:
+            self.on_chip = {tensor: frame[tensor._slot] for tensor in resident(ir)}
 
-    def _execute(self, graph: Graph, frame: dict[int, Cell]) -> list[Replicated]:
+    def run_graph(self, graph: Graph, arguments: Sequence[Cell]) -> list[Replicated]:
+        frame = {tensor._slot: cell for tensor, cell in zip(graph._inputs, arguments)}
+        self._execute(graph, self._program.schedules[graph], frame)
+        return [frame[tensor._slot].read() for tensor in graph._outputs]
+
+    def _execute(self, graph: Graph, steps: list[Step], frame: dict[int, Cell]) -> None:
         for slot, value in self._constants[graph]:
             frame[slot] = Cell([value] * len(self.replicas))
-        for op, inputs, outputs, dead in self._program.schedules[graph]:
+        for op, inputs, outputs, dead in steps:
             try:
                 frame.update(zip(outputs, op.execute(self, [frame[slot] for slot in inputs])))
             except Fault as fault:
                 raise refusal(f"{op.kind}: {fault}", line=op.line) from None
             for slot in dead:
                 del frame[slot]
-        return [frame[tensor._slot].read() for tensor in graph._outputs]
+
+    def spans_instances(self, groups: Sequence[Sequence[int]]) -> bool:
+        size = self._program.ir.instance_replication_factor
+        return any(members[0] // size != members[-1] // size for members in groups)
+
+    def everywhere(self, purpose: str, values: Replicated) -> dict[int, torch.Tensor]:
+        """Trade these replicas' values for those of every instance's, by replica."""
+        own = dict(zip(self.replicas, values))
+        if not self._program.ir._options.enableDistributedReplicatedGraphs:
+            return own
+        parts = poprun.all_gather(purpose, {replica: own[replica].numpy() for replica in own})
+        return {replica: from_host(array) for part in parts for replica, array in part.items()}
 
     def next_rows(self, stream: Stream) -> list[Any]:
         """Return each replica's place in the host's array for a stream's next transfer."""
@@ -71,5 +92,5 @@ class Device:
                     "transfer(s) a run. Raise ir.num_host_transfers."
                 )
             self._transfers[stream, replica] += 1
-            rows.append(array[transfer, replica, ...])
+            rows.append(array[transfer, self._program.ir._own_replicas.index(replica), ...])
         return rows

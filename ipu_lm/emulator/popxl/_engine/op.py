@@ -5,17 +5,28 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, Callable, NamedTuple, Sequence
 
 from ...location import caller_line
-from ..context import current, gcg
+from ..context import ExecutionContext, current, gcg
 from ..dtypes import float32
 from ..errors import refusal
 from ..tensor import Constant, Tensor, TensorSpec, Variable, check_in_graph
-from .values import Cell, Fault, Replicated, ViewCell, per_replica
+from .values import Cell, Fault, Replicated, Rounding, ViewCell, per_replica
 
 if TYPE_CHECKING:
     from ..graph import Graph
     from .device import Device
 
 Kernel = Callable[..., Any]
+
+# The SDK names these results after their operand, and programs sort tensors by name.
+_NAME_SUFFIXES = {
+    **dict.fromkeys(("reshape", "reshape_"), "_reshaped"),
+    **dict.fromkeys(("transpose", "transpose_"), "_T"),
+    "io_tile_copy": "_iotilecopy",
+    "replicated_all_gather": "_all_gathered",
+    "replicated_all_reduce": "_all_reduce",
+    "replicated_reduce_scatter": "_reduce_scattered",
+    "replicated_slice": "_replicated_slice",
+}
 
 
 class Access(NamedTuple):
@@ -61,6 +72,9 @@ class Op:
     # None as a whole means that PopXL defines no gradient for the operation.
     gradients: Sequence[Gradient | None] | None = None
     graded_outputs = 1
+    # In place of `gradients`: adds the operations that turn the output's gradient into the input's.
+    reverse: Callable[[Tensor], Tensor] | None = None
+    erased = False
 
     def __init__(self, kind: str, inputs: Sequence[Tensor]) -> None:
         self.graph = gcg()
@@ -75,9 +89,35 @@ class Op:
             if isinstance(tensor, Variable) and tensor._remote:
                 raise refusal(f"{tensor} is in a remote buffer: use it through ops.remote_load.")
         self.place_inputs()
-        self.index = len(self.graph._ops)
+        in_main_graph = self.graph is self.graph.main_graph
+        self.context = current.execution_context if in_main_graph else ExecutionContext.Normal
         self.after = current.sequence(self)
-        self.graph._ops.append(self)
+        self.join(self.graph)
+        for hook in list(self.graph._hooks.values()):
+            hook(self.handle)
+
+    def join(self, graph: Graph) -> None:
+        self.graph, self.index, self.id = graph, len(graph._ops), next(graph.ir._op_numbers)
+        graph._ops.append(self)
+
+    def erase(self) -> None:
+        self.erased = True
+        del self.graph._ops[self.index]
+        for op in self.graph._ops[self.index :]:
+            op.index -= 1
+            op.after = [earlier for earlier in op.after if earlier is not self]
+        for callee in self.callees:
+            callee._call_sites[:] = [call for call in callee._call_sites if call is not self]
+
+    @property
+    def handle(self) -> Any:
+        """The operation as PopART's bindings show it."""
+        from ...popart._internal.op import handle_on
+
+        return handle_on(self)
+
+    def writes(self, tensor: Tensor) -> bool:
+        return any(tensor in self.inputs[index]._owners for index in self.modified)
 
     def place_inputs(self) -> None:
         tile_sets = {tensor._tile_set for tensor in self.inputs} - {None}
@@ -95,6 +135,8 @@ class Op:
                 raise refusal(problem, ValueError)
 
     def add_output(self, spec: TensorSpec, name: str | None = None) -> Tensor:
+        if self.kind in _NAME_SUFFIXES:
+            name = self.inputs[0].name + _NAME_SUFFIXES[self.kind]
         tensor = Tensor._create(self.graph, spec, name or f"{self.kind}_out")
         tensor._producer = self
         tensor._ipu, tensor._tile_set = self.ipu, self.tile_set
@@ -159,12 +201,13 @@ class Collective(Op):
 
     kernel: Kernel
     groups: list[list[int]]
-    # Adds the collective that turns the output's gradient into the input's, if there is one.
-    reverse: Callable[[Tensor], Tensor] | None = None
 
     def execute(self, device: Device, cells: list[Cell]) -> Sequence[Cell]:
         operands = cells[0].read()
-        values = dict(zip(device.replicas, operands))
+        values, rounding = dict(zip(device.replicas, operands)), device.round
+        if device.spans_instances(self.groups):
+            values = device.everywhere(f"{self.kind} {self.id}", operands)
+            rounding = Rounding(stochastic=False)  # Every instance must get the same result.
         results: dict[int, Any] = {}
         for members in self.groups:
             present = [values[replica] for replica in members if replica in values]
@@ -175,7 +218,7 @@ class Collective(Op):
         ordered: Replicated = [results[replica] for replica in device.replicas]
         if not self.exact:
             dtype = self.outputs[0].dtype
-            ordered = per_replica(lambda value: device.round(value, dtype, operands), [ordered])
+            ordered = per_replica(lambda value: rounding(value, dtype, operands), [ordered])
         if self.modified:
             cells[0].write(ordered)
             return cells

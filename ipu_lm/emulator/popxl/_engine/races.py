@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Iterator, NamedTuple
 
 import torch
 
+from ..context import ExecutionContext
 from ..errors import refusal
 from ..tensor import Tensor
 from .op import Access, Op, View
@@ -41,6 +42,8 @@ def _check_graph(graph: Graph, accesses: list[set[Access]]) -> None:
     writers: dict[Any, int] = defaultdict(int)
     written = {o for op in graph._ops for i in op.modified for o in op.inputs[i]._owners}
     for op, ancestors in _with_ancestors(graph):
+        if op.context is not ExecutionContext.Normal:
+            continue
         uses = [(memory, use) for memory, use in _tensor_uses(op) if memory in written]
         uses += [(a.resource, _Use(op, a.entry, a.writes)) for a in accesses[op.index]]
         for memory, use in uses:

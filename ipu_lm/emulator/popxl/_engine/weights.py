@@ -3,17 +3,26 @@
 from __future__ import annotations
 
 import math
+import warnings
 from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
+from ... import poprun
+from ...unsupported import not_emulated
+from ..context import ExecutionContext
 from ..tensor import Variable
 from .values import Cell, Replicated, from_host
 
 if TYPE_CHECKING:
     from ..ir import Ir
     from .device import Device
+
+_STALE_SUM = (
+    "As in the SDK, fetching an unsharded remote variable in several instances adds the host's old "
+    'values to the new ones. Create it with retrieval_mode="all_replicas".'
+)
 
 
 def is_read_only(variable: Variable) -> bool:
@@ -33,38 +42,59 @@ def host_copy(variable: Variable) -> np.ndarray:
 
 def upload(ir: Ir, device: Device) -> None:
     for variable in ir.main_graph.variables:
-        values = _spread(variable)
+        spread = _spread(variable)
+        values = [spread[replica] for replica in device.replicas]
         if variable._remote:
-            for replica, value in enumerate(values):
+            for replica, value in zip(device.replicas, values):
                 device.remote[(*variable._remote, replica)] = value
         else:
             device.on_chip[variable] = Cell(values)
-    for shard, buffer in ir._resident_shards.items():
-        device.on_chip[shard] = Cell([device.remote[buffer, 0, r] for r in device.replicas])
+    device.run_fragment(ExecutionContext.WeightsFromHostFragment)
 
 
 def download(ir: Ir, device: Device) -> dict[Variable, np.ndarray]:
     """Update the host's copies, and return every replica's value of variables that ask so."""
-    for shard, buffer in ir._resident_shards.items():
-        for replica, value in enumerate(device.on_chip[shard].read()):
-            device.remote[buffer, 0, replica] = value
+    device.run_fragment(ExecutionContext.WeightsToHostFragment)
     by_replica = {}
     for variable in ir.main_graph.variables:
-        if variable._remote:
-            values = [device.remote[(*variable._remote, r)] for r in device.replicas]
-        else:
-            values = device.on_chip[variable].read()
-        groups = variable.replica_grouping._groups
+        values, groups = _on_all_replicas(variable, device), variable.replica_grouping._groups
         host = host_copy(variable)
+        is_summed = _is_summed_over_instances(variable)
         for index, members in enumerate(groups):
             place = (index, ...) if len(groups) > 1 else (...,)
-            host[place] = _whole(variable, values, members[0])
+            if members[0] in device.replicas or not is_summed:
+                host[place] = _whole(variable, values, members[0])
+        if is_summed:
+            warnings.warn(_STALE_SUM, stacklevel=1)
+            host[...] = sum(poprun.all_gather(f"the sum of {variable}", np.asarray(host)))
         if isinstance(host, np.memmap):
             host.flush()
         if is_read_per_replica(variable):
-            wholes = [_whole(variable, values, replica) for replica in device.replicas]
+            wholes = [_whole(variable, values, replica) for replica in range(len(values))]
             by_replica[variable] = np.stack(wholes).astype(host.dtype)
     return by_replica
+
+
+def _on_all_replicas(variable: Variable, device: Device) -> Replicated:
+    if variable._remote:
+        own = [device.remote[(*variable._remote, replica)] for replica in device.replicas]
+        return list(device.everywhere(f"the fetch of {variable}", own).values())
+    own, replicas = device.on_chip[variable].read(), variable.ir.replication_factor
+    if len(own) == replicas:
+        return own
+    if variable.replica_grouping.num_groups > 1 or is_read_per_replica(variable):
+        raise not_emulated("Fetching an on-chip variable by replica or group in several instances")
+    return own[:1] * replicas  # Each instance reads its own first replica.
+
+
+def _is_summed_over_instances(variable: Variable) -> bool:
+    """Whether each instance writes only its own groups into its copy, and all copies are added."""
+    return (
+        variable.ir._options.enableDistributedReplicatedGraphs
+        and variable.retrieval_mode == "one_per_group"
+        and variable._remote is not None
+        and not variable._remote[0].meta_shape
+    )
 
 
 def split_evenly(value: torch.Tensor, shards: int) -> Replicated:

@@ -16,29 +16,33 @@ class CallSiteInfo:
     """Relates the tensors around one call to those inside the called graph."""
 
     def __init__(self, subgraph_op: ControlOp) -> None:
-        self._op = subgraph_op
+        self._site = subgraph_op
         # A loop's body has a counter and a flag before its inputs, and the flag as an output.
         self._hidden_inputs, self._hidden_outputs = (2, 1) if type(subgraph_op) is Loop else (0, 0)
 
     @property
+    def _op(self) -> Any:
+        return self._site.handle
+
+    @property
     def called_graph(self) -> Graph:
-        return self._op.callees[0]
+        return self._site.callees[0]
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
-        return self._op.inputs
+        return self._site.inputs
 
     @property
     def outputs(self) -> tuple[Tensor, ...]:
-        return tuple(self._op.outputs)
+        return tuple(self._site.outputs)
 
     def parent_input(self, idx: int) -> Tensor:
         if idx < self._hidden_inputs:
             raise refusal(f"The call has no input {idx}.", IndexError)
-        return self._op.inputs[idx - self._hidden_inputs]
+        return self._site.inputs[idx - self._hidden_inputs]
 
     def parent_output(self, idx: int) -> Tensor:
-        return self._op.outputs[idx]
+        return self._site.outputs[idx]
 
     def graph_to_parent_input_index(self, idx: int) -> int:
         return idx
@@ -53,35 +57,34 @@ class CallSiteInfo:
         return idx + self._hidden_outputs
 
     def graph_to_parent(self, graph_tensor: Tensor) -> Tensor:
-        if graph_tensor in self._op.parameters:
-            return self._op.inputs[self._op.parameters.index(graph_tensor)]
+        if graph_tensor in self._site.parameters:
+            return self._site.inputs[self._site.parameters.index(graph_tensor)]
         results = self.called_graph.outputs[self._hidden_outputs :]
         if graph_tensor in results:
-            return self._op.outputs[results.index(graph_tensor)]
+            return self._site.outputs[results.index(graph_tensor)]
         raise refusal(f"{graph_tensor} is no input or output of {self.called_graph}.", ValueError)
 
     def _input_index(self, parent_tensor: Tensor) -> int:
-        if parent_tensor not in self._op.inputs:
+        if parent_tensor not in self._site.inputs:
             raise refusal(f"{parent_tensor} is not an input of this call.", ValueError)
-        return self._op.inputs.index(parent_tensor)
+        return self._site.inputs.index(parent_tensor)
 
     def parent_to_graph(self, parent_tensor: Tensor) -> Tensor:
-        return self._op.parameters[self._input_index(parent_tensor)]
+        return self._site.parameters[self._input_index(parent_tensor)]
 
     def set_parent_input_modified(
         self, parent_tensor: Tensor, infer_modified_regions: bool = False
     ) -> None:
         """Copy this input back after the call, as if it had been passed by reference."""
         index = self._input_index(parent_tensor)
-        if self._op.inputs.count(parent_tensor) > 1:
+        if self._site.inputs.count(parent_tensor) > 1:
             raise refusal(f"{parent_tensor} is passed twice, so it cannot be by reference.")
-        if not infer_modified_regions or _is_written(self._op.parameters[index]):
-            self._op.modify(index)
+        if not infer_modified_regions or is_written(self._site.parameters[index]):
+            self._site.modify(index)
 
 
-def _is_written(tensor: Tensor) -> bool:
-    ops = tensor._graph._ops
-    return any(tensor in op.inputs[index]._owners for op in ops for index in op.modified)
+def is_written(tensor: Tensor) -> bool:
+    return any(op.writes(tensor) for op in tensor._graph._ops)
 
 
 def bind_inputs(

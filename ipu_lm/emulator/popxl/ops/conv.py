@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from typing import Iterator, NamedTuple, Sequence
+from typing import Iterator, Literal, NamedTuple, Sequence, get_args
 
 import torch
 from torch.nn import functional
@@ -15,7 +15,8 @@ from ..errors import refusal
 from ..tensor import Tensor, TensorSpec
 from ._rules import OUTPUT, check_floats, check_same_dtype
 
-_PAD_TYPES = ("not_set", "same_upper", "same_lower", "valid")
+PadType = Literal["not_set", "same_upper", "same_lower", "valid"]
+_PAD_TYPES = get_args(PadType)
 
 
 class _Window(NamedTuple):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -13,6 +13,7 @@ from ..tensor import Tensor, TensorSpec, constant
 from ._rules import check_floats, check_indices
 from .indexing import checked
 
+REDUCTION_TYPE = Literal["mean", "sum", "none"]
 _EPSILON = 1e-7
 _SMALLEST_NORMAL_HALF = 6.104e-05
 
@@ -44,7 +45,7 @@ def _prepare(
     check_indices("nll_loss", labels)
     if reduction not in ("mean", "sum", "none"):
         raise refusal(f"reduction is 'mean', 'sum' or 'none', not {reduction!r}.", ValueError)
-    if not probs.rank or labels.shape != probs.shape[:-1]:
+    if not probs.rank or labels.nelms * probs.shape[-1] != probs.nelms:
         raise refusal(f"{labels} must match all but the last axis of {probs}.")
     spec = TensorSpec(labels.shape if reduction == "none" else (), probs.dtype)
     return _Labels(probs.shape[-1], ignore_index, reduction), spec
@@ -59,6 +60,8 @@ def nll_loss(
 ) -> Tensor:
     """Probabilities are floored, and a mean over no labels is zero."""
     rule, spec = _prepare(probs, labels, ignore_index, reduction)
+    if labels.shape != probs.shape[:-1]:
+        raise refusal(f"{labels} must match all but the last axis of {probs}.")
     floor = _SMALLEST_NORMAL_HALF if probs.dtype is dtypes.float16 else _EPSILON
 
     def forward(p: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
@@ -82,7 +85,10 @@ def nll_loss_with_softmax_grad(
     ignore_index: int | None = None,
     reduction: str = "mean",
 ) -> tuple[Tensor, Tensor]:
-    """Return the loss, and its gradient by the logits that `probs` is the softmax of."""
+    """Return the loss, and its gradient by the logits that `probs` is the softmax of.
+
+    Unlike `nll_loss`, this flattens the labels, so only their number has to match.
+    """
     rule, spec = _prepare(probs, labels, ignore_index, reduction)
     scale = loss_grad if isinstance(loss_grad, Tensor) else constant(loss_grad, dtypes.float32)
     check_floats("nll_loss_with_softmax_grad", scale)
@@ -90,10 +96,10 @@ def nll_loss_with_softmax_grad(
         raise refusal(f"{scale} does not match a loss of the shape {spec.shape}.")
 
     def kernel(p: torch.Tensor, targets: torch.Tensor, g: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        index, weights = rule.weights(targets)
+        index, weights = rule.weights(targets.reshape(p.shape[:-1]))
         picked = p.gather(-1, index)
-        factor = g.reshape(()) if g.numel() == 1 else g[..., None]
-        loss = rule.loss((picked + _EPSILON).log(), weights)
+        factor = g.reshape(() if g.numel() == 1 else index.shape)
+        loss = rule.loss((picked + _EPSILON).log(), weights).reshape(spec.shape)
         return loss, p.scatter(-1, index, picked - 1) * (weights * factor)
 
     op = Compute("nll_loss_with_softmax_grad", [probs, labels, scale])

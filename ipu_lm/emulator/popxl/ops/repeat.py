@@ -10,7 +10,7 @@ from .._engine.control import Loop
 from ..errors import refusal
 from ..graph import Graph
 from ..tensor import Tensor, graph_input, graph_output
-from .call import CallSiteInfo, add_call, bind_inputs
+from .call import CallSiteInfo, add_call, bind_inputs, is_written
 
 
 def repeat(
@@ -46,9 +46,13 @@ def repeat_with_info(
     for output in body.outputs[1:]:
         op.add_output_like(output)
     for index, parameter in enumerate(graph.inputs):
-        if parameter in graph._by_ref_inputs:
+        if parameter in graph._by_ref_inputs and _may_change(graph, index):
             op.modify(index)
     return CallSiteInfo(op)
+
+
+def _may_change(graph: Graph, index: int) -> bool:
+    return index < len(graph.outputs) or is_written(graph.inputs[index])
 
 
 def _loop_body(graph: Graph, arguments: Sequence[Tensor]) -> Graph:

@@ -9,7 +9,7 @@ import torch
 from ...unsupported import not_emulated
 from .. import ops
 from .._engine.control import Branch, Call
-from .._engine.op import Collective, Gradient, Kernel, Op, compute
+from .._engine.op import Gradient, Kernel, Op, compute
 from ..context import _setting
 from ..errors import refusal
 from ..graph import Graph
@@ -18,6 +18,9 @@ from ..tensor import Tensor, check_in_graph, graph_input, graph_output
 from .grad_graph_info import ExpectedConnection, ExpectedConnectionType, GradGraphInfo
 
 __all__ = ["ExpectedConnection", "ExpectedConnectionType", "GradGraphInfo", "autodiff"]
+
+# For the gradients of these inputs the SDK asks for both operands and the result, used or not.
+_KEEP_EVERYTHING = {"mul": (0, 1), "div": (0, 1), "pow": (0, 1), "sub": (1,), "fmod": (0,)}
 
 
 def autodiff(
@@ -81,7 +84,10 @@ class _Backward:
         saved = sorted(self._saved, key=lambda tensor: tensor.id)
         backward._inputs[len(provided) :] = [self._saved[tensor] for tensor in saved]
         self._expose(saved)
-        return GradGraphInfo._create(self._forward, backward, provided, saved, required)
+        value, gradient = ExpectedConnectionType.Fwd, ExpectedConnectionType.FwdGrad
+        inputs = _connections(gradient, provided) + _connections(value, saved)
+        outputs = _connections(gradient, required)
+        return GradGraphInfo._create(self._forward, backward, inputs, outputs)
 
     def _differentiate_callees(self) -> None:
         for op in self._forward._ops:
@@ -90,6 +96,9 @@ class _Backward:
                 raise refusal(problem, line=op.line)
             if isinstance(op, Call) and op.callees[0] not in self._known:
                 callee = op.callees[0]
+                if not callee._differentiable_as_callee:
+                    problem = f"{callee.name} needs its own entry in called_graphs_grad_info."
+                    raise refusal(problem, line=op.line)
                 provided = [t for t in dict.fromkeys(callee.outputs) if t.dtype.is_floating_point]
                 self._known[callee] = _Backward(callee, self._known).build(provided, None)
 
@@ -100,7 +109,7 @@ class _Backward:
             self._visit_call(op)
         elif isinstance(op, Branch):
             raise not_emulated("The gradient of conditional")
-        elif isinstance(op, Collective) and op.reverse:
+        elif op.reverse:
             self._add(op.inputs[0], op.reverse(self._gradients[op.outputs[0]]))
         elif op.gradients is None:
             raise refusal(f"PopXL defines no gradient for {op.kind}.", line=op.line)
@@ -112,6 +121,9 @@ class _Backward:
     def _apply(self, op: Op, rule: Gradient, tensor: Tensor) -> Tensor:
         incoming = [self._gradient_or_zero(t) for t in op.outputs[: op.graded_outputs]]
         saved = [self._save(op.outputs[t] if isinstance(t, int) else t) for t in rule.saved]
+        if any(tensor is op.inputs[index] for index in _KEEP_EVERYTHING.get(op.kind, ())):
+            for kept in (*op.inputs, *op.outputs):
+                self._save(kept)
         formula, shape = rule.kernel, tensor.shape
 
         def kernel(*values: torch.Tensor) -> torch.Tensor:
@@ -131,13 +143,16 @@ class _Backward:
 
     def _visit_call(self, op: Call) -> None:
         info, site = self._known[op.callees[0]], CallSiteInfo(op)
-        incoming = []
-        for inner in info._provided:
+        arguments = []
+        for connection in info.expected_inputs:
+            inner = connection.fwd_tensor
+            if connection.connection_type is ExpectedConnectionType.Fwd:
+                arguments.append(self._save(site.graph_to_parent(inner)))
+                continue
             outer = [t for t, same in zip(op.outputs, op.callees[0].outputs) if same is inner]
             first, *others = map(self._gradient_or_zero, outer)
-            incoming.append(sum(others, first))
-        saved = [self._save(site.graph_to_parent(inner)) for inner in info._saved]
-        for inner, gradient in zip(info.outputs, ops.call(info.graph, *incoming, *saved)):
+            arguments.append(sum(others, first))
+        for inner, gradient in zip(info.outputs, ops.call(info.graph, *arguments)):
             if site.graph_to_parent(inner) in self._wanted:
                 self._add(site.graph_to_parent(inner), gradient)
 
@@ -163,6 +178,12 @@ class _Backward:
                 self._forward._outputs.append(tensor)
                 for call in self._forward._call_sites:
                     call.add_output_like(tensor)
+
+
+def _connections(
+    kind: ExpectedConnectionType, tensors: Sequence[Tensor]
+) -> list[ExpectedConnection]:
+    return [ExpectedConnection._create(kind, tensor) for tensor in tensors]
 
 
 def _input_like(tensor: Tensor, name: str) -> Tensor:

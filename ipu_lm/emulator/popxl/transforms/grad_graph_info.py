@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from enum import Enum
-from typing import Sequence
+from typing import Any, Sequence
 
 from ..errors import refusal
 from ..graph import Graph
@@ -31,6 +31,16 @@ class ExpectedConnection:
         connection._type, connection._tensor = kind, tensor
         return connection
 
+    @classmethod
+    def _from_pb(cls, fwd_graph: Any, pb_ec: Any) -> ExpectedConnection:
+        return cls._create(pb_ec.type, Graph._from_pb(fwd_graph).get_tensor(pb_ec.fwdId))
+
+    @property
+    def _pb_ec(self) -> Any:
+        from ...popart._internal import ir
+
+        return ir.ExpectedConnection(self._tensor.id, self._type)
+
     @property
     def connection_type(self) -> ExpectedConnectionType:
         return self._type
@@ -48,19 +58,29 @@ class GradGraphInfo:
 
     _forward: Graph
     _backward: Graph
-    _provided: tuple[Tensor, ...]
-    _saved: tuple[Tensor, ...]
-    _required: tuple[Tensor, ...]
+    _inputs: tuple[ExpectedConnection, ...]
+    _outputs: tuple[ExpectedConnection, ...]
 
     def __init__(self) -> None:
         raise refusal("A GradGraphInfo comes from autodiff.", TypeError)
 
     @classmethod
-    def _create(cls, forward: Graph, backward: Graph, *tensors: Sequence[Tensor]) -> GradGraphInfo:
+    def _create(
+        cls, forward: Graph, backward: Graph, *connections: Sequence[ExpectedConnection]
+    ) -> GradGraphInfo:
         info = object.__new__(cls)
         info._forward, info._backward = forward, backward
-        info._provided, info._saved, info._required = map(tuple, tensors)
+        info._inputs, info._outputs = map(tuple, connections)
         return info
+
+    @classmethod
+    def _from_pb(cls, ir: Any, fwd_graph: Any, pb_bwd_info: Any) -> GradGraphInfo:
+        (backward,) = (graph for graph in ir.getAllGraphs() if graph.id == pb_bwd_info.bwdGraphId)
+        inputs, outputs = (
+            [ExpectedConnection._from_pb(fwd_graph, each) for each in connections]
+            for connections in (pb_bwd_info.expectedInputs, pb_bwd_info.expectedOutputs)
+        )
+        return cls._create(Graph._from_pb(fwd_graph), Graph._from_pb(backward), inputs, outputs)
 
     @property
     def graph(self) -> Graph:
@@ -72,33 +92,35 @@ class GradGraphInfo:
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
-        return self._provided + self._saved
+        return tuple(connection.fwd_tensor for connection in self._inputs)
 
     @property
     def outputs(self) -> tuple[Tensor, ...]:
-        return self._required
+        return tuple(connection.fwd_tensor for connection in self._outputs)
 
     @property
     def expected_inputs(self) -> tuple[ExpectedConnection, ...]:
-        gradients = _connections(ExpectedConnectionType.FwdGrad, self._provided)
-        return gradients + _connections(ExpectedConnectionType.Fwd, self._saved)
+        return self._inputs
 
     @property
     def expected_outputs(self) -> tuple[ExpectedConnection, ...]:
-        return _connections(ExpectedConnectionType.FwdGrad, self._required)
+        return self._outputs
 
     def inputs_dict(self, fwd_call_info: CallSiteInfo) -> dict[Tensor, Tensor]:
         """Connect the gradient graph's activation inputs to one call of the forward graph."""
         if fwd_call_info.called_graph is not self._forward:
             raise refusal(f"That is not a call of {self._forward}.", TypeError)
-        parameters = self._backward.inputs[len(self._provided) :]
-        return dict(zip(parameters, map(fwd_call_info.graph_to_parent, self._saved)))
+        return {
+            parameter: fwd_call_info.graph_to_parent(connection.fwd_tensor)
+            for parameter, connection in zip(self._backward.inputs, self._inputs)
+            if connection.connection_type is ExpectedConnectionType.Fwd
+        }
 
     def fwd_graph_ins_to_grad_parent_outs(
         self, grad_call_info: CallSiteInfo
     ) -> dict[Tensor, Tensor]:
         gradients = map(grad_call_info.graph_to_parent, self._backward.outputs)
-        return dict(zip(self._required, gradients))
+        return dict(zip(self.outputs, gradients))
 
     def fwd_parent_ins_to_grad_parent_outs(
         self, fwd_call_info: CallSiteInfo, grad_call_info: CallSiteInfo
@@ -111,9 +133,3 @@ class GradGraphInfo:
             f"GradGraphInfo[graph={self._backward.id} expected_inputs={self.expected_inputs} "
             f"expected_outputs={self.expected_outputs}]"
         )
-
-
-def _connections(
-    kind: ExpectedConnectionType, tensors: Sequence[Tensor]
-) -> tuple[ExpectedConnection, ...]:
-    return tuple(ExpectedConnection._create(kind, tensor) for tensor in tensors)
