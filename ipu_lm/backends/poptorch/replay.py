@@ -45,7 +45,7 @@ def one_line(error: Exception) -> str:
     return " ".join((getattr(error, "message", "") or str(error) or repr(error)).split())
 
 
-class _Values(dict):  # type: ignore[type-arg]
+class _Values(dict):
     """The tensor of each node. A constant moves to the device when it is first read."""
 
     def __init__(self, device: torch.device) -> None:

@@ -7,7 +7,6 @@ from typing import Any, Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from ipu_lm.backends.decompositions import DECOMPOSITIONS
 
@@ -47,7 +46,7 @@ def _norm(input: Tensor, order: Any = 2, *args: Any, **kwargs: Any) -> Any:
     """Only PopTorch's own takes an order below 1, and only ours has torch's gradient at 0."""
     if order is not None and order < 1:
         return NotImplemented
-    return DECOMPOSITIONS["norm"](input, order, *args, **kwargs)
+    return DECOMPOSITIONS["norm"](input, order, *args, **kwargs)  # type: ignore[misc]
 
 
 def _both_or_neither(weight: Tensor | None, bias: Tensor | None) -> tuple[Any, Any] | None:
@@ -73,14 +72,20 @@ def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Any:
     return NotImplemented if len(filled) == len(tensors) else torch.cat(filled, dim)
 
 
-def _max_pool_3d(input: Tensor, kernel: Any, stride: Any = (), *options: Any) -> tuple[Tensor]:
+def _max_pool_3d(
+    input: Tensor,
+    kernel: Any,
+    stride: Any = (),
+    padding: Any = (0,),
+    dilation: Any = (1,),
+    ceil_mode: bool = False,
+) -> tuple[Tensor]:
     """Pool each plane and then the depth, which keeps torch's order among ties."""
-    padding, dilation, ceil_mode = (*options, *((0,), (1,), False)[len(options) :])
     sizes = [(list(each) * 3)[:3] for each in (kernel, stride or kernel, padding, dilation)]
-    planes = functional.max_pool2d(input.flatten(0, -3), *(s[1:] for s in sizes), ceil_mode)
+    planes = aten.max_pool2d(input.flatten(0, -3), *(size[1:] for size in sizes), ceil_mode)
     columns = planes.reshape(-1, input.shape[-3], planes[0].numel())
     depth = ([size[0], plain] for size, plain in zip(sizes, (1, 1, 0, 1)))
-    pooled = functional.max_pool2d(columns, *depth, ceil_mode)
+    pooled = aten.max_pool2d(columns, *depth, ceil_mode)
     return (pooled.reshape(*input.shape[:-3], -1, *planes.shape[1:]),)
 
 
@@ -97,7 +102,7 @@ REWRITES = {
     "norm": _norm,
     "round": _round,
     "exponential": lambda input, lambd=1.0: (1 - torch.rand(input.shape)).log() / -lambd,
-    "random": lambda input, *bounds: torch.randint(*bounds, input.shape).to(input.dtype),
+    "random": lambda input, *bounds: aten.randint(*bounds, input.shape).to(input.dtype),
     "xlogy": lambda input, other: input * torch.where(input == 0, 1.0, other).log(),
     "max_pool3d_with_indices": _max_pool_3d,
 }

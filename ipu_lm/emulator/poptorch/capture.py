@@ -76,7 +76,8 @@ def host_variables(model: torch.nn.Module) -> dict[str, torch.Tensor]:
 
 def _check_shared_buffers(model: torch.nn.Module) -> None:
     """The SDK restores only parameters' ties, and raises KeyError for those of buffers."""
-    saved, seen = model.state_dict(keep_vars=True), {}
+    saved = model.state_dict(keep_vars=True)
+    seen: dict[int, torch.nn.Module] = {}
     for path, module in model.named_modules(remove_duplicate=False):
         for name, buffer in module.named_buffers(path, recurse=False):
             if id(buffer) in seen and (name in saved or seen[id(buffer)] is not module):
