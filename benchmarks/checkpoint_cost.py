@@ -27,7 +27,7 @@ def main() -> None:
         job = Job("squad", "base", hf_model=arguments.model, output_dir=place, **flags)
         task = job.task()
         feed = task.feed()
-        session = job.training(task, feed, SAVES)
+        session = job.training(task, SAVES)
         with RunFolder(job.settings, "squad") as folder, closing(session), session:
             for step in itertools.islice(feed.steps(None), SAVES):
                 session.run({**step.streams, "learning_rate": RATE})

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import itertools
 import time
-from functools import partial
 from statistics import median
 from typing import Any, Callable
 from unittest import mock
@@ -21,7 +20,6 @@ from benchmarks.support.data import SQUAD, XQUAD
 from benchmarks.support.ours import EMULATED, RATE, squad_job
 from benchmarks.support.processes import use_one_thread
 from ipu_lm.emulator import popxl
-from ipu_lm.training.inference import infer
 
 POD = {"backend": "popxl", "target": "pod16", **EMULATED}
 
@@ -76,14 +74,15 @@ def main() -> None:
         return windows
 
     def evaluate() -> int:
-        evaluation.score(partial(infer, session), 0)
+        evaluation.score(predictor, 0)
         return len(evaluation.windows)
 
     with instant_device():
-        with job.training(task, feed, (arguments.rounds + 1) * feed.epoch_steps) as session:
+        with job.training(task, (arguments.rounds + 1) * feed.epoch_steps) as session:
             print(f"A step has room for {session.program.batch}")
             report("training", train, arguments.rounds)
-        with job.inference(task, evaluation.outputs) as session:
+        predictor = job.predictor(task, evaluation.outputs)
+        with predictor.using(task.initial_weights(None)):
             report("evaluation, with decoding and scoring", evaluate, arguments.rounds)
 
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Iterable, Iterator, Mapping
 
-from ipu_lm.api.catalogue import TASKS
-from ipu_lm.config.keywords import TRAINING_ONLY
+from ipu_lm.config.resolve import inference_options
 from ipu_lm.config.schema import Option, options_of, section_options
+from ipu_lm.program.settings import ExecutionSettings
+from ipu_lm.tasks.catalogue import TASKS
 from ipu_lm.tasks.sentiment import command as classify
 from ipu_lm.tasks.squad import command as answer
 
@@ -50,7 +51,8 @@ def page() -> str:
     for name, request in ("answer", answer.Request), ("classify", classify.Request):
         own = _without_aliases(section_options("request", request))
         parts += [f"## `ipu-lm {name}`\n", *_tables(own)]
-    unused = ", ".join(f"`--{name}`" for name in TRAINING_ONLY)
+    execution = section_options("execution", ExecutionSettings)
+    unused = ", ".join(f"`--{name}`" for name in execution if name not in inference_options())
     parts.append(f"`answer` and `classify` also take the `execution` settings, except {unused}.\n")
     return "\n".join([*parts, ENDING])
 

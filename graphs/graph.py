@@ -90,6 +90,10 @@ class Graph(nn.Module):
     A back end may skip padding in such a stage, so nothing may depend on its result there.
     """
 
+    # The switch between the two kinds of filler. None asks for rows of zeros. The name of an input
+    # asks for copies of real rows, with zeros in that input alone.
+    filler_weights: str | None = None
+
     def __init__(
         self,
         stages: Mapping[str, nn.Module],

@@ -4,10 +4,10 @@ What this module, `ipu_lm.testing`, `ipu_lm.task_kit` and `graphs` export is pub
 members that docs/api.md lists. Everything else is private.
 """
 
-from typing import TYPE_CHECKING
+import importlib as _importlib
+from typing import TYPE_CHECKING, Any
 
 from ipu_lm import backends as _backends  # noqa: F401 - it registers the back ends
-from ipu_lm.exports import export_lazily
 
 if TYPE_CHECKING:
     from ipu_lm.api.planning import plan as plan
@@ -29,26 +29,35 @@ if TYPE_CHECKING:
     from ipu_lm.tasks.squad.decoding import AnswerSpan as AnswerSpan
     from ipu_lm.tasks.squad.predictor import QuestionAnswerer as QuestionAnswerer
 
-export_lazily(
-    globals(),
-    {
-        "Classification": "tasks.sentiment.predictor",
-        "Classifier": "tasks.sentiment.predictor",
-        "plan": "api.planning",
-        "predict": "api.prediction",
-        "QuestionAnswerer": "tasks.squad.predictor",
-        "TaskResult": "api.tasks",
-        "pretrain": "api.tasks",
-        "sentiment": "api.tasks",
-        "squad": "api.tasks",
-        "to_graph": "api.to_graph",
-        "TrainResult": "api.training",
-        "Update": "api.training",
-        "train": "api.training",
-        "popxl_rule": "backends.custom",
-        "substitute": "backends.custom",
-        "AnswerSpan": "tasks.squad.decoding",
-        "UserError": "core.errors",
-        "Plan": "program.plan",
-    },
-)
+# Each name is imported on first use, so that `--help` doesn't wait for torch.
+_SOURCES = {
+    "Classification": "tasks.sentiment.predictor",
+    "Classifier": "tasks.sentiment.predictor",
+    "plan": "api.planning",
+    "predict": "api.prediction",
+    "QuestionAnswerer": "tasks.squad.predictor",
+    "TaskResult": "api.tasks",
+    "pretrain": "api.tasks",
+    "sentiment": "api.tasks",
+    "squad": "api.tasks",
+    "to_graph": "api.to_graph",
+    "TrainResult": "api.training",
+    "Update": "api.training",
+    "train": "api.training",
+    "popxl_rule": "backends.custom",
+    "substitute": "backends.custom",
+    "AnswerSpan": "tasks.squad.decoding",
+    "UserError": "core.errors",
+    "Plan": "program.plan",
+}
+__all__ = sorted(_SOURCES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _SOURCES:
+        raise AttributeError(f"module 'ipu_lm' has no attribute {name!r}")
+    return getattr(_importlib.import_module(f"ipu_lm.{_SOURCES[name]}"), name)
+
+
+def __dir__() -> "list[str]":
+    return __all__

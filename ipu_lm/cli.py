@@ -6,15 +6,13 @@ import errno
 import os
 import sys
 from functools import partial
-from typing import Callable, Sequence
+from typing import Sequence
 
-from ipu_lm.api.catalogue import TASKS, TaskCommand
-from ipu_lm.config.flags import parse_flags
-from ipu_lm.config.schema import options_of, suggestion
+from ipu_lm.config.schema import suggestion
 from ipu_lm.core.errors import Stopped, UserError
 from ipu_lm.core.watchdog import defer_to_first_process
-from ipu_lm.tasks.sentiment import command as classify
-from ipu_lm.tasks.squad import command as answer
+from ipu_lm.tasks.catalogue import TASKS
+from ipu_lm.tasks.commands import Command, TaskSpec
 
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 _EMULATE_USAGE = (
@@ -24,8 +22,8 @@ _EMULATE_USAGE = (
 _DISK_TROUBLE = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
 
 
-def _run_task(task: TaskCommand, arguments: Sequence[str]) -> int:
-    flags = parse_flags(task.name, task.summary, options_of(task.settings_class), arguments)
+def _run_task(task: TaskSpec, arguments: Sequence[str]) -> int:
+    flags = task.flags(arguments)
     config = flags.pop("config", None)
     try:
         task.run(config, task.settings(config, flags))
@@ -93,12 +91,12 @@ def _doctor(arguments: Sequence[str]) -> int:
     return run_doctor()
 
 
-_COMMANDS: dict[str, tuple[str, Callable[[Sequence[str]], int]]] = {
-    **{task.name: (task.summary, partial(_run_task, task)) for task in TASKS},
-    "answer": (answer.SUMMARY, answer.answer),
-    "classify": (classify.SUMMARY, classify.classify),
-    "doctor": ("Check this machine and compare its back ends with the CPU.", _doctor),
-    "emulate": ("Run a PopXL or PopTorch script on the emulator.", _emulate),
+_PREDICTING = {name: command for task in TASKS for name, command in task.commands.items()}
+_COMMANDS = {
+    **{task.name: Command(task.summary, partial(_run_task, task)) for task in TASKS},
+    **_PREDICTING,
+    "doctor": Command("Check this machine and compare its back ends with the CPU.", _doctor),
+    "emulate": Command("Run a PopXL or PopTorch script on the emulator.", _emulate),
 }
 
 
@@ -112,7 +110,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if name not in _COMMANDS:
             known = ", ".join(_COMMANDS)
             raise UserError(f"{name} is not one of {known}{suggestion(name, _COMMANDS)}")
-        status = _COMMANDS[name][1](rest)
+        status = _COMMANDS[name].main(rest)
         sys.stdout.flush()
         return status
     except UserError as error:
@@ -120,7 +118,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"error: {error}", file=sys.stderr)
         return 1
     except BrokenPipeError:  # as into `head`. Python would flush again on exit, and complain.
-        if name not in ("answer", "classify"):
+        if name not in _PREDICTING:
             raise
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _PIPE_CLOSED

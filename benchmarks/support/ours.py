@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
-from typing import Any, Callable, Mapping, Sequence
+from typing import Any, Mapping, Sequence
 
 import numpy as np
 
 from benchmarks.support.data import SQUAD
 from benchmarks.support.turns import Round
-from ipu_lm.api.catalogue import find_task
 from ipu_lm.backends.discovery import open_target
 from ipu_lm.backends.session import Session
 from ipu_lm.core.state import State
-from ipu_lm.program.program import Program
-from ipu_lm.training.programs import Programs
+from ipu_lm.tasks.catalogue import find_task
+from ipu_lm.training.predictor import Predictor
+from ipu_lm.training.run_folder import RunRecord
+from ipu_lm.training.start import Start
+from ipu_lm.training.trainer import Trainer
 
 RATE = 3e-5
 EMULATED = {"emulate": True, "executable_cache_dir": None}
@@ -35,17 +38,23 @@ class Job:
         """The very steps that `contender` trains on."""
         return [step.streams for step in itertools.islice(self.task().feed().steps(None), count)]
 
-    def training(self, task: Any, feed: Any, steps: int) -> Session:
-        return self._session(task, lambda programs: programs.training(feed, steps))
+    def training(self, task: Any, steps: int) -> Session:
+        training = dataclasses.replace(self.settings.training, steps=steps)
+        settings = dataclasses.replace(self.settings, training=training)
+        start = Start(State(task.initial_weights(None)))
+        with open_target(settings.execution) as target:
+            trainer = Trainer(task, settings, target, RunRecord(), start)
+        return trainer.compile()
 
-    def inference(self, task: Any, outputs: Sequence[str]) -> Session:
-        return self._session(task, lambda programs: programs.inference(outputs))
+    def predictor(self, task: Any, outputs: Sequence[str]) -> Predictor:
+        with open_target(self.settings.execution) as target:
+            return Predictor(task.graph, outputs, self.settings, target)
 
     def contender(self, rounds: int, steps_a_round: int = 1) -> Round:
         """Each round packs its steps and trains on them."""
         task = self.task()
         feed = task.feed()
-        session = self.training(task, feed, (rounds + 1) * steps_a_round)
+        session = self.training(task, (rounds + 1) * steps_a_round)
         session.__enter__()  # for the life of the process, so that attaching is not timed
         program, steps = session.program, feed.steps(None)
         print(f"  {program.schedule}, in {len(program.blocks)} part(s)", flush=True)
@@ -55,11 +64,6 @@ class Job:
                 session.run({**step.streams, "learning_rate": RATE})
 
         return run_round
-
-    def _session(self, task: Any, choose: Callable[[Programs], Program]) -> Session:
-        with open_target(self.settings.execution) as target:
-            program = choose(Programs(task, self.settings, target))
-        return Session(task.graph, program, target, State(task.initial_weights(None)))
 
 
 def squad_job(model: str, batch: int, preset: str = "base", **flags: Any) -> Job:

@@ -42,6 +42,8 @@ def for_training(graph: Graph) -> Graph:
             f"training needs an output stream called 'loss'; the graph has {list(graph.outputs)}"
         )
     model = for_inference(graph)
+    # Zeros would not do for any model: a mean over a mask of zeros is NaN, which no weight removes.
+    model.filler_weights = LABEL_WEIGHTS
     if LABEL_WEIGHTS in graph.inputs:
         return model
     weighting = _Weighting()

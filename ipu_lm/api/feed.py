@@ -1,56 +1,165 @@
-"""A user's examples as training steps, with weights that make the summed loss a mean."""
+"""A user's data as the trainer's feed, which resumes where it stopped, random numbers included."""
 
 from __future__ import annotations
 
 import itertools
-from typing import Iterator
+import math
+import random
+import zlib
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
+import torch
+from torch.utils.data import IterableDataset
 
 from graphs import Graph
-from ipu_lm.api.adapter import LABEL_WEIGHTS
-from ipu_lm.api.examples import Data, Examples, Streams, filled
+from ipu_lm.api.examples import Examples, Streams, row_count, weighted
+from ipu_lm.core.console import logger
 from ipu_lm.core.errors import UserError
+from ipu_lm.data.feed import StepBatch
+from ipu_lm.training.settings import TrainingSettings
+
+_SAMPLED_EXAMPLES = 256  # of a data set, for its fingerprint
 
 
-def training_examples(model: Graph, data: Data) -> Examples:
-    """`model` comes from `for_training`."""
-    return Examples(data, model.inputs, optional=(LABEL_WEIGHTS,))
+class RandomState:
+    """The generators that a data set may draw from: Python's, NumPy's, torch's and a loader's."""
+
+    def __init__(self, loader: Any = None) -> None:
+        owners = (loader, getattr(getattr(loader, "batch_sampler", None), "sampler", None))
+        own = (getattr(owner, "generator", None) for owner in owners)
+        self._torch = [torch.default_generator, *(g for g in own if isinstance(g, torch.Generator))]
+
+    def get(self) -> list[Any]:
+        """Their states, as JSON."""
+        name, keys, *rest = np.random.get_state()
+        states = [generator.get_state().numpy().tobytes().hex() for generator in self._torch]
+        return [random.getstate(), [name, np.asarray(keys).tolist(), *rest], states]
+
+    def set(self, state: Sequence[Any]) -> None:
+        (version, words, gaussian), of_numpy, of_torch = state
+        random.setstate((version, tuple(words), gaussian))
+        np.random.set_state(tuple(of_numpy))
+        for generator, text in zip(self._torch, of_torch):
+            generator.set_state(torch.frombuffer(bytearray.fromhex(text), dtype=torch.uint8))
+
+    @contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """A block in which they start from a fixed seed, and after which they are as before."""
+        before = self.get()
+        random.seed(0)
+        np.random.seed(0)
+        for generator in self._torch:
+            generator.manual_seed(0)
+        try:
+            yield
+        finally:
+            self.set(before)
 
 
-def epochs_of(
-    examples: Examples, batch_size: int, epochs: int | None, seed: int | None
-) -> Iterator[Streams]:
-    """Endless without `epochs`, and in the data's own order without a `seed`."""
-    for epoch in itertools.count() if epochs is None else range(epochs):
-        order = None
-        if seed is not None and examples.count:
-            order = np.random.RandomState([seed, epoch]).permutation(examples.count).tolist()
-        batches = examples.batches(batch_size, order)
-        first = next(batches, None)
-        if first is None and epoch == 0:
-            raise UserError("the data holds no examples")
-        if first is None:
-            raise UserError(
-                "the data ran out, and is empty when read again, as a generator is; give a list "
-                "or a data set, or train for fewer steps or epochs"
-            )
-        yield first
-        yield from batches
+class ExampleFeed:
+    """Epochs of a user's examples, with weights that make each step's summed loss a mean.
 
-
-def weighted(model: Graph, batch: Streams, rows: int = 0) -> Streams:
-    """Label weights that sum to 1, in a step that is filled up to `rows`.
-
-    The filler repeats real rows with no weight. Zeros would not do for any model: a mean over a
-    mask of zeros is NaN, which no weight removes.
+    Constructing it reads the first batch. Nothing else is read ahead, so a data set draws its
+    random numbers between steps, as in a plain training loop, and never during dropout.
     """
-    count = len(next(iter(batch.values())))
-    weights = batch.get(LABEL_WEIGHTS, filled(model.inputs[LABEL_WEIGHTS], count, 1))
-    if not (np.isfinite(weights).all() and (weights >= 0).all()):
-        raise UserError(f"stream {LABEL_WEIGHTS!r}: expected finite values of at least 0")
-    repeated = np.arange(max(rows, count)) % count
-    step = {name: array[repeated] for name, array in batch.items()}
-    step[LABEL_WEIGHTS] = weights[repeated] / np.float32(weights.sum(dtype=np.float64) or 1)
-    step[LABEL_WEIGHTS][count:] = 0
-    return step
+
+    def __init__(
+        self, model: Graph, examples: Examples, training: TrainingSettings, shuffle: bool
+    ) -> None:
+        self._model, self._examples, self._training = model, examples, training
+        self._size, self._shuffle = training.global_batch_size, shuffle
+        self.random_state, loader = RandomState(examples.loader), examples.loader
+        self.has_loader = loader is not None
+        self.epoch_steps = math.ceil(examples.count / self._size) if examples.count else None
+        if loader is not None and not isinstance(loader.dataset, IterableDataset):
+            self.epoch_steps = len(loader) if hasattr(loader.batch_sampler, "__len__") else None
+        self._random_at_start, batches = self.random_state.get(), self._epoch(0)
+        if not (first := next(batches, None)):
+            raise UserError("the data holds no examples")
+        self.first = first
+        self._first_epoch: Iterator[Streams] = itertools.chain([first], batches)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """The number of steps, and the contents of data that can be indexed and is repeatable."""
+        count, digests = self._examples.count or 0, set()
+        stride = 1 if self._examples.is_arrays else max(1, count // _SAMPLED_EXAMPLES)
+        for _ in range(2 if count else 0):
+            with self.random_state.borrowed():
+                sample = self._examples.batches(self._size, range(0, count, stride))
+                digests.add(checksum(array for batch in sample for array in batch.values()))
+        return f"{self.epoch_steps} steps, {digests.pop() if len(digests) == 1 else None}"
+
+    def most_rows(self, steps: int, exactly: bool = False) -> int:
+        return self._size
+
+    def steps(self, position: Mapping[str, Any] | None) -> Iterator[StepBatch]:
+        epoch, done, batches, at_start = 0, 0, self._first_epoch, self._random_at_start
+        if position:
+            epoch, done, at_start = position["epoch"], position["done"], position["epoch_random"]
+            batches = self._resumed(position)
+        while True:
+            for number, batch in enumerate(batches, done + 1):
+                if (rows := row_count(batch)) > self._size:
+                    raise UserError(
+                        f"the DataLoader gave a batch of {rows} rows; set global_batch_size to "
+                        "the most that it gives"
+                    )
+                done = number
+                place = {"epoch": epoch, "done": done, "epoch_random": at_start, "batch": batch}
+                yield StepBatch(weighted(self._model, batch), rows, place)
+            if not done:
+                raise UserError(
+                    "the data ran out, and is empty when read again, as a generator is; give a "
+                    "list or a data set, or train for fewer steps or epochs"
+                )
+            epoch, done, at_start = epoch + 1, 0, self.random_state.get()
+            if epoch >= self._training.epochs and not self._training.steps:
+                return
+            batches = self._epoch(epoch)
+
+    def stored_position(self, batch: StepBatch) -> dict[str, Any]:
+        """The place after the latest batch as JSON, with the random numbers as they are now."""
+        place = batch.position
+        return {
+            **place,
+            "batch": checksum(place["batch"].values()),
+            "random": self.random_state.get(),
+        }
+
+    def _epoch(self, epoch: int, skipped: int = 0) -> Iterator[Streams]:
+        order: Any = range(self._examples.count or 0)
+        if self._shuffle and order:
+            seed = [self._training.seed, epoch]
+            order = np.random.RandomState(seed).permutation(len(order)).tolist()
+        return self._examples.batches(self._size, order[skipped * self._size :])
+
+    def _resumed(self, position: Mapping[str, Any]) -> Iterator[Streams]:
+        """The rest of a checkpoint's epoch. Data that can't be indexed is read up to that place."""
+        epoch, done = position["epoch"], position["done"]
+        batches = self._epoch(epoch, done)
+        if not self._examples.count:
+            if self._examples.is_one_shot:
+                batches = self._first_epoch
+            else:
+                self.random_state.set(position["epoch_random"])
+            last = next(itertools.islice(batches, done - 1, None), None)
+            if last is None:
+                raise UserError(f"the data ends before the checkpoint's place, batch {done}")
+            if checksum(last.values()) != position["batch"]:
+                logger.warning(
+                    f"Batch {done} is not what it was before the checkpoint, so this run will "
+                    "differ from an unbroken one"
+                )
+        self.random_state.set(position["random"])
+        return batches
+
+
+def checksum(arrays: Iterable[np.ndarray]) -> int:
+    value = 0
+    for array in arrays:
+        value = zlib.crc32(np.ascontiguousarray(array).data, value)
+    return value

@@ -2,54 +2,26 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any, Mapping, Sequence
+from typing import Any
 
 from graphs import Graph
 from ipu_lm.api.adapter import check_outputs, for_training
-from ipu_lm.api.catalogue import find_task
+from ipu_lm.api.settings import graph_settings
 from ipu_lm.backends.discovery import open_target
-from ipu_lm.config.keywords import settings_from
 from ipu_lm.core.errors import UserError
-from ipu_lm.program.optimizer import Optimizer
 from ipu_lm.program.plan import Plan
 from ipu_lm.program.planner import make_plan
-from ipu_lm.program.settings import ExecutionSettings
-from ipu_lm.program.target import Target
-from ipu_lm.training.programs import Programs
-from ipu_lm.training.settings import TrainingSettings
+from ipu_lm.tasks.catalogue import find_task
+from ipu_lm.training.run import plan_without_data
 
-
-@dataclass(frozen=True)
-class GraphSettings:
-    """What `plan` and `train` take for a user's graph."""
-
-    training: TrainingSettings
-    optimizer: Optimizer
-    execution: ExecutionSettings
-
-    @classmethod
-    def of(cls, keywords: Mapping[str, Any]) -> GraphSettings:
-        settings = settings_from(cls, keywords)
-        if settings.training.load or settings.training.resume_from:
-            raise UserError(
-                "load and resume_from are for the built-in tasks; give a graph its weights with "
-                "load_state_dict"
-            )
-        return settings
-
-    def plan(self, model: Graph, target: Target, outputs: Sequence[str]) -> Plan:
-        rows, needed = self.execution.rows_per_step, self.training.global_batch_size
-        if rows != "auto" and rows < needed:
-            raise UserError(f"rows_per_step is {rows}, but global_batch_size is {needed}")
-        return make_plan(
-            model,
-            target,
-            self.execution,
-            rows=needed if rows == "auto" else rows,
-            outputs=tuple(dict.fromkeys(["loss", *outputs])),
-            optimizer=self.optimizer,
-        )
+_CHANGE_NO_PLAN = (
+    "learning_rate",
+    "on_step",
+    "shuffle",
+    "validation",
+    "metric",
+    "greater_is_better",
+)
 
 
 def plan(model: Graph | str, **settings: Any) -> Plan:
@@ -60,13 +32,22 @@ def plan(model: Graph | str, **settings: Any) -> Plan:
     """
     if isinstance(model, str):
         task = find_task(model)
-        run = task.settings(settings.pop("config", None), settings)
+        run = task.settings(settings.pop("config", None), {**settings, "plan": True})
         with open_target(run.execution, only_planning=True) as target:
-            return Programs(task.make_task(run), run, target).plan()
-    for name in ("learning_rate", "on_step", "shuffle"):  # `train`'s own, which change no plan
-        settings.pop(name, None)
+            return plan_without_data(task.make_task(run), run, target)
     outputs = settings.pop("outputs", ())
-    chosen, graph = GraphSettings.of(settings), for_training(model)
+    chosen = graph_settings({k: v for k, v in settings.items() if k not in _CHANGE_NO_PLAN}, 0.0)
+    graph = for_training(model)
     check_outputs(model, outputs)
+    rows, needed = chosen.execution.rows_per_step, chosen.training.global_batch_size
+    if rows != "auto" and rows < needed:
+        raise UserError(f"rows_per_step is {rows}, but global_batch_size is {needed}")
     with open_target(chosen.execution, only_planning=True) as target:
-        return chosen.plan(graph, target, outputs)
+        return make_plan(
+            graph,
+            target,
+            chosen.execution,
+            rows=needed if rows == "auto" else rows,
+            outputs=tuple(dict.fromkeys(["loss", *outputs])),
+            optimizer=chosen.optimizer,
+        )

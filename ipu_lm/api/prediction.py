@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import itertools
 from contextlib import closing
-from typing import Any, Sequence
+from typing import Any, Iterator, Sequence
 
 import numpy as np
 
 from graphs import Graph
 from ipu_lm.api import contract
 from ipu_lm.api.adapter import LABEL_WEIGHTS, check_graph, check_outputs, for_inference
-from ipu_lm.api.examples import Data, Examples, Streams, filled
-from ipu_lm.api.trained import Inference
+from ipu_lm.api.examples import Data, Examples, Streams, filled, in_steps, row_count
 from ipu_lm.core import distributed
-from ipu_lm.core.console import progress_bar, set_up_console
+from ipu_lm.core.console import set_up_console
 from ipu_lm.core.errors import UserError
+from ipu_lm.training.predictor import Predictor
 
 _ROWS_READ_AT_ONCE = 1024
 
@@ -43,30 +43,23 @@ def predict(
     _check_unused(graph, first, names)
 
     set_up_console(None, distributed.rank() == 0)
-    results = []
     model = for_inference(contract.cpu_copy(graph))
     weights = {name: tensor.detach() for name, tensor in model.named_parameters()}
-    inference = Inference(model, weights, names, execution)
-    with closing(inference), inference.open() as session:
-        size = session.program.batch.rows
-        with progress_bar("Predicting", examples.count, "row") as bar:
-            for batch in itertools.chain([first], batches):
-                if batch.keys() != first.keys():
-                    raise UserError(f"examples have {list(first)} at first, then {list(batch)}")
-                rows = len(next(iter(batch.values())))
-                whole = _completed(graph, batch, 0)
-                results += session.run_steps(
-                    [
-                        {name: array[start : start + size] for name, array in whole.items()}
-                        for start in range(0, rows, size)
-                    ]
-                )
-                bar.update(rows)
+
+    def steps(size: int) -> Iterator[Streams]:
+        for batch in itertools.chain([first], batches):
+            if batch.keys() != first.keys():
+                raise UserError(f"examples have {list(first)} at first, then {list(batch)}")
+            yield from in_steps(_completed(graph, batch, 0), size)
+
+    with closing(Predictor.of(model, names, execution)) as predictor, predictor.using(weights):
+        found = predictor.run(steps(predictor.rows), examples.count, "Predicting")
+        results = [outputs for _, outputs in found]
     return {name: np.concatenate([result[name] for result in results]) for name in names}
 
 
 def _completed(graph: Graph, batch: Streams, value: int) -> Streams:
-    rows = len(next(iter(batch.values())))
+    rows = row_count(batch)
     return {name: batch.get(name, filled(each, rows, value)) for name, each in graph.inputs.items()}
 
 

@@ -1,4 +1,4 @@
-"""The built-in tasks as functions."""
+"""Tasks as functions: the built-in ones, and `run_task` for a user's own."""
 
 from __future__ import annotations
 
@@ -6,17 +6,19 @@ import json
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Callable, Mapping
+from typing import Any, Callable, Mapping
 
-from ipu_lm.api.catalogue import find_task
-from ipu_lm.config.keywords import settings_from
+from torch import Tensor
+
+from ipu_lm.config.resolve import settings_from
 from ipu_lm.core.errors import UserError
+from ipu_lm.data.feed import Feed
 from ipu_lm.program.settings import ExecutionSettings
-from ipu_lm.training.reporting import LOG
+from ipu_lm.tasks.catalogue import find_task
+from ipu_lm.training.run import run
+from ipu_lm.training.run_folder import LOG
 from ipu_lm.training.settings import RunSettings
-
-if TYPE_CHECKING:
-    from ipu_lm.training.task import Task
+from ipu_lm.training.task import Evaluation, InternalTask, Monitor, Task
 
 # A model predicts where it trained. The rest was chosen for training's memory.
 _INHERITED = ("backend", "emulate", "precision", "target", "executable_cache_dir")
@@ -47,36 +49,17 @@ class TaskResult:
 
 def squad(config: str | Path | None = None, **flags: Any) -> TaskResult:
     """Do what `ipu-lm squad` does. The result's model is a `QuestionAnswerer`."""
-
-    def open_model(source: str, settings: Any) -> Any:
-        from ipu_lm.tasks.squad.predictor import QuestionAnswerer
-
-        length = settings.model.sequence_length
-        return QuestionAnswerer(source, sequence_length=length, **_inherited(settings))
-
-    return _run("squad", config, flags, open_model)
+    return _run("squad", config, flags)
 
 
 def sentiment(config: str | Path | None = None, **flags: Any) -> TaskResult:
     """Do what `ipu-lm sentiment` does. The result's model is a `Classifier`."""
-
-    def open_model(source: str, settings: RunSettings) -> Any:
-        from ipu_lm.tasks.sentiment.predictor import Classifier
-
-        return Classifier(source, **_inherited(settings))
-
-    return _run("sentiment", config, flags, open_model)
+    return _run("sentiment", config, flags)
 
 
 def pretrain(config: str | Path | None = None, **flags: Any) -> TaskResult:
     """Do what `ipu-lm pretrain` does. The result's model is Transformers' fill-mask pipeline."""
-
-    def open_model(source: str, settings: RunSettings) -> Any:
-        from transformers import pipeline
-
-        return pipeline("fill-mask", model=source)
-
-    return _run("pretrain", config, flags, open_model)
+    return _run("pretrain", config, flags)
 
 
 def run_task(
@@ -86,13 +69,9 @@ def run_task(
 
     `flags` fill `settings_class`, and `task_class` is called with the result.
     """
-    from ipu_lm.training import run
-
-    settings = settings_from(settings_class, flags)
-    result = run.run_command(
-        lambda: task_class(settings), settings, "own", task_class.__name__.lower()
-    )
-    folder = result.folder.resolve()
+    settings, name = settings_from(settings_class, flags), f"own-{task_class.__name__.lower()}"
+    result = run(lambda: _KitTask(task_class(settings), settings), settings, name)
+    folder = result.folder
 
     def open_model() -> Any:
         raise UserError(f"only your task can open what it exported to {folder / 'model'}")
@@ -100,19 +79,43 @@ def run_task(
     return TaskResult(result.metrics, folder, open_model)
 
 
-def _run(
-    name: str,
-    config: str | Path | None,
-    flags: Mapping[str, Any],
-    open_model: Callable[[str, Any], Any],
-) -> TaskResult:
+class _KitTask(InternalTask):
+    """A user's task, of which only the documented members are read."""
+
+    def __init__(self, task: Task, settings: RunSettings) -> None:
+        self._task, self.graph = task, task.graph
+        self.model_settings = tuple(vars(getattr(settings, "model", settings)))
+
+    @property
+    def uses_best(self) -> bool:  # type: ignore[override]
+        return self._task.uses_best
+
+    def feed(self) -> Feed:
+        return self._task.feed()
+
+    def evaluation(self) -> Evaluation:
+        return self._task.evaluation()
+
+    def monitor(self, feed: Feed) -> Monitor | None:
+        return self._task.monitor(feed)
+
+    def initial_weights(self, source: str | None) -> Mapping[str, Tensor]:
+        return self._task.initial_weights(source)
+
+    def export(self, folder: Path, weights: Mapping[str, Tensor], write: bool) -> None:
+        self._task.export(folder, weights, write)
+
+
+def _run(name: str, config: str | Path | None, flags: Mapping[str, Any]) -> TaskResult:
     task = find_task(name)
     settings = task.settings(config, flags)
     result = task.run(config, settings)
-    folder = result.folder.resolve()
-    return TaskResult(
-        result.metrics, folder, lambda: open_model(_model_source(folder, settings), settings)
-    )
+    folder = result.folder
+
+    def open_model() -> Any:
+        return task.open_model(_model_source(folder, settings), settings, _inherited(settings))
+
+    return TaskResult(result.metrics, folder, open_model)
 
 
 def _model_source(folder: Path, settings: Any) -> str:

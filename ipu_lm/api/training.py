@@ -1,39 +1,34 @@
-"""`ipu_lm.train`: a user's graph through the one training loop."""
+"""`ipu_lm.train`, which makes a task of a user's graph and data, and runs it."""
 
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import math
-import numbers
 import sys
-import zlib
-from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from typing import Any, Callable, Iterator, Mapping, Sequence, Union
+from pathlib import Path
+from typing import Any, Callable, Mapping, Sequence, Union
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from graphs import Graph
 from ipu_lm.api import contract
 from ipu_lm.api.adapter import check_graph, check_outputs, for_training
-from ipu_lm.api.examples import Data
-from ipu_lm.api.feed import epochs_of, training_examples, weighted
-from ipu_lm.api.planning import GraphSettings
-from ipu_lm.backends.discovery import open_target
-from ipu_lm.backends.session import Session
-from ipu_lm.config.keywords import settings_from
+from ipu_lm.api.examples import (
+    Data,
+    training_examples,
+)
+from ipu_lm.api.feed import ExampleFeed, checksum
+from ipu_lm.api.settings import check_schedule, graph_settings, is_number, rate_function
+from ipu_lm.api.validation import Metric, Validation
 from ipu_lm.core import distributed
-from ipu_lm.core.console import headlines, logger, progress_bar, set_up_console
-from ipu_lm.core.errors import Stopped, UserError
-from ipu_lm.core.state import State
-from ipu_lm.data.feed import StepBatch
-from ipu_lm.program.planner import check_rates, fitting_program
-from ipu_lm.training import loop
-from ipu_lm.training.idle_settings import report_idle_settings
-from ipu_lm.training.settings import RunSettings
-from ipu_lm.training.stopping import StopSignals
+from ipu_lm.core.errors import UserError
+from ipu_lm.data.feed import Feed, StepBatch
+from ipu_lm.training.run import run
+from ipu_lm.training.run_folder import EARLY_STOP, LOG, VALIDATION_LOG
+from ipu_lm.training.task import FIRST_METRIC, InternalTask, Monitor, StepResult
 
 LearningRate = Union[float, Sequence[float], Callable[[int], float]]
 
@@ -52,9 +47,11 @@ class Update:
 
 @dataclass(frozen=True)
 class TrainResult:
-    """`losses` has the mean loss of each step."""
+    """The record of a run of `train`, including the steps before it was resumed."""
 
-    losses: list[float] = dataclasses.field(repr=False)
+    losses: list[float] = dataclasses.field(repr=False)  # the mean loss of each step
+    validations: list[dict[str, float]] = dataclasses.field(default_factory=list, repr=False)
+    best_step: int | None = None  # the step of the weights that validated best
 
 
 def train(
@@ -65,130 +62,122 @@ def train(
     on_step: Callable[[Update], object] | None = None,
     outputs: Sequence[str] = (),
     shuffle: bool = True,
+    validation: Data | None = None,
+    metric: Metric | None = None,
+    greater_is_better: bool | None = None,
     **settings: Any,
 ) -> TrainResult:
     """Minimise the mean of the graph's `loss`, and write the weights back into its modules.
 
-    `data` is a dict of arrays, or a data set or iterable of examples. `learning_rate` is a number,
-    a sequence with one for each step, or a function of the number of earlier steps. `on_step`
-    gets each `Update`, which has the named `outputs` too. `settings` are `steps`, `epochs`,
-    `global_batch_size`, `seed`, and the command line's optimiser and execution settings.
+    `data` is a dict of arrays, a data set or iterable of examples, or a `DataLoader`.
+    `learning_rate` is a number, a sequence with one for each step, or a function of the number of
+    earlier steps. `on_step` gets each `Update`, which has the named `outputs` too.
+
+    With `validation` data, the graph ends with the weights that had the lowest loss on it, or the
+    best `metric(outputs, inputs)`. With an `output_dir` among the `settings`, the run is saved
+    there, and the same call resumes it. docs/api.md lists the other settings.
 
     The weights are also written back after an interrupt, or an error in `data` or `on_step`.
     """
     check_graph(graph)
-    chosen, model = GraphSettings.of(settings), for_training(contract.cpu_copy(graph))
-    training, batch_size = chosen.training, chosen.training.global_batch_size
     check_outputs(graph, outputs)
+    model = for_training(contract.cpu_copy(graph))
     examples = training_examples(model, data)
-    total = training.steps
-    if total is None and examples.count:
-        total = training.epochs * math.ceil(examples.count / batch_size)
-    rate = _rate_function(learning_rate, total)
-    epochs = None if training.steps else training.epochs
-    batches = epochs_of(examples, batch_size, epochs, training.seed if shuffle else None)
-    first = next(batches)
-    contract.check_shapes(graph, first)
-    contract.check_rows(graph, first)
+    given_rate = rate_function(learning_rate)
+    peak = given_rate(0) if is_number(learning_rate) else None
+    chosen = graph_settings(settings, peak, shuffle, examples.loader)
+    if validation is None and (
+        metric or chosen.validation.eval_steps or greater_is_better is not None
+    ):
+        raise UserError("metric, greater_is_better and eval_steps need validation data")
+    if metric is None and greater_is_better:
+        raise UserError("greater_is_better goes with a metric; without one, the lowest loss wins")
 
-    with open_target(chosen.execution) as target:
-        set_up_console(None, distributed.rank() == 0)
-        headlines.info(f"Back end: {target}")
-        report_idle_settings(settings_from(RunSettings, settings), target)
-        program = fitting_program(chosen.plan(model, target, outputs))
-        if total:
-            check_rates(target, program, range(total), rate)
-        rows = program.batch.rows if target.is_ipu else 0
-        feed = (
-            StepBatch(weighted(model, batch, rows), len(next(iter(batch.values()))), {})
-            for batch in itertools.chain([first], batches)
-        )
-        weights = {name: tensor.detach() for name, tensor in model.named_parameters()}
-        _check_same_everywhere(weights)
-        state = State(weights, seed=training.seed)
-        with closing(Session(model, program, target, state)) as session, session:
-            try:
-                losses = list(_losses(session, feed, rate, total, on_step, outputs))
-            except BaseException:
-                try:
-                    _write_back(session, graph)
-                except UserError:
-                    logger.warning("An update failed, so the graph keeps its starting weights")
-                raise
-            _write_back(session, graph)
-    return TrainResult(losses)
+    feed = ExampleFeed(model, examples, chosen.training, shuffle)
+    check_schedule(chosen, learning_rate, feed.epoch_steps)
+    contract.check_shapes(graph, feed.first)
+    contract.check_rows(graph, feed.first)
+    monitor = None
+    if validation is not None:
+        interval = chosen.validation.eval_steps or feed.epoch_steps or sys.maxsize
+        maximises = metric is not None and greater_is_better is not False
+        monitor = Monitor(Validation(model, validation, metric), interval, FIRST_METRIC, maximises)
+    rate = None if chosen.shapes_rate else given_rate
+    task = _GraphTask(graph, model, feed, monitor, rate, on_step, outputs)
+    result = run(lambda: task, chosen, name=None, quicker="fewer steps")
+
+    def figures(line: Mapping[str, Any]) -> dict[str, float]:
+        return {k: math.nan if v is None else v for k, v in line.items() if k != EARLY_STOP}
+
+    losses = [figures(line)["loss"] for line in result.record.read_log(LOG)]
+    validations = [figures(line) for line in result.record.read_log(VALIDATION_LOG)]
+    return TrainResult(losses, validations, result.step if monitor else None)
 
 
-def _check_same_everywhere(weights: Mapping[str, torch.Tensor]) -> None:
-    """Replicas exchange only gradients, so those that start apart would stay apart."""
-    checksums = tuple(zlib.crc32(tensor.contiguous().numpy().data) for tensor in weights.values())
-    if len(set(distributed.gather(checksums))) > 1:
-        raise UserError(
-            "the processes start from different weights; call torch.manual_seed with the same "
-            "number in each, before building the graph"
-        )
+class _GraphTask(InternalTask):
+    """A user's graph as a task. It trains a copy, and writes the weights back into the original."""
 
+    uses_best, exports = True, False
+    changed_data_advice = ""
 
-def _losses(
-    session: Session,
-    feed: Iterator[StepBatch],
-    rate: Callable[[int], float],
-    total: int | None,
-    on_step: Callable[[Update], object] | None,
-    outputs: Sequence[str],
-) -> Iterator[float]:
-    """Without a `total`, it trains until the feed ends."""
-    with ExitStack() as stack:
-        signals = stack.enter_context(StopSignals("keeping the weights"))
-        bar = stack.enter_context(progress_bar("Training", total, "step"))
-        calls = loop.run_updates(session, feed, rate, range(total or sys.maxsize))
-        for updates in stack.enter_context(closing(calls)):
-            for update in updates:
-                bar.set_postfix(loss=update.loss, refresh=False)
-                bar.update()
-                if on_step:
-                    on_step(_for_the_user(update, outputs))
-                yield update.loss
-            if signal := max(distributed.gather(signals.received or 0)):
-                raise Stopped(f"Stopped after step {updates[-1].step}", signal)
+    def __init__(
+        self,
+        original: Graph,
+        model: Graph,
+        feed: ExampleFeed,
+        monitor: Monitor | None,
+        rate: Callable[[int], float] | None,
+        on_step: Callable[[Update], object] | None,
+        outputs: Sequence[str],
+    ) -> None:
+        self._original, self.graph, self._feed, self._monitor = original, model, feed, monitor
+        self._rate, self._on_step, self._outputs = rate, on_step, outputs
+        self.training_outputs = tuple(dict.fromkeys(["loss", *outputs]))
 
+    def feed(self) -> Feed:
+        if (
+            self._feed.has_loader
+            and len(set(distributed.gather(checksum(self._feed.first.values())))) > 1
+        ):
+            raise UserError(
+                "the processes' DataLoaders give different batches. ipu_lm divides each batch "
+                "between them itself, so seed them alike and use no DistributedSampler"
+            )
+        return self._feed
 
-def _for_the_user(update: loop.StepResult, outputs: Sequence[str]) -> Update:
-    return Update(
-        update.step,
-        update.loss,
-        update.learning_rate,
-        update.samples_per_second,
-        update.skipped,
-        {name: update.outputs[name][: update.fed.samples] for name in outputs},  # without filler
-    )
+    def rate(self) -> Callable[[int], float] | None:
+        return self._rate
 
+    def monitor(self, feed: Feed) -> Monitor | None:
+        return self._monitor
 
-def _write_back(session: Session, graph: Graph) -> None:
-    weights = session.state().weights
-    with torch.no_grad():
-        for name, parameter in graph.named_parameters():
-            # A frozen one would come back rounded from a float16 device.
-            if parameter.requires_grad:
-                parameter.copy_(weights[name])
+    def initial_weights(self, source: str | None) -> Mapping[str, Tensor]:
+        """Replicas exchange only gradients, so those that start apart would stay apart."""
+        weights = {name: tensor.detach() for name, tensor in self.graph.named_parameters()}
+        checksums = tuple(checksum([tensor.numpy()]) for tensor in weights.values())
+        if len(set(distributed.gather(checksums))) > 1:
+            raise UserError(
+                "the processes start from different weights; call torch.manual_seed with the same "
+                "number in each, before building the graph"
+            )
+        return weights
 
+    def after_update(self, update: StepResult) -> None:
+        if self._on_step:
+            outputs = {name: update.outputs[name] for name in self._outputs}
+            figures = update.loss, update.learning_rate, update.samples_per_second
+            self._on_step(Update(update.step, *figures, update.skipped, outputs))
 
-def _rate_function(given: LearningRate, total: int | None) -> Callable[[int], float]:
-    constant = isinstance(given, numbers.Real) or getattr(given, "ndim", None) == 0
-    if isinstance(given, str) or not (constant or callable(given) or hasattr(given, "__len__")):
-        raise UserError(f"learning_rate must be a number, a sequence or a function, not {given!r}")
-    rates: Any = given
+    def stored_position(self, batch: StepBatch) -> Mapping[str, Any]:
+        return self._feed.stored_position(batch)
 
-    def check_length(steps: int) -> None:
-        if not constant and not callable(rates) and len(rates) < steps:
-            raise UserError(f"learning_rate has {len(rates)} values, too few for {steps} steps")
+    def receive_weights(self, weights: Callable[[], Mapping[str, Tensor]]) -> None:
+        trained = weights()
+        with torch.no_grad():
+            for name, parameter in self._original.named_parameters():
+                # A frozen one would come back rounded from a float16 device.
+                if parameter.requires_grad:
+                    parameter.copy_(trained[name])
 
-    def rate(step: int) -> float:
-        check_length(step + 1)
-        value = float(rates if constant else rates(step) if callable(rates) else rates[step])
-        if not 0 <= value < math.inf:
-            raise UserError(f"the learning rate of step {step + 1} is {value}; expected 0 or more")
-        return value
-
-    check_length(total or 0)
-    return rate
+    def export(self, folder: Path, weights: Mapping[str, Tensor], write: bool) -> None:
+        """The user's modules are the export."""

@@ -59,7 +59,7 @@ class Executor(ABC):
 
     @abstractmethod
     def read_state(self) -> State:
-        """The state, valid until the next `run`, `write_weights` or `close`."""
+        """The tensors that this process holds, valid until `run`, `write_weights` or `close`."""
 
     @abstractmethod
     def write_weights(self, weights: Mapping[str, Tensor]) -> None:

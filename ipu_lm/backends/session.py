@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections import ChainMap
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Iterator, Mapping, Sequence
@@ -15,6 +16,7 @@ from graphs import Graph
 from ipu_lm.backends import heap
 from ipu_lm.backends.executor import Executor, Outputs, Step
 from ipu_lm.backends.timeline import recording
+from ipu_lm.core import distributed
 from ipu_lm.core.errors import UnsupportedStage, UserError
 from ipu_lm.core.state import LazyTensors, State
 from ipu_lm.program.optimizer import Optimizer
@@ -93,12 +95,35 @@ class Session:
             finally:
                 self.executor.timeline = None
 
-    def state(self) -> State:
+    def state(self, with_moments: bool = True) -> State:
         """A view of the state, valid until the session next runs or closes.
 
-        Under `torchrun`, every process must read the same tensors in the same order.
+        Under `torchrun` every process must call this, and gets copies of the others' tensors.
         """
-        return self.executor.read_state()
+        own = self.executor.read_state()
+        weights, moments = self._state_shapes()
+        return dataclasses.replace(
+            own,
+            weights=distributed.all_gather_tensors(own.weights, weights),
+            moments=distributed.all_gather_tensors(own.moments, moments) if with_moments else {},
+        )
+
+    @contextmanager
+    def gather_state(self) -> Iterator[State]:
+        """The state for rank 0 to write out, with only one of the others' tensors there at a time.
+
+        Every process must enter. All but rank 0 get the counters alone.
+        """
+        own = self.executor.read_state()
+        weights, moments = self._state_shapes()
+        both: Mapping[str, Tensor] = ChainMap(own.weights, own.moments)  # type: ignore[arg-type]
+        with distributed.serving_tensors(both, {**weights, **moments}) as tensors:
+            weights, moments = (weights, moments) if tensors else ({}, {})
+            yield dataclasses.replace(
+                own,
+                weights=LazyTensors(weights, tensors.__getitem__),
+                moments=LazyTensors(moments, tensors.__getitem__),
+            )
 
     def write_weights(self, weights: Mapping[str, Tensor]) -> None:
         self.executor.write_weights(self._checked_weights(weights))
@@ -109,7 +134,19 @@ class Session:
     def _call(self, steps: Sequence[Step]) -> list[Outputs]:
         timeline = self.executor.timeline
         with timeline.span("Run", "host", steps=len(steps)) if timeline else nullcontext():
-            return self.executor.run(steps)
+            results = self.executor.run([self._with_filler(step) for step in steps])
+        for step, outputs in zip(steps, results):
+            outputs.update({name: outputs[name][: step.rows] for name in self.program.outputs})
+        return results
+
+    def _with_filler(self, step: Step) -> Step:
+        """A short step, filled with copies if the graph asks for that. Executors add zeros."""
+        weights, rows = self.graph.filler_weights, self.program.batch.rows
+        if not (weights and self.target.spec.compiled and step.rows < rows):
+            return step
+        streams = {name: array[np.arange(rows) % step.rows] for name, array in step.streams.items()}
+        streams[weights][step.rows :] = 0
+        return Step(streams, rows, step.learning_rate)
 
     def _would_compile(self, spec: BackendSpec, state: State) -> bool:
         """Whether another back end can run the graph. An IPU's is tried on its emulator."""
@@ -131,17 +168,22 @@ class Session:
             return False
         return True
 
-    def _checked_weights(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        return _checked_tensors(weights, dict(self.graph.named_parameters()))
-
-    def _checked_moments(self, moments: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        expected = {
-            f"{moment}/{name}": parameter
-            for name, parameter in self.graph.named_parameters()
+    def _state_shapes(self) -> tuple[dict[str, torch.Size], dict[str, torch.Size]]:
+        """The shapes of the weights and of the moments, by their keys in a State."""
+        parameters = dict(self.graph.named_parameters())
+        moments = {
+            f"{moment}/{name}": parameter.shape
+            for name, parameter in parameters.items()
             for moment in self.program.moments
             if parameter.requires_grad
         }
-        return _checked_tensors(moments, expected) if moments else {}
+        return {name: parameter.shape for name, parameter in parameters.items()}, moments
+
+    def _checked_weights(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        return _checked_tensors(weights, self._state_shapes()[0])
+
+    def _checked_moments(self, moments: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        return _checked_tensors(moments, self._state_shapes()[1]) if moments else {}
 
     def _checked_step(self, inputs: Mapping[str, Any]) -> Step:
         expected = [*self.graph.inputs, *(["learning_rate"] if self.program.training else [])]
@@ -169,7 +211,7 @@ class Session:
 
 
 def _checked_tensors(
-    tensors: Mapping[str, Tensor], expected: Mapping[str, Tensor]
+    tensors: Mapping[str, Tensor], expected: Mapping[str, torch.Size]
 ) -> Mapping[str, Tensor]:
     """Just those expected, in their given order. A lazy tensor shows its shape only when read."""
     given = set(tensors)
@@ -177,7 +219,7 @@ def _checked_tensors(
         raise ValueError(f"the state lacks {len(missing)} tensor(s), such as {missing[0]}")
 
     def read(name: str) -> Tensor:
-        tensor, shape = tensors[name], expected[name].shape
+        tensor, shape = tensors[name], expected[name]
         if tensor.shape != shape:
             raise ValueError(f"{name}: expected the shape {list(shape)}, got {list(tensor.shape)}")
         return tensor

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Iterator, Mapping
+from typing import Any, Callable, Iterator, Mapping
 
 from ipu_lm.config import graphcore
 from ipu_lm.config.schema import Option, suggestion
@@ -16,27 +16,40 @@ SCHEDULES = ("phased", "pipelined")
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A checkout keeps the presets beside the package, and a wheel inside it.
-_PRESETS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
 
 @dataclass(frozen=True)
 class Config:
+    """The settings in one file."""
+
     values: Mapping[str | None, Mapping[str, Any]]  # for each schedule, and under None for all
     is_ours: bool
     graphcore_preset: str | None  # which was taken, from a file that has several as theirs do
 
 
-def preset_names(task: str) -> list[str]:
-    return sorted(path.stem for path in (_PRESETS / task).glob("*.yml"))
+@dataclass(frozen=True)
+class Presets:
+    """A task's presets: a folder of YAML files, and the one that applies without `--config`."""
+
+    folder: Path
+    default: str
+    # For a task that stands in for one of Graphcore's scripts: what that script assumes, given the
+    # name of one of their presets and the values chosen.
+    their_defaults: Callable[[str, Mapping[str, Any]], Mapping[str, Any]] | None = None
+
+    @property
+    def names(self) -> list[str]:
+        return sorted(path.stem for path in self.folder.glob("*.yml"))
 
 
-def read_config(task: str, name: str, options: Mapping[str, Option]) -> Config:
-    """`name` is one of our presets, a file, or FILE:PRESET."""
-    path, preset = _find(task, name)
+def read_config(ours: Presets, name: str, options: Mapping[str, Option]) -> Config:
+    """Read `--config`, which is one of our presets, a file, or FILE:PRESET."""
+    path, preset = _find(ours, name)
     tree, source = read_yaml(path), str(path)
     if presets := _presets_in(tree, options):
         # The file's other keys are there only to hold anchors.
-        preset = _choose(presets, preset or graphcore.DEFAULT_PRESETS.get(task, "base"), path)
+        preset = _choose(presets, preset or (ours.default if ours.their_defaults else "base"), path)
         tree, source = presets[preset] or {}, f"{path}:{printable(preset)}"
         if not isinstance(tree, dict):
             raise UserError(f"{source}: expected settings as `key: value` lines")
@@ -52,13 +65,13 @@ def read_config(task: str, name: str, options: Mapping[str, Option]) -> Config:
         value = option.parse(given, f"{source}: {'.'.join(keys)}")
         if values[schedule].setdefault(option.name, value) != value:
             raise UserError(f"{source}: {option.name} is set twice, to different values")
-    return Config(values, path.parent == _PRESETS / task, preset)
+    return Config(values, path.parent == ours.folder, preset)
 
 
-def _find(task: str, name: str) -> tuple[Path, str | None]:
-    presets = preset_names(task)
+def _find(ours: Presets, name: str) -> tuple[Path, str | None]:
+    presets = ours.names
     if name.lower() in presets:
-        return _PRESETS / task / f"{name.lower()}.yml", None
+        return ours.folder / f"{name.lower()}.yml", None
     whole = os.path.expanduser(name)
     file, _, preset = whole.rpartition(":")
     if os.path.isfile(whole):
@@ -72,7 +85,7 @@ def _find(task: str, name: str) -> tuple[Path, str | None]:
 
 
 def _presets_in(tree: Mapping[Any, Any], options: Mapping[str, Option]) -> dict[str, Any]:
-    """Under `phased`, Graphcore's files have named presets, and ours have settings."""
+    """The named presets that one of Graphcore's files has under `phased`."""
     known = section_names(options).union(options)
     for key, section in tree.items():
         if _plain(key) == "phased" and isinstance(section, dict):

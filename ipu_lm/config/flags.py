@@ -1,30 +1,33 @@
-"""A task's command line, built from its settings."""
+"""A command's flags, built from its options."""
 
 from __future__ import annotations
 
 import argparse
 from typing import Any, Mapping, NoReturn, Sequence
 
-from ipu_lm.config.files import preset_names
-from ipu_lm.config.graphcore import with_their_options
 from ipu_lm.config.schema import Option, suggestion
 from ipu_lm.core.errors import UserError
 
 
 class _Parser(argparse.ArgumentParser):
+    """A parser whose errors are one line, like all our others."""
+
     def error(self, message: str) -> NoReturn:
         raise UserError(message)
 
 
 def parse_flags(
-    task: str, description: str, options: Mapping[str, Option], arguments: Sequence[str]
+    command: str,
+    description: str,
+    options: Mapping[str, Option],
+    arguments: Sequence[str],
+    preset_names: Sequence[str] = (),
 ) -> dict[str, Any]:
     """The flags that were given, as text, by option name; `config` is among them."""
-    options = with_their_options(task, options)
-    presets = ", ".join(preset_names(task))
+    presets = ", ".join(preset_names)
     overrides = "the preset, which overrides " if presets else ""
     parser = _Parser(
-        prog=f"ipu-lm {task}",
+        prog=f"ipu-lm {command}",
         usage=f"%(prog)s {'[--config PRESET|FILE] ' if presets else ''}[--SETTING VALUE ...]",
         description=description,
         epilog=f"A flag overrides {overrides}the default shown in brackets.",

@@ -22,6 +22,7 @@ from typing import (
 )
 
 from ipu_lm.core.errors import UserError
+from ipu_lm.core.options import NoEffect
 
 Settings = TypeVar("Settings")
 
@@ -71,6 +72,9 @@ class Option:
     bounds: Mapping[str, float]
     aliases: tuple[str, ...]
     path: bool
+    idle: tuple[NoEffect, ...]
+    yields_to: str | None
+    belongs_to: str | None
 
     @property
     def takes_list(self) -> bool:
@@ -112,13 +116,37 @@ class Option:
 
 
 def options_of(settings_class: type) -> dict[str, Option]:
-    """The options of a dataclass whose fields are sections, by name and by alias."""
+    """The options of a dataclass whose fields are sections, by name and by alias.
+
+    An option that a subclass declares hides its base's of the same name, which keeps its default.
+    So a new option of ours never takes a name from a user's task.
+    """
+    sections = get_type_hints(settings_class)
+    depths = {
+        section: depth
+        for depth, owner in enumerate(reversed(settings_class.__mro__))
+        for section in _own_sections(owner)
+    }
     options: dict[str, Option] = {}
-    for section, section_class in get_type_hints(settings_class).items():
-        for name, option in section_options(section, section_class).items():
-            if options.setdefault(name, option) is not option:
-                raise TypeError(f"{settings_class.__name__} has two options called {name}")
+    for section in sorted(sections, key=depths.__getitem__):
+        for name, option in section_options(section, sections[section]).items():
+            if hidden := options.get(name):
+                if depths[hidden.section] == depths[section]:
+                    raise TypeError(f"{settings_class.__name__} has two options called {name}")
+                if hidden.name == name:
+                    options = {key: other for key, other in options.items() if other is not hidden}
+            options[name] = option
     return options
+
+
+def _own_sections(owner: type) -> list[str]:
+    """The fields that a dataclass declares itself. It shares the others' objects with a base."""
+    inherited = [field for base in owner.__bases__ for field in _fields(base)]
+    return [field.name for field in _fields(owner) if field not in inherited]
+
+
+def _fields(owner: type) -> tuple[dataclasses.Field[Any], ...]:
+    return dataclasses.fields(owner) if dataclasses.is_dataclass(owner) else ()
 
 
 def section_options(section: str, section_class: type) -> dict[str, Option]:
@@ -141,10 +169,15 @@ def section_options(section: str, section_class: type) -> dict[str, Option]:
 
 def build_settings(settings_class: type[Settings], values: Mapping[str, Any]) -> Settings:
     """Put parsed values into their sections. The rest keep their defaults."""
+    owners = {option.name: option.section for option in options_of(settings_class).values()}
     sections = {}
     for section, section_class in get_type_hints(settings_class).items():
-        names = (field.name for field in dataclasses.fields(section_class))
-        sections[section] = section_class(**{n: values[n] for n in names if n in values})
+        own = {
+            field.name: values[field.name]
+            for field in dataclasses.fields(section_class)
+            if field.name in values and (not field.metadata or owners.get(field.name) == section)
+        }
+        sections[section] = section_class(**own)
     return settings_class(**sections)
 
 

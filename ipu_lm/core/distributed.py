@@ -10,15 +10,18 @@ import importlib
 import os
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, Iterator, Sequence, TypeVar
+from typing import Any, Iterator, Mapping, Sequence, TypeVar
 
 import torch
+from torch import Tensor
 from torch import distributed as dist
 
 from ipu_lm.core.errors import Stopped, UserError, describe
+from ipu_lm.core.state import LazyTensors
 from ipu_lm.core.watchdog import Watchdog, defer_to_first_process, lost_contact
 
 Value = TypeVar("Value")
+Shapes = Mapping[str, Sequence[int]]
 
 _TIME_TO_JOIN = timedelta(minutes=5)
 # A peer may be slow for any length of time. It is the watchdog that notices a dead one.
@@ -40,6 +43,10 @@ def local_world_size() -> int:
 
 def rank() -> int:
     return int(os.environ.get("RANK", "0")) if _instances is None else _instances.Get_rank()
+
+
+def is_alone() -> bool:
+    return _instances is None and world_size() == 1
 
 
 @contextmanager
@@ -147,6 +154,58 @@ def gather(value: Value) -> list[Value]:
         with peer_errors():
             dist.all_gather_object(values, value, everyone())
     return values
+
+
+def all_gather_tensors(own: Mapping[str, Tensor], shapes: Shapes) -> Mapping[str, Tensor]:
+    """Complete each process's float32 tensors with copies of those that only others hold."""
+    holders, received = _holders(own, shapes), {}
+    for name, ranks in holders.items():
+        if len(ranks) < world_size():
+            tensor = own[name] if rank() == ranks[0] else _room_for(shapes[name])
+            with peer_errors():
+                dist.broadcast(tensor, ranks[0], everyone())
+            if name not in own:
+                received[name] = tensor
+    return LazyTensors(holders, lambda name: (own if name in own else received)[name])
+
+
+@contextmanager
+def serving_tensors(own: Mapping[str, Tensor], shapes: Shapes) -> Iterator[Mapping[str, Tensor]]:
+    """Let rank 0 read everyone's float32 tensors, one at a time and in any order.
+
+    The others answer its requests until it leaves the block. They then enter it with no tensors.
+    """
+    holders = _holders(own, shapes)
+
+    def fetch(name: str) -> Tensor:
+        if name in own:
+            return own[name]
+        broadcast(name)
+        tensor = _room_for(shapes[name])
+        with peer_errors():
+            dist.recv(tensor, holders[name][0], everyone())
+        return tensor
+
+    if rank() == 0:
+        try:
+            yield LazyTensors(holders, fetch)
+        finally:
+            broadcast(None)
+        return
+    while name := broadcast(""):
+        if holders[name][0] == rank():
+            with peer_errors():
+                dist.send(own[name], 0, everyone())
+    yield {}
+
+
+def _holders(own: Mapping[str, Tensor], shapes: Shapes) -> dict[str, list[int]]:
+    held = gather(set(own))
+    return {name: [each for each, names in enumerate(held) if name in names] for name in shapes}
+
+
+def _room_for(shape: Sequence[int]) -> Tensor:
+    return torch.empty(tuple(shape), dtype=torch.float32)
 
 
 def everyone() -> Any:

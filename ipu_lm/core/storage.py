@@ -82,12 +82,6 @@ def write_shards(
     return files
 
 
-def read_through(tensors: Mapping[str, Tensor]) -> None:
-    """Fetch each tensor and drop it, to keep pace with the process that writes them."""
-    for name in tensors:
-        tensors[name]
-
-
 @contextmanager
 def staged_folder(target: Path, own_files: re.Pattern[str]) -> Iterator[Path]:
     """Yield an empty folder, then make it durable and rename it to `target`.

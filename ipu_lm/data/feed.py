@@ -1,4 +1,4 @@
-"""Training data as the loop sees it: one step after another, resumable at any of them."""
+"""Training data as the trainer sees it: one step after another, resumable at any of them."""
 
 from __future__ import annotations
 
@@ -18,19 +18,26 @@ _COUNTED_EPOCHS, _COUNTED_STEPS = 32, 10_000
 
 @dataclass(frozen=True)
 class StepBatch:
+    """The data of one step."""
+
     streams: Mapping[str, np.ndarray]
     samples: int
     position: Mapping[str, Any]  # JSON from which the feed continues after this step
 
 
 class Feed(Protocol):
+    """A task's training data."""
+
     @property
     def fingerprint(self) -> str:
         """Changes when the examples do."""
 
     @property
-    def epoch_steps(self) -> int:
-        """Asked for only when needed, since a streamed corpus must be read through to know."""
+    def epoch_steps(self) -> int | None:
+        """The steps in an epoch, or None for a feed that ends by itself.
+
+        It is asked for only when needed, since a streamed corpus must be read through to know.
+        """
 
     def most_rows(self, steps: int, exactly: bool = False) -> int:
         """Enough rows for each of the first `steps` steps, with some to spare unless `exactly`."""

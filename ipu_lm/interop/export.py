@@ -35,18 +35,13 @@ def export_model(
     weights: Mapping[str, Tensor],
     tokenizer: Any,
     *,
-    write: bool = True,
     extra_config: Mapping[str, Any] | None = None,
 ) -> None:
     """Write the model atomically. An earlier export is replaced; other files in `folder` stay.
 
-    With `write=False` it only reads the tensors, in the order in which the writer does.
     `tokenizer` may be None.
     """
     kind, encoder, weights = _equivalent(FAMILIES[family], encoder, weights)
-    if not write:
-        storage.read_through(weights)
-        return
     config = {
         "architectures": [kind.architecture(weights)],
         "pad_token_id": 0 if tokenizer is None else tokenizer.pad_token_id,

@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal, Sequence, Tuple
 
-from ipu_lm.core.options import option
+from ipu_lm.core.options import NoEffect, option
 
 MOMENTS = ("first_moment", "second_moment")
+_WITH_SGD = NoEffect("with sgd", lambda run: run.optimizer.name == "sgd")
+_WITHOUT_SGD = NoEffect("with {optimizer.name}", lambda run: run.optimizer.name != "sgd")
 
 
 @dataclass(frozen=True)
@@ -19,11 +21,15 @@ class Optimizer:
     name: Literal["adamw", "adam", "lamb", "sgd"] = option(
         "adamw", "the optimiser", aliases=("optimizer",)
     )
-    beta1: float = option(0.9, "decay of the first moment", minimum=0, below=1)
-    beta2: float = option(0.999, "decay of the second moment", minimum=0, below=1)
-    epsilon: float = option(1e-6, "added to the second moment's root", above=0)
-    bias_correction: bool = option(True, "correct the moments for starting at zero")
-    momentum: float = option(0.0, "decay of sgd's velocity", minimum=0, below=1)
+    beta1: float = option(0.9, "decay of the first moment", minimum=0, below=1, idle=[_WITH_SGD])
+    beta2: float = option(0.999, "decay of the second moment", minimum=0, below=1, idle=[_WITH_SGD])
+    epsilon: float = option(1e-6, "added to the second moment's root", above=0, idle=[_WITH_SGD])
+    bias_correction: bool = option(
+        True, "correct the moments for starting at zero", idle=[_WITH_SGD]
+    )
+    momentum: float = option(
+        0.0, "decay of sgd's velocity", minimum=0, below=1, idle=[_WITHOUT_SGD]
+    )
     weight_decay: float = option(0.01, "biases and norms have none", minimum=0)
     gradient_clipping: float = option(1.0, "largest global gradient norm; 0 is off", minimum=0)
 

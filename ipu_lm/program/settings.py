@@ -1,10 +1,9 @@
 """Settings that decide speed and memory, and never what is learned."""
 
-# Annotations here are read at run time, also on Python 3.8, and `--help` must not import torch.
 from dataclasses import dataclass
 from typing import Dict, Literal, Optional, Tuple, Union
 
-from ipu_lm.core.options import option
+from ipu_lm.core.options import NoEffect, option
 from ipu_lm.program.target import BACKENDS
 
 Auto = Literal["auto"]
@@ -18,9 +17,27 @@ IMPLIED_SCHEDULES = {
     "pipeline_stages": "pipelined",
 }
 
+NO_TRAINING = NoEffect("without training", lambda run: not run.actions.do_train)
+_HERE = "on the {target.backend} back end"
+_UNREAD = NoEffect(_HERE, lambda run: not run.target.spec.reads(run.option))
+_ALREADY_IN_RAM = NoEffect(
+    _HERE, lambda run: run.execution.offload == "ram" and not run.target.spec.memory.separate
+)
+_NOT_HALF = NoEffect("in {target.precision}", lambda run: run.target.precision != "float16")
+_PIPELINED = NoEffect(
+    "in a pipeline", lambda run: run.execution.schedule_on(run.target.backend) == "pipelined"
+)
+_PHASED = NoEffect("in the phased schedule", lambda run: not _PIPELINED.applies(run))
+_FIXED_SCALE = NoEffect(
+    "without --dynamic_loss_scaling", lambda run: not run.execution.dynamic_loss_scaling
+)
+_SCALING_RULE = (NO_TRAINING, _NOT_HALF, _FIXED_SCALE)
+
 
 @dataclass(frozen=True)
 class ExecutionSettings:
+    """Where and how a program runs."""
+
     backend: str = option(
         "auto", "auto takes an IPU, else CUDA, else the CPU", choices=lambda: ("auto", *BACKENDS)
     )
@@ -32,22 +49,34 @@ class ExecutionSettings:
         "auto", "auto is phased, unless the back end or another setting needs a pipeline"
     )
     layers_per_phase: LayerSplit = option(
-        "auto", "encoder layers in each phase: a number or a list; implies phased", minimum=1
+        "auto",
+        "encoder layers in each phase: a number or a list; implies phased",
+        minimum=1,
+        idle=[_PIPELINED],
     )
     layers_per_ipu: LayerSplit = option(
-        "auto", "encoder layers on each device: a number or a list; implies pipelined", minimum=0
+        "auto",
+        "encoder layers on each device: a number or a list; implies pipelined",
+        minimum=0,
+        idle=[_PHASED],
     )
     pipeline_stages: Union[Auto, int] = option(
-        "auto", "devices in each replica's pipeline; implies pipelined", minimum=1
+        "auto", "devices in each replica's pipeline; implies pipelined", minimum=1, idle=[_PHASED]
     )
     pipeline_order: Literal["1f1b", "afab"] = option(
-        "1f1b", "one forward then one backward, or all forward then all backward"
+        "1f1b",
+        "one forward then one backward, or all forward then all backward",
+        idle=[NO_TRAINING, _PHASED],
     )
     recompute: Union[Auto, bool] = option(
-        "auto", "whether a pipeline recomputes activations; auto does on an IPU, or to fit"
+        "auto",
+        "whether a pipeline recomputes activations; auto does on an IPU, or to fit",
+        idle=[NO_TRAINING, _PHASED],
     )
     offload: Literal["auto", "ram", "disk"] = option(
-        "auto", "where idle phases wait; on PopTorch, ram keeps the optimiser state off chip"
+        "auto",
+        "where idle phases wait; on PopTorch, ram keeps the optimiser state off chip",
+        idle=[_ALREADY_IN_RAM],
     )
     micro_batch_size: int = option(4, "packed rows that a device computes at once", minimum=1)
     data_parallel: Union[Auto, int] = option(
@@ -57,27 +86,50 @@ class ExecutionSettings:
     rows_per_step: Union[Auto, int] = option(
         "auto", "rows that the program has room for; auto is the fullest step's", minimum=1
     )
-    loss_scaling: float = option(1.0, "scale of the backward pass in float16", above=0)
-    dynamic_loss_scaling: bool = option(False, "adapt the loss scale (CPU and CUDA back ends)")
+    loss_scaling: float = option(
+        1.0, "scale of the backward pass in float16", above=0, idle=[NO_TRAINING, _NOT_HALF]
+    )
+    dynamic_loss_scaling: bool = option(
+        False, "adapt the loss scale (CPU and CUDA back ends)", idle=[NO_TRAINING, _NOT_HALF]
+    )
     incr_every_n_steps: int = option(
-        1000, "raise a dynamic scale after more finite steps in a row than this", minimum=0
+        1000,
+        "raise a dynamic scale after more finite steps in a row than this",
+        minimum=0,
+        idle=_SCALING_RULE,
     )
     decr_every_n_nan_or_inf: int = option(
-        2, "lower a dynamic scale after more overflows in a row than this", minimum=0
+        2,
+        "lower a dynamic scale after more overflows in a row than this",
+        minimum=0,
+        idle=_SCALING_RULE,
     )
-    incr_ratio: float = option(2.0, "factor that raises a dynamic scale", above=1)
-    decr_ratio: float = option(0.8, "factor that lowers a dynamic scale", above=0, below=1)
-    stochastic_rounding: bool = option(True, "round float16 results at random on an IPU")
-    half_partials: bool = option(False, "add up float16 products in float16 on an IPU, for speed")
-    io_tiles: int = option(0, "tiles of each IPU kept for transfers (PopXL)", minimum=0)
+    incr_ratio: float = option(
+        2.0, "factor that raises a dynamic scale", above=1, idle=_SCALING_RULE
+    )
+    decr_ratio: float = option(
+        0.8, "factor that lowers a dynamic scale", above=0, below=1, idle=_SCALING_RULE
+    )
+    stochastic_rounding: bool = option(
+        True, "round float16 results at random on an IPU", idle=[_UNREAD, _NOT_HALF]
+    )
+    half_partials: bool = option(
+        False, "add up float16 products in float16 on an IPU, for speed", idle=[_UNREAD, _NOT_HALF]
+    )
+    io_tiles: int = option(
+        0, "tiles of each IPU kept for transfers (PopXL)", minimum=0, idle=[_UNREAD]
+    )
     available_memory_proportion: Tuple[float, ...] = option(
         (0.28,),
         "share of an IPU's memory for matmul temporaries: one value, or one for each IPU",
         above=0,
         maximum=1,
+        idle=[_UNREAD],
     )
     executable_cache_dir: Optional[str] = option(
-        "~/.cache/ipu-lm/executables", "where compiled IPU programs are kept; None keeps none"
+        "~/.cache/ipu-lm/executables",
+        "where compiled IPU programs are kept; None keeps none",
+        idle=[_UNREAD],
     )
     target: Literal["auto", "pod4", "pod16", "pod64", "bow-pod4", "bow-pod16", "bow-pod64"] = (
         option("auto", "the IPU system to plan, compile or emulate for; auto is this machine")

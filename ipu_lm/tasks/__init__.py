@@ -1,1 +1,1 @@
-"""Tasks: each joins a graph, a reader and a metric."""
+"""The built-in tasks. Each folder has one's settings, readers, metric, predictor and commands."""

@@ -1,6 +1,5 @@
 """The settings of a task that runs on the encoder."""
 
-# Annotations here are read at run time, also on Python 3.8, and `--help` must not import torch.
 from dataclasses import dataclass
 from typing import Literal, Optional
 
@@ -11,6 +10,8 @@ MUST_MATCH = "must match any --hf_model or --model_config"
 
 @dataclass(frozen=True)
 class ModelSettings:
+    """The encoder: a pre-trained model, or the dimensions of a new one."""
+
     hf_model: Optional[str] = option(
         None, "a Transformers checkpoint, by hub name or folder; None is random weights", path=True
     )

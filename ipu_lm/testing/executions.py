@@ -15,7 +15,7 @@ from torch import Tensor
 from graphs import Graph
 from ipu_lm.backends.discovery import open_target
 from ipu_lm.backends.session import Session
-from ipu_lm.config.keywords import execution_settings
+from ipu_lm.config.resolve import execution_settings
 from ipu_lm.core.errors import UserError
 from ipu_lm.program.optimizer import Optimizer
 from ipu_lm.program.planner import plan_program

@@ -12,8 +12,7 @@ from torch import Tensor, nn
 from graphs import Graph, Stream
 from ipu_lm.api import contract
 from ipu_lm.api.adapter import for_training
-from ipu_lm.api.examples import Data, Streams
-from ipu_lm.api.feed import training_examples, weighted
+from ipu_lm.api.examples import Data, Streams, training_examples, weighted
 from ipu_lm.backends.session import Session
 from ipu_lm.core.errors import UserError
 from ipu_lm.testing.executions import (
@@ -23,7 +22,7 @@ from ipu_lm.testing.executions import (
     step_gradients,
     unsplit_gradients,
 )
-from ipu_lm.training.inference import plan_inference
+from ipu_lm.training.predictor import inference_plan
 
 # Several micro-batches on each replica, the last of them short.
 _ROWS = 7
@@ -61,8 +60,7 @@ def _first_fault(graph: Graph, data: Data, backends: Sequence[str], tolerance: f
             return f"the unsplit model's own gradient of {name} is not finite"
     for execution in executions(model, backends, _ROWS):
         program, target = execution.program, execution.target
-        streams = weighted(model, batch, program.batch.rows if target.is_ipu else 0)
-        actual = step_gradients(Session(model, program, target), streams)
+        actual = step_gradients(Session(model, program, target), weighted(model, batch))
         if difference := _first_difference(model, actual, expected, tolerance):
             stage = _first_other_result(steady, batch, execution, tolerance)
             forward = f"Stage {stage!r} is the first to compute another result. " if stage else ""
@@ -122,7 +120,7 @@ def _first_other_result(
             output = {"loss": Stream(tuple(result.shape[1:]), result.dtype)}
             part = Graph({**stages, "its result": _AsOutput()}, graph.inputs, output)
             expected = {"loss": result}
-        program = plan_inference(part, execution.target, settings, ["loss"])
+        program = inference_plan(part, execution.target, settings, ["loss"]).program
         with closing(Session(part, program, execution.target)) as session, session:
             actual = torch.as_tensor(session.run(streams)["loss"]).double()
         if not _largest(actual - expected["loss"].double()) <= tolerance * _largest(actual):

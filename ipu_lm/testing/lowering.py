@@ -8,7 +8,7 @@ from ipu_lm.api.adapter import check_graph, for_inference, for_training
 from ipu_lm.backends.custom import IPU_BACKENDS
 from ipu_lm.backends.discovery import open_target
 from ipu_lm.backends.session import Session
-from ipu_lm.config.keywords import execution_settings
+from ipu_lm.config.resolve import execution_settings
 from ipu_lm.core.errors import UserError
 from ipu_lm.program.optimizer import Optimizer
 from ipu_lm.program.planner import plan_program

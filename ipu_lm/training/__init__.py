@@ -1,1 +1,1 @@
-"""The one training loop, with its rate schedule, checkpoints and logs."""
+"""The one trainer, with its settings, checkpoints, logs and predictor."""

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
+import json
 import re
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Mapping
@@ -14,21 +17,23 @@ from ipu_lm.core import storage
 from ipu_lm.core.console import logger
 from ipu_lm.core.errors import UserError, describe
 from ipu_lm.core.state import LossScale, State
-from ipu_lm.training.manifest import (
-    MANIFEST,
-    METADATA,
-    OWN_FILES,
-    STATE_FILES,
-    DamageError,
-    read_json,
-    verified_manifest,
-    write_json,
-    write_manifest,
-)
 
+FORMAT_VERSION = 1
+MANIFEST = "checkpoint.json"
+METADATA = "metadata.json"
+STATE_FILES = re.compile(r"checkpoint\.json|(weights|moments)-[0-9]{5,}\.safetensors")
+OWN_FILES = re.compile(rf"{STATE_FILES.pattern}|metadata\.json")
+_FORMAT = "ipu-lm checkpoint"
 SHARD_BYTES = 200_000_000
 
 _FOLDER = re.compile(r"step-([0-9]+)")
+
+
+class DamageError(UserError):
+    """A checkpoint's files are not those that were saved."""
+
+    def __init__(self, path: Path, cause: str) -> None:
+        super().__init__(f"The checkpoint {path} is damaged: {cause}")
 
 
 @dataclass(frozen=True)
@@ -40,38 +45,29 @@ class Checkpoint:
     metadata: dict[str, Any]
 
 
-def save_checkpoint(
-    directory: str | Path, state: State, metadata: Mapping[str, Any], *, write: bool = True
-) -> Path:
-    """Write `directory/step-N` atomically, replacing any earlier checkpoint of that step.
-
-    With `write=False` it only reads the tensors, in the order in which the writer does.
-    """
+def save_checkpoint(directory: str | Path, state: State, metadata: Mapping[str, Any]) -> Path:
+    """Write `directory/step-N` atomically, replacing any earlier checkpoint of that step."""
     target = Path(directory) / f"step-{state.step}"
     groups = {"weights": state.weights, "moments": state.moments}
-    if not write:
-        for tensors in groups.values():
-            storage.read_through(tensors)
-        return target
     with storage.staged_folder(target, OWN_FILES) as staging:
         # First, because a leftover may hold the space that this save needs.
         for other in _step_paths(target.parent):
             if other != target:
                 storage.clear_leftovers(other, OWN_FILES)
-        write_json(staging / METADATA, dict(metadata))
+        _write_json(staging / METADATA, dict(metadata))
         for stem, tensors in groups.items():
             storage.write_shards(staging, stem, tensors.items(), SHARD_BYTES)
-        write_manifest(staging, state)
+        _write_manifest(staging, state)
     return target
 
 
-def open_checkpoint(path: str | Path) -> Checkpoint:
-    """Verify every byte of the checkpoint in the folder `path`, and open it."""
+def open_checkpoint(path: str | Path, checksums: bool = True) -> Checkpoint:
+    """Verify the checkpoint in the folder `path`, with `checksums` every byte, and open it."""
     path = Path(path)
     if not is_checkpoint(path):
         cause = f"it has no {MANIFEST}" if path.exists() else "there is no such folder"
         raise UserError(f"{path} is not a checkpoint: {cause}")
-    manifest = verified_manifest(path, checksums=True)
+    manifest = _verified_manifest(path, checksums=checksums)
 
     def tensors(stem: str) -> storage.StoredTensors:
         names = (name for name in manifest["files"] if name.startswith(f"{stem}-"))
@@ -86,7 +82,7 @@ def open_checkpoint(path: str | Path) -> Checkpoint:
         updates=manifest["updates"],
         loss_scale=LossScale(**scale) if scale else None,
     )
-    return Checkpoint(path, state, read_json(path, METADATA))
+    return Checkpoint(path, state, _read_json(path, METADATA))
 
 
 def latest_checkpoint(directory: str | Path) -> Checkpoint | None:
@@ -109,6 +105,16 @@ def latest_checkpoint(directory: str | Path) -> Checkpoint | None:
     return None
 
 
+def checkpoint_at(path: Path) -> Checkpoint | None:
+    """The checkpoint that a path stands for: itself, or the newest in a folder or in a run."""
+    if not path.is_dir():
+        return None
+    if is_checkpoint(path):
+        return open_checkpoint(path)
+    inner = path / "checkpoints"
+    return latest_checkpoint(inner if inner.is_dir() else path)
+
+
 def prune_checkpoints(directory: str | Path, keep: int) -> None:
     """Delete the checkpoints older than the newest `keep` whole ones, but no file of the user's."""
     if keep < 1:
@@ -122,7 +128,7 @@ def prune_checkpoints(directory: str | Path, keep: int) -> None:
             continue
         try:
             # Reading one checkpoint through proves that the run can resume. Sizes do for the rest.
-            verified_manifest(path, checksums=kept == 0)
+            _verified_manifest(path, checksums=kept == 0)
             whole = True
         except DamageError:
             whole = False
@@ -204,3 +210,103 @@ def _delete(path: Path) -> None:
             path.rmdir()
     except OSError as error:
         logger.warning("Cannot delete the old checkpoint %s: %s", path, describe(error))
+
+
+def _write_manifest(folder: Path, state: State) -> None:
+    """Write the counters, and vouch for the files that are in the folder by now."""
+    manifest = {
+        "format": _FORMAT,
+        "format_version": FORMAT_VERSION,
+        "seed": int(state.seed),
+        "step": int(state.step),
+        "updates": int(state.updates),
+        "loss_scale": dataclasses.asdict(state.loss_scale) if state.loss_scale else None,
+        "files": {
+            path.name: {"size": path.stat().st_size, "crc32": _file_checksum(path)}
+            for path in sorted(folder.iterdir())
+            if OWN_FILES.fullmatch(path.name)
+        },
+    }
+    _write_json(folder / MANIFEST, {**manifest, "crc32": _manifest_checksum(manifest)})
+
+
+def _verified_manifest(path: Path, *, checksums: bool) -> dict[str, Any]:
+    try:
+        manifest = _read_manifest(path)
+        for name, recorded in manifest["files"].items():
+            size = (path / name).stat().st_size
+            if size != recorded["size"]:
+                raise DamageError(path, f"{name} has {size} bytes instead of {recorded['size']}")
+            if checksums and _file_checksum(path / name) != recorded["crc32"]:
+                raise DamageError(path, f"{name} does not match its checksum")
+    except FileNotFoundError as error:
+        raise DamageError(path, f"{Path(error.filename).name} is missing") from None
+    except OSError as error:  # Perhaps only for now, so no reason to fall back on older work.
+        raise UserError(f"Cannot read the checkpoint {path}: {describe(error)}") from error
+    return manifest
+
+
+def _read_json(path: Path, name: str) -> dict[str, Any]:
+    try:
+        value = json.loads((path / name).read_bytes())
+    except (ValueError, RecursionError):
+        raise DamageError(path, f"{name} is not valid JSON") from None
+    if not isinstance(value, dict):
+        raise DamageError(path, f"{name} is not a JSON object")
+    return value
+
+
+def _read_manifest(path: Path) -> dict[str, Any]:
+    manifest = _read_json(path, MANIFEST)
+    if manifest.get("format") != _FORMAT:
+        raise DamageError(path, f"{MANIFEST} is not an ipu-lm manifest")
+    # Before anything else, which a later format may define differently.
+    version = manifest.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise UserError(
+            f"The checkpoint {path} has format version {version}, and this release reads up to "
+            f"version {FORMAT_VERSION}: upgrade ipu-lm"
+        )
+    if manifest.pop("crc32", None) != _manifest_checksum(manifest):
+        raise DamageError(path, f"{MANIFEST} does not match its checksum")
+    if not _is_well_formed(manifest):
+        raise DamageError(path, f"{MANIFEST} has a missing or misshapen entry")
+    if not all(OWN_FILES.fullmatch(name) for name in manifest["files"]):
+        raise DamageError(path, f"{MANIFEST} lists a file that no checkpoint has")
+    return manifest
+
+
+def _is_well_formed(manifest: Mapping[str, Any]) -> bool:
+    """The format is documented, so a manifest with a right checksum may be another program's."""
+
+    def has(record: Any, **kinds: Any) -> bool:
+        return isinstance(record, dict) and all(
+            isinstance(record.get(key), kind) for key, kind in kinds.items()
+        )
+
+    scale: Any = manifest.get("loss_scale", {})
+    is_scale = has(scale, value=(int, float), finite_steps=int, overflows=int) and len(scale) == 3
+    return (
+        has(manifest, format_version=int, seed=int, step=int, updates=int, files=dict)
+        and (scale is None or is_scale)
+        and METADATA in manifest["files"]
+        and all(has(entry, size=int, crc32=str) for entry in manifest["files"].values())
+    )
+
+
+def _manifest_checksum(manifest: Mapping[str, Any]) -> str:
+    canonical = json.dumps(manifest, sort_keys=True, separators=(",", ":"))
+    return f"{zlib.crc32(canonical.encode()):08x}"
+
+
+def _file_checksum(path: Path) -> str:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            checksum = zlib.crc32(block, checksum)
+    return f"{checksum:08x}"
+
+
+def _write_json(path: Path, value: Any) -> None:
+    # As bytes, so that Windows writes the same line ends.
+    path.write_bytes(json.dumps(value, indent=2).encode() + b"\n")

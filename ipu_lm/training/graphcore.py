@@ -10,16 +10,16 @@ from typing import Mapping
 from torch import Tensor
 
 from graphs import Graph
-from ipu_lm.core import distributed, storage
+from ipu_lm.core import distributed
 from ipu_lm.core.console import logger
 from ipu_lm.core.errors import UserError, describe
 from ipu_lm.core.state import State
 from ipu_lm.interop import graphcore
 from ipu_lm.interop.initial import random_weights
 from ipu_lm.program.target import Target
+from ipu_lm.training.logs import DEFAULT_PROJECT, Tracker, is_logged_in, is_offline
 from ipu_lm.training.run_folder import RunFolder
 from ipu_lm.training.settings import OutputSettings
-from ipu_lm.training.tracking import DEFAULT_PROJECT, Tracker, is_logged_in, is_offline
 
 _ARTIFACT = "wandb://"
 _ARTIFACT_TYPE = "checkpoints"  # their loader takes no other
@@ -27,7 +27,7 @@ _THEIR_PROJECT = "popxl-bert"
 
 
 def is_checkpoint(source: str) -> bool:
-    """Their presets give folders the suffix .npz, so a missing one is recognised too."""
+    """Whether `source` names one of Graphcore's checkpoints, even a missing `NAME.npz`."""
     if os.path.isfile(Path(source, "config.json")):
         return False
     named_so = source.startswith(_ARTIFACT) or Path(source).suffix.lower() == ".npz"
@@ -51,7 +51,7 @@ def load_weights(source: str, graph: Graph, seed: int) -> Mapping[str, Tensor]:
 
 
 class Saver:
-    """Constructing one refuses what could not be saved after training."""
+    """Writes `--save`. Constructing one refuses what could not be saved after training."""
 
     def __init__(
         self, output: OutputSettings, graph: Graph, target: Target, folder: RunFolder
@@ -74,9 +74,7 @@ class Saver:
                 logger.warning(f"--save will replace the checkpoint in {self._path}")
 
     def save(self, state: State, tracker: Tracker) -> None:
-        if not self._is_writer:
-            storage.read_through(state.weights)
-        else:
+        if self._is_writer:
             arrays = graphcore.their_arrays(state.weights, self._precision)
             graphcore.write_arrays(self._path, arrays, state.step)
             logger.info(
@@ -91,7 +89,7 @@ class Saver:
 
 
 def _fetch(name: str) -> Path:
-    """The first process downloads; the others then find the files, if they share its disk."""
+    """Download an artifact, on rank 0 first, so that those who share its disk find the files."""
     if distributed.rank() > 0:
         distributed.barrier()
         return _download(name)

@@ -1,74 +1,102 @@
-"""One command: plan, train, export and evaluate a task."""
+"""One run of a task, from its settings to its scores: plan, train, export and evaluate."""
 
 from __future__ import annotations
 
 import dataclasses
 import json
-from contextlib import ExitStack, closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Callable
+from typing import Callable, Mapping
 
-from ipu_lm.backends.discovery import open_target
 from ipu_lm.core import distributed
-from ipu_lm.core.console import format_figures, headlines, logger, set_up_console
+from ipu_lm.core.console import format_figures, headlines, logger
 from ipu_lm.core.errors import UserError
 from ipu_lm.core.state import State
-from ipu_lm.training import checkpoints, graphcore
-from ipu_lm.training.checkpointer import Checkpointer
-from ipu_lm.training.course import Course, prepare_course
-from ipu_lm.training.evaluator import Evaluator
-from ipu_lm.training.idle_settings import report_idle_settings
-from ipu_lm.training.programs import Programs
-from ipu_lm.training.refusals import refuse_bad_settings
-from ipu_lm.training.reporting import Reporter, quicker_run
-from ipu_lm.training.run_folder import RunFolder, without_nan
+from ipu_lm.program.plan import Plan
+from ipu_lm.program.planner import check_rates
+from ipu_lm.program.target import Target
+from ipu_lm.training import graphcore
+from ipu_lm.training.logs import Reporter, Tracker
+from ipu_lm.training.predictor import Predictor, inference_plan
+from ipu_lm.training.rates import learning_rate
+from ipu_lm.training.run_folder import METRICS, RunFolder, RunRecord, without_nan
 from ipu_lm.training.settings import RunSettings
-from ipu_lm.training.start import find_start
+from ipu_lm.training.start import find_start, open_run
 from ipu_lm.training.stopping import Deadline
-from ipu_lm.training.task import Scores, Task
-from ipu_lm.training.tracking import Tracker
-from ipu_lm.training.trainer import Trainer
+from ipu_lm.training.task import InternalTask, Scores
+from ipu_lm.training.trainer import Trainer, training_plan
 from ipu_lm.training.validation import Validator
+
+_PRESUMED_CALLS = 1000  # to the device, in a run whose length only its data can tell
 
 
 @dataclass(frozen=True)
 class RunResult:
-    folder: Path
-    metrics: dict[str, float]  # empty if nothing was evaluated
+    """What a run leaves: its record, its scores if any, and the step of its final weights."""
+
+    record: RunRecord
+    metrics: dict[str, float] = dataclasses.field(default_factory=dict)
+    step: int = 0
+
+    @property
+    def folder(self) -> Path:
+        assert self.record.path is not None
+        return self.record.path.resolve()
 
 
-def run_command(
-    make_task: Callable[[], Task], settings: RunSettings, task_name: str, preset: str
+def run(
+    make_task: Callable[[], InternalTask],
+    settings: RunSettings,
+    name: str | None,
+    quicker: str = "fewer --steps",
 ) -> RunResult:
-    """Do what the settings ask. `preset` only names the default folder, and guides advice."""
-    actions = settings.actions
-    deadline = Deadline(actions.max_hours)
-    refuse_bad_settings(settings)
-    with open_target(settings.execution, only_planning=actions.plan) as target:
-        set_up_console(settings.output.log_level, distributed.rank() == 0)
-        if actions.compile_only and not target.is_ipu:
-            raise UserError(f"--compile_only is for popxl and poptorch, not {target.backend}")
-        headlines.info(f"Back end: {target}")
-        report_idle_settings(settings, target)
-        folder = RunFolder(settings, f"{task_name}-{preset}")
-        target = dataclasses.replace(target, offload_dir=str(folder.path))
-        programs = Programs(make_task(), settings, target)
-        if actions.plan:
-            _show_plan(programs, folder)
-            return RunResult(folder.path, {})
-        programs.check_settings()
-        with folder:
-            run = _Run(programs, folder)
-            if actions.compile_only:
-                run.compile()
-                return RunResult(folder.path, {})
-            return RunResult(folder.path, run.execute(deadline, quicker_run(task_name, preset)))
+    """Do what the settings ask.
+
+    `name` begins the default folder's name. With neither it nor an `output_dir`, nothing is
+    written. `quicker` is the advice to give if the run turns out to be long.
+    """
+    actions, deadline = settings.actions, Deadline(settings.actions.max_hours)
+    with open_run(settings) as target:
+        folder = RunFolder(settings, name) if name or settings.output.output_dir else None
+        if folder:
+            target = dataclasses.replace(target, offload_dir=str(folder.path))
+        task = make_task()
+        if actions.plan and folder:
+            _show_plan(plan_without_data(task, settings, target), folder)
+            return RunResult(folder)
+        # Impossible settings are refused before any data is read.
+        if actions.do_train:
+            training_plan(task, settings, target, rows=1)
+        else:
+            Predictor(task.graph, (), settings, target)
+        with folder or nullcontext():
+            prepared = _Run(task, settings, target, folder)
+            return prepared.compile() if actions.compile_only else prepared.go(deadline, quicker)
 
 
-def _show_plan(programs: Programs, folder: RunFolder) -> None:
+def plan_without_data(task: InternalTask, settings: RunSettings, target: Target) -> Plan:
+    """The plan that `--plan` shows."""
+    execution = settings.execution
+    if not settings.actions.do_train:
+        return inference_plan(task.graph, target, execution, outputs=())
+    if execution.rows_per_step == "auto":
+        rows = task.rows_to_plan_for(settings.training.global_batch_size)
+        logger.info(f"Planning for {rows} rows, one example in each; see --rows_per_step")
+    else:
+        rows = execution.rows_per_step
+    plan = training_plan(task, settings, target, rows)
+    if not settings.training.resume_from:  # which may start anywhere in the rate's schedule
+        total = settings.training.steps or _PRESUMED_CALLS * execution.device_iterations
+        rate = partial(learning_rate, settings.learning_rate, total_steps=total)
+        check_rates(target, plan.program, range(total), rate)
+    return plan
+
+
+def _show_plan(plan: Plan, folder: RunFolder) -> None:
     if folder.is_writer:
-        plan, picture = programs.plan(), folder.path / "timeline.png"
+        picture = folder.path / "timeline.png"
         print(plan)
         folder.make()
         plan.draw(picture)
@@ -78,83 +106,103 @@ def _show_plan(programs: Programs, folder: RunFolder) -> None:
 
 
 class _Run:
-    """Constructing it reads and checks everything, so that nothing is refused once it trains."""
+    """A run whose inputs have all been read and checked, so that nothing is refused later."""
 
-    def __init__(self, programs: Programs, folder: RunFolder) -> None:
-        task, settings, target = programs.task, programs.settings, programs.target
+    def __init__(
+        self, task: InternalTask, settings: RunSettings, target: Target, folder: RunFolder | None
+    ) -> None:
         self._task, self._settings, self._target, self._folder = task, settings, target, folder
+        self._record, actions = folder or RunRecord(), settings.actions
         self._saver = None
-        if settings.output.save:
+        if folder and settings.output.save:
             self._saver = graphcore.Saver(settings.output, task.graph, target, folder)
         self._start = find_start(task, settings, folder)
-        self._evaluation = task.evaluation() if settings.actions.do_eval else None
-        self._course = prepare_course(programs, self._start) if settings.actions.do_train else None
-        monitor = self._course.monitor if self._course else None
-        self._evaluator = None
+        self._evaluation = task.evaluation() if actions.do_eval else None
+        self._trainer, monitor = None, None
+        if actions.do_train:
+            self._trainer = Trainer(task, settings, target, self._record, self._start)
+            monitor = self._trainer.monitor
+        if actions.early_stopping_patience and not monitor:
+            logger.warning("No effect in a run that never validates: early_stopping_patience")
+        self._predictor = None
         if scored := [each for each in (self._evaluation, monitor and monitor.evaluation) if each]:
             outputs = tuple(dict.fromkeys(name for each in scored for name in each.outputs))
-            self._evaluator = Evaluator(task.graph, programs.inference(outputs), target)
+            self._predictor = Predictor(task.graph, outputs, settings, target)
         self._tracker = Tracker()
+        self._scores_at: Mapping[int, Scores] = {}  # those that validation has found already
 
-    def compile(self) -> None:
-        if self._course:
-            self._course.compile().close()
-        if self._evaluator:
-            self._evaluator.compile(self._start.state).close()
+    def compile(self) -> RunResult:
+        if self._trainer:
+            self._trainer.compile().close()
+        if self._predictor:
+            self._predictor.compile(self._start.state.weights, self._target).close()
         cache = self._target.ipu.cache_dir
         kept = f"the executable cache is {cache}" if cache else "with no cache, nothing is kept"
         logger.info(f"Compiled; {kept}")
+        return RunResult(self._record)
 
-    def execute(self, deadline: Deadline, quicker: str) -> dict[str, float]:
-        folder = self._folder
-        folder.begin()
-        logger.info(f"Output folder: {folder.path}")
-        with ExitStack() as stack:
-            stack.enter_context(self._tracker)
+    def go(self, deadline: Deadline, quicker: str) -> RunResult:
+        folder, task, state = self._folder, self._task, self._start.state
+        with self._tracker, closing(self._predictor) if self._predictor else nullcontext():
+            if not folder:
+                return RunResult(self._record, step=self._train(deadline, quicker).step)
+            folder.begin()
+            logger.info(f"Output folder: {folder.path}")
+            folder.wandb_id = self._start.metadata.get("wandb_id")
             if folder.is_writer:
-                self._tracker.start(
-                    self._settings, folder.path, self._start.metadata.get("wandb_id")
-                )
-            if self._evaluator:
-                stack.enter_context(closing(self._evaluator))
-            state, scores = self._start.state, None
-            if self._course:
-                state, scores = self._train(self._course, deadline, quicker)
-            if self._task.uses_best and (best := checkpoints.latest_checkpoint(folder.best)):
-                logger.info(f"Taking the best weights, from step {best.state.step}")
-                state, scores = best.state, None
-            if self._course:
-                self._task.export(folder.path / "model", state.weights, folder.is_writer)
-                logger.info(f"Model saved in {folder.path / 'model'}")
+                folder.wandb_id = self._tracker.start(self._settings, folder.path, folder.wandb_id)
+
+            was_finished = folder.is_finished(self._trainer.total if self._trainer else state.step)
+            if self._trainer:
+                state = self._train(deadline, quicker)
+            elif folder.prefers_best(state.step, task.uses_best, or_so_far=not was_finished):
+                state = folder.best_or(state)
+            if was_finished:
+                state = self._as_exported(folder, state)
+            elif self._trainer and task.exports:
+                if folder.is_writer:
+                    task.export(folder.model, state.weights, True)
+                distributed.barrier()
+                logger.info(f"Model saved in {folder.model}")
             if self._saver:
                 self._saver.save(state, self._tracker)
-            if not (self._evaluation and self._evaluator):
-                return {}
-            scores = scores or self._evaluator.score(self._evaluation, state)
-            self._publish(scores)
-            return scores.metrics
+            return RunResult(folder, self._evaluate(folder, state), state.step)
 
-    def _train(
-        self, course: Course, deadline: Deadline, quicker: str
-    ) -> tuple[State, Scores | None]:
-        """The final state and, if the last validation was the evaluation itself, its scores."""
-        folder, tracker = self._folder, self._tracker
-        reporter = Reporter(folder, tracker, course.steps, self._settings.output.log_steps, quicker)
-        checkpointer = Checkpointer(course, folder, tracker.run_id)
-        validator = None
-        if course.monitor and self._evaluator:
-            validator = Validator(course, course.monitor, self._evaluator, folder, tracker)
-        state = Trainer(course, folder, reporter, checkpointer, validator, deadline).run()
-        if validator and validator.monitor.evaluation is self._evaluation:
-            return state, validator.last_scores
-        return state, None
+    def _train(self, deadline: Deadline, quicker: str) -> State:
+        trainer, settings, record = self._trainer, self._settings, self._record
+        assert trainer is not None
+        steps = self._start.state.step, trainer.total
+        reporter = Reporter(record, self._tracker, *steps, settings.output.log_steps, quicker)
+        if not (trainer.monitor and self._predictor):
+            return trainer.run(reporter, None, deadline)
+        patience = settings.actions.early_stopping_patience
+        validator = Validator(trainer.monitor, patience, self._predictor, record, self._tracker)
+        state = trainer.run(reporter, validator, deadline)
+        if trainer.monitor.evaluation is self._evaluation:
+            self._scores_at = validator.scores_at
+        return state
 
-    def _publish(self, scores: Scores) -> None:
-        metrics = without_nan(scores.metrics)
-        files = {**scores.files, "metrics.json": json.dumps(metrics, indent=2) + "\n"}
-        for name, text in files.items():
-            self._folder.write_text(name, text)
+    def _as_exported(self, folder: RunFolder, state: State) -> State:
+        """A finished run keeps its model, and scores that if the checkpoint behind it is gone."""
+        first = self._start.state.step
+        has_trained = self._trainer is not None and self._trainer.has_trained
+        lost_best = folder.prefers_best(first, self._task.uses_best) and not folder.best()
+        if not (has_trained or lost_best):
+            return state
+        logger.warning(f"The checkpoint behind {folder.model} is gone, and that model is kept")
+        self._scores_at = {}
+        return State(self._task.initial_weights(str(folder.model)), step=state.step)
+
+    def _evaluate(self, folder: RunFolder, state: State) -> dict[str, float]:
+        if not (self._evaluation and self._predictor):
+            return {}
+        if not (scores := self._scores_at.get(state.step)):
+            with self._predictor.using(state.weights):
+                scores = self._evaluation.score(self._predictor, state.step)
+        metrics = json.dumps(without_nan(scores.metrics), indent=2) + "\n"
+        folder.write_scores({**scores.files, METRICS: metrics})
         self._tracker.summarise(scores.metrics)
         headlines.info(format_figures(scores.metrics))
-        if scores.closing_words and self._folder.is_writer:
+        if scores.closing_words and folder.is_writer:
             print(scores.closing_words)
+        return scores.metrics

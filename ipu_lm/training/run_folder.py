@@ -1,4 +1,4 @@
-"""The output folder. Of several processes, only the first writes to it."""
+"""Where a run keeps its logs, checkpoints and best weights: a folder, or else memory."""
 
 from __future__ import annotations
 
@@ -6,44 +6,120 @@ import dataclasses
 import json
 import math
 import os
-from contextlib import contextmanager
+import subprocess
+from collections import defaultdict
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any, Iterator, Mapping
+from typing import Any, Collection, Iterable, Iterator, Mapping, NamedTuple
 
 import yaml
 from filelock import FileLock, Timeout
 from torch import Tensor
 
+from ipu_lm.backends.session import Session
 from ipu_lm.core import distributed, storage
+from ipu_lm.core.console import logger
 from ipu_lm.core.errors import UserError
 from ipu_lm.core.state import LazyTensors, State
-from ipu_lm.training import checkpoints, save_hook
-from ipu_lm.training.identity import short_hash
-from ipu_lm.training.settings import RunSettings
+from ipu_lm.training import checkpoints
+from ipu_lm.training.settings import RunSettings, short_hash
+
+LOG, VALIDATION_LOG, METRICS = "log.jsonl", "validation.jsonl", "metrics.json"
+EARLY_STOP = "early_stop"  # marks the validation at which a run stopped early
 
 _CONFIG_HEADER = "# The settings of this ipu-lm run. A built-in task takes the file as --config.\n"
 # These say what one command does, or where, and would mislead in a recipe.
 _NOT_SAVED = ("plan", "compile_only", "profile", "max_hours", "on_save", "output_dir", "given")
-_SCORES = ("metrics.json", "predictions.json", "eval_results.txt")
-_RESULTS = ("log.jsonl", "validation.jsonl", *_SCORES)
+_SCORE_FILES = ".scores"  # names the files that the latest evaluation wrote
 
 
-def without_nan(figures: Mapping[str, Any]) -> dict[str, Any]:
-    """JSON has neither NaN nor infinity, so they become null."""
-    return {
-        key: None if isinstance(value, float) and not math.isfinite(value) else value
-        for key, value in figures.items()
-    }
+class Best(NamedTuple):
+    """The weights that have validated best so far."""
+
+    state: State
+    score: float
 
 
-class RunFolder:
-    def __init__(self, settings: RunSettings, name: str) -> None:
+class RunRecord:
+    """What a run has done, in memory. It serves a run that has no folder and writes nothing."""
+
+    path: Path | None = None
+    wandb_id: str | None = None
+
+    def __init__(self) -> None:
+        self._logs: dict[str, list[dict[str, Any]]] = defaultdict(list)
+        self._best: Best | None = None
+        self._validation: Mapping[str, Any] = {"step": 0}  # the latest line of its log
+
+    @property
+    def last_validated(self) -> int:
+        return self._validation["step"]
+
+    def stopped_early(self, step: int) -> bool:
+        return self.last_validated == step and EARLY_STOP in self._validation
+
+    def prefers_best(self, step: int, uses_best: bool, or_so_far: bool = False) -> bool:
+        """Whether the best weights stand for a run that has reached `step`.
+
+        They don't if it stopped validating on the way, unless `or_so_far`.
+        """
+        was_validated = step > 0 and (or_so_far or self.last_validated == step)
+        return was_validated and (uses_best or self.stopped_early(step))
+
+    def best_or(self, last: State) -> State:
+        if not (best := self.best()):
+            return last
+        logger.info(f"Taking the best weights, from step {best.state.step}")
+        return best.state
+
+    def note_validation(self, line: Mapping[str, Any]) -> None:
+        self.append_log(VALIDATION_LOG, line)
+        self._validation = line
+
+    def read_log(self, name: str) -> list[dict[str, Any]]:
+        return self._logs[name]
+
+    def append_log(self, name: str, line: Mapping[str, Any]) -> None:
+        self._logs[name].append(dict(line))
+
+    def save_checkpoint(
+        self, session: Session, metadata: Mapping[str, Any]
+    ) -> tuple[State, Path | None]:
+        """The state and where it was saved. In memory, it lasts until the session next runs."""
+        return finite(session.state(with_moments=False)), None
+
+    def save_best(self, state: State, metadata: Mapping[str, Any], score: float) -> None:
+        weights = {name: tensor.clone() for name, tensor in state.weights.items()}
+        self._best = Best(State(weights, step=state.step), score)
+
+    def best(self) -> Best | None:
+        return self._best
+
+    def is_finished(self, total: int | None) -> bool:
+        """Whether an earlier command made all `total` steps, or stopped early, and exported."""
+        return False
+
+    def rewind(self, step: int) -> None:
+        """Forget what came after `step`, which is about to be done again."""
+
+    def remove_scores(self, known: Collection[str]) -> None:
+        """Forget the final scores, which describe earlier weights once training goes on."""
+
+
+class RunFolder(RunRecord):
+    """A run's output folder, which it holds inside `with`. Only rank 0 writes to it."""
+
+    path: Path
+
+    def __init__(self, settings: RunSettings, name: str | None) -> None:
         """`name` begins the default folder's name."""
+        super().__init__()
         self._settings = settings
         default = Path("runs", f"{name}-{short_hash(settings)}")
         self.path = Path(settings.output.output_dir or default).expanduser()
-        self.checkpoints = self.path / "checkpoints"
-        self.best = self.path / "best"
+        self.checkpoints, self.model = self.path / "checkpoints", self.path / "model"
+        self._best_folder = self.path / "best"
         self.is_writer = distributed.rank() == 0
         self._lock = FileLock(self.path / ".lock", timeout=0)
 
@@ -60,10 +136,11 @@ class RunFolder:
         with self._writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
 
-    def check_unused(self) -> None:
+    def check_unused(self, score_files: Collection[str]) -> None:
         """With no checkpoint to continue, only an unfinished run's files may be overwritten."""
         training = self._settings.actions.do_train
-        foreign = () if (self.path / "config.yml").exists() else _RESULTS
+        results = LOG, VALIDATION_LOG, METRICS, *score_files
+        foreign = () if (self.path / "config.yml").exists() else results
         for name in (*foreign, *(["model"] if training else [])):
             if (self.path / name).exists():
                 raise UserError(
@@ -84,17 +161,17 @@ class RunFolder:
                 )
         self._claim()
         distributed.barrier()
-        sections = {
-            name: {key: value for key, value in section.items() if key not in _NOT_SAVED}
-            for name, section in dataclasses.asdict(self._settings).items()
-        }
-        has_trained = self.checkpoints.exists() or (self.path / "model").exists()
+        sections = dataclasses.asdict(self._settings)
+        for name in "actions", "output":
+            sections[name] = {k: v for k, v in sections[name].items() if k not in _NOT_SAVED}
+        has_trained = self.checkpoints.exists() or self.model.exists()
         if self._settings.actions.do_train or not (has_trained and config.exists()):
             text = yaml.safe_dump(sections, sort_keys=False, allow_unicode=True)
             self.write_text("config.yml", _CONFIG_HEADER + text)
         distributed.barrier()
         if not config.exists():
             raise UserError(f"{self.path} must be on a file system that every process shares")
+        self._recall_validation()
 
     def write_text(self, name: str, text: str) -> None:
         """Replace a file, never leaving half of it."""
@@ -105,60 +182,82 @@ class RunFolder:
                 storage.sync(partial)
                 os.replace(partial, self.path / name)
 
-    def remove_scores(self) -> None:
-        """Once training goes on, they would describe earlier weights."""
-        for name in _SCORES if self.is_writer else ():
-            with self._writing(self.path / name):
-                (self.path / name).unlink(missing_ok=True)
+    def write_scores(self, files: Mapping[str, str]) -> None:
+        for name, text in {_SCORE_FILES: "\n".join(files), **files}.items():
+            self.write_text(name, text)
 
-    def rewind_log(self, name: str, step: int) -> int:
-        """Drop the lines after `step`, which are about to be made again. Returns the last kept."""
-        path, kept = self.path / name, []
-        if self.is_writer and path.exists():
-            with self._writing(path):
-                lines = path.read_text("utf-8", errors="replace").splitlines(keepends=True)
-            kept = [line for line in lines if _logged_step(line) <= step]
-            self.write_text(name, "".join(kept))
-        return distributed.broadcast(int(_logged_step(kept[-1])) if kept else 0)
-
-    def sync_log(self, name: str) -> None:
-        """So that after a power cut the log is never behind the checkpoint."""
-        path = self.path / name
+    def remove_scores(self, known: Collection[str]) -> None:
         if self.is_writer:
-            with self._writing(path):
-                path.touch()
-                storage.sync(path)
+            listed = {line.strip() for line in self._lines(_SCORE_FILES)}
+            for path in self.path.iterdir():
+                if path.name in {METRICS, *known, *listed}:
+                    with self._writing(path):
+                        path.unlink()
 
-    def append_log(self, name: str, record: Mapping[str, Any]) -> None:
+    def is_finished(self, total: int | None) -> bool:
+        finished = False
+        if self.is_writer and self.model.is_dir():
+            last = _parsed(self._lines(LOG)[-1:])
+            step = last[0]["step"] if last else total  # The user may have deleted the log.
+            finished = step == total or self.stopped_early(step or 0)
+        return distributed.broadcast(finished)
+
+    def rewind(self, step: int) -> None:
+        if self.is_writer:
+            for name in LOG, VALIDATION_LOG:
+                if lines := self._lines(name):
+                    kept = (line for line in _parsed(lines) if line["step"] <= step)
+                    self.write_text(name, "".join(json.dumps(line) + "\n" for line in kept))
+            checkpoints.discard_after(self._best_folder, step)
+        self._recall_validation()
+
+    def read_log(self, name: str) -> list[dict[str, Any]]:
+        return distributed.broadcast(_parsed(self._lines(name)) if self.is_writer else [])
+
+    def append_log(self, name: str, line: Mapping[str, Any]) -> None:
         if self.is_writer:
             path = self.path / name
-            line = without_nan(record)
             with self._writing(path), path.open("a", encoding="utf-8") as file:
-                file.write(json.dumps(line) + "\n")
+                file.write(json.dumps(without_nan(line)) + "\n")
 
-    def save_checkpoint(self, state: State, metadata: Mapping[str, Any]) -> Path:
-        return self._save(self.checkpoints, self._settings.output.keep_checkpoints, state, metadata)
+    def save_checkpoint(self, session: Session, metadata: Mapping[str, Any]) -> tuple[State, Path]:
+        """The state that it returns is read from the checkpoint, and so outlasts the session."""
+        with session.gather_state() as state:
+            if self.is_writer:
+                # So that after a power cut the log is never behind the checkpoint.
+                with self._writing(self.path / LOG):
+                    storage.sync(self.path / LOG)
+                checkpoints.save_checkpoint(self.checkpoints, finite(state), metadata)
+        path = self.checkpoints / f"step-{state.step}"
+        logger.info(f"Checkpoint saved in {path}")
+        self._after_saving(path, self._settings.output.keep_checkpoints)
+        return checkpoints.open_checkpoint(path, checksums=False).state, path
 
-    def save_best(self, state: State, metadata: Mapping[str, Any]) -> Path:
-        return self._save(self.best, 1, state, metadata)
-
-    def run_on_save(self, checkpoint: Path) -> None:
-        if self.is_writer and (command := save_hook.parse_command(self._settings.actions.on_save)):
-            save_hook.run_command(command, checkpoint)
-        # If the others left now, the first process would be ended in the middle of that command.
-        distributed.barrier()
-
-    def _save(self, folder: Path, keep: int, state: State, metadata: Mapping[str, Any]) -> Path:
-        finite = dataclasses.replace(
-            state,
-            weights=_finite(state.weights, state.step),
-            moments=_finite(state.moments, state.step),
-        )
-        path = checkpoints.save_checkpoint(folder, finite, metadata, write=self.is_writer)
+    def save_best(self, state: State, metadata: Mapping[str, Any], score: float) -> None:
+        distributed.barrier()  # Another process may still be reading the weights that this prunes.
         if self.is_writer:
-            checkpoints.prune_checkpoints(folder, keep)
+            checkpoints.save_checkpoint(self._best_folder, state, {**metadata, "score": score})
+        self._after_saving(self._best_folder / f"step-{state.step}", keep=1)
+
+    def best(self) -> Best | None:
+        found = checkpoints.latest_checkpoint(self._best_folder)
+        return Best(found.state, found.metadata["score"]) if found else None
+
+    def _after_saving(self, checkpoint: Path, keep: int) -> None:
+        if self.is_writer:
+            checkpoints.prune_checkpoints(checkpoint.parent, keep)
+            if command := self._settings.actions.on_save_command():
+                _run_on_save(command, checkpoint)
+        # If the others left now, rank 0 would be ended in the middle of that command.
         distributed.barrier()
-        return path
+
+    def _recall_validation(self) -> None:
+        self._validation = [{"step": 0}, *self.read_log(VALIDATION_LOG)][-1]
+
+    def _lines(self, name: str) -> list[str]:
+        with self._writing(self.path / name), suppress(FileNotFoundError):
+            return (self.path / name).read_text("utf-8", errors="replace").splitlines(keepends=True)
+        return []
 
     def _claim(self) -> None:
         """The system frees the lock when its process dies, however it does."""
@@ -181,22 +280,52 @@ class RunFolder:
             raise UserError(f"Cannot write {path}: {error.strerror}") from error
 
 
-def _finite(tensors: Mapping[str, Tensor], step: int) -> Mapping[str, Tensor]:
-    def checked(name: str) -> Tensor:
+def without_nan(figures: Mapping[str, Any]) -> dict[str, Any]:
+    """JSON has neither NaN nor infinity, so they become null."""
+    return {
+        key: None if isinstance(value, float) and not math.isfinite(value) else value
+        for key, value in figures.items()
+    }
+
+
+def finite(state: State) -> State:
+    """The state, with tensors that raise when they are read if they are not finite."""
+
+    def checked(tensors: Mapping[str, Tensor], name: str) -> Tensor:
         tensor = tensors[name]
-        if not all(bound.isfinite() for bound in tensor.aminmax()):
+        if tensor.numel() and not all(bound.isfinite() for bound in tensor.aminmax()):
             raise UserError(
-                f"{name} is not finite after update {step}, so no checkpoint was saved; the last "
-                "one stands. Continue it with --resume_from and a lower --maximum"
+                f"{name} is not finite after update {state.step}, so these weights were not kept. "
+                "Run again with a lower --learning_rate, and --resume_from any earlier checkpoint"
             )
         return tensor
 
-    return LazyTensors(tensors, checked)
+    weights, moments = (
+        LazyTensors(tensors, partial(checked, tensors))
+        for tensors in (state.weights, state.moments)
+    )
+    return dataclasses.replace(state, weights=weights, moments=moments)
 
 
-def _logged_step(line: str) -> float:
-    """Infinite for a line that a kill cut short."""
+def _parsed(lines: Iterable[str]) -> list[dict[str, Any]]:
+    """A log's lines, without any that a kill cut short."""
+    parsed = []
+    for line in lines:
+        with suppress(ValueError, KeyError, TypeError):
+            record = json.loads(line)
+            if line.endswith("\n") and record["step"] >= 0:
+                parsed.append(record)
+    return parsed
+
+
+def _run_on_save(command: list[str], checkpoint: Path) -> None:
+    """Run the user's command, which may hold a key, so no message quotes it.
+
+    There is no shell, so the path stays one argument. It is awaited, so pruning can't race it.
+    """
     try:
-        return float(json.loads(line)["step"]) if line.endswith("\n") else math.inf
-    except (ValueError, KeyError, TypeError):
-        return math.inf
+        subprocess.run([*command, str(checkpoint.resolve())], check=True, stdin=subprocess.DEVNULL)
+    except subprocess.CalledProcessError as error:
+        logger.warning(f"--on_save exited with status {error.returncode} for {checkpoint}")
+    except OSError as error:
+        logger.warning(f"--on_save could not start its program: {error.strerror}")

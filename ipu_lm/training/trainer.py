@@ -1,115 +1,346 @@
-"""What happens between calls to the device: reports, checkpoints, validation and stopping."""
+"""The trainer, which every task and `ipu_lm.train` run on every back end."""
 
 from __future__ import annotations
 
+import itertools
+import math
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
-from typing import Iterator, Sequence
+from functools import partial
+from typing import Any, Callable, Generator, Sequence
 
 from ipu_lm.backends.session import Session
 from ipu_lm.core import distributed
 from ipu_lm.core.console import logger
 from ipu_lm.core.errors import Stopped, UserError
 from ipu_lm.core.state import State
+from ipu_lm.data.feed import StepBatch
 from ipu_lm.emulator import counters
-from ipu_lm.training import checkpoints, loop
-from ipu_lm.training.checkpointer import Checkpointer
-from ipu_lm.training.course import Course
-from ipu_lm.training.divergence import Health
-from ipu_lm.training.loop import StepResult
-from ipu_lm.training.reporting import Reporter
-from ipu_lm.training.run_folder import RunFolder
-from ipu_lm.training.stopping import Deadline, StopSignals
+from ipu_lm.program.plan import Plan
+from ipu_lm.program.planner import check_rates, fitting_program, make_plan
+from ipu_lm.program.program import Program
+from ipu_lm.program.target import Target
+from ipu_lm.training.logs import Reporter
+from ipu_lm.training.rates import learning_rate
+from ipu_lm.training.run_folder import RunRecord, finite
+from ipu_lm.training.settings import RunSettings, identity_of
+from ipu_lm.training.start import Start
+from ipu_lm.training.stopping import Deadline, DivergenceGuard, StopSignals
+from ipu_lm.training.task import InternalTask, StepResult
 from ipu_lm.training.validation import Validator
+
+_SECONDS_BETWEEN_CHECKPOINTS = 30 * 60
+
+
+def training_plan(task: InternalTask, settings: RunSettings, target: Target, rows: int) -> Plan:
+    outputs, optimizer = task.training_outputs, settings.optimizer
+    return make_plan(
+        task.graph, target, settings.execution, rows=rows, outputs=outputs, optimizer=optimizer
+    )
 
 
 class Trainer:
+    """The steps that a run has yet to make, and the loop that makes them.
+
+    Constructing it reads and checks the data and plans the program, so that nothing is refused
+    once it trains. Under torchrun, every process makes the same calls in the same order.
+    """
+
     def __init__(
         self,
-        course: Course,
-        folder: RunFolder,
-        reporter: Reporter,
-        checkpointer: Checkpointer,
-        validator: Validator | None,
+        task: InternalTask,
+        settings: RunSettings,
+        target: Target,
+        record: RunRecord,
+        start: Start,
+    ) -> None:
+        self._task, self._settings, self._target, self._record = task, settings, target, record
+        self._feed = task.feed()
+        self.total = settings.training.steps  # None if only the end of the data can tell
+        if not self.total and self._feed.epoch_steps:
+            self.total = settings.training.epochs * self._feed.epoch_steps
+        self._steps = range(start.state.step, self.total or sys.maxsize)
+        self._rate = task.rate() or partial(
+            learning_rate, settings.learning_rate, total_steps=self._steps.stop
+        )
+        self._check_start(start)
+        self.program = self._plan()
+        self.monitor = task.monitor(self._feed)
+        self._check_calls()
+
+        self._guard, self._signals = DivergenceGuard(), StopSignals(saves=bool(record.path))
+        self._last: StepResult | None = None
+        self._saved, self._saved_at, self._saving_seconds = start, time.monotonic(), 0.0
+        self._ends_everywhere = False  # whether all processes are raising at the same point
+
+    @property
+    def has_trained(self) -> bool:
+        return self._last is not None
+
+    def compile(self) -> Session:
+        return Session(self._task.graph, self.program, self._target, self._saved.state)
+
+    def run(self, reporter: Reporter, validator: Validator | None, deadline: Deadline) -> State:
+        """Train to the end, and return the state to export: the last, or the best."""
+        record, step = self._record, self._steps.start
+        if not (self._is_complete() and record.is_finished(self.total)):
+            record.rewind(step)
+            if validator and validator.is_due(step, is_last=not self._steps):
+                validator.validate(self._saved)  # It was cut short last time.
+        if self._is_complete():
+            logger.info(f"Training is already complete, at step {step}")
+            return self._hand_over()
+
+        record.remove_scores(self._task.score_files)
+        with closing(self.compile()) as session:
+            try:
+                with self._signals, reporter:
+                    self._train(session, reporter, validator, deadline)
+            except BaseException:
+                self._salvage(session)
+                raise
+            return self._hand_over()
+
+    def _train(
+        self, session: Session, reporter: Reporter, validator: Validator | None, deadline: Deadline
+    ) -> None:
+        with ExitStack() as stack:
+            if self._settings.actions.profile and self._record.path:
+                stack.enter_context(session.trace_to(self._record.path / "trace.json"))
+                stack.enter_context(counters.recording_to(self._record.path / "counters.json"))
+            devices = stack.enter_context(ExitStack())
+            devices.enter_context(session)
+            for numbers, read in stack.enter_context(closing(self._calls())):
+                updates = self._update(session, numbers, read)
+                if not updates:
+                    break
+                failure = self._report(updates, reporter)
+                self._save_or_stop(session, updates, failure, deadline)
+                step = updates[-1].step
+                if validator and step != self.total and validator.is_due(step):
+                    self._save_unless_diverged(session)
+                    devices.close()  # Validation takes its turn on them.
+                    self._validate(validator)
+                    if self._record.stopped_early(step):
+                        return
+                    devices.enter_context(session)
+            self._save_unless_diverged(session)
+        step = self._saved.state.step
+        if self.total and step < self.total:
+            raise UserError(f"The task's feed ended before step {self.total}")
+        if validator and validator.is_due(step, is_last=True):
+            self._validate(validator)
+
+    def _calls(self) -> Generator[tuple[range, Callable[[], list[StepBatch]]], None, None]:
+        """Each call to the device: its steps, from 0, and a function that gives their batches."""
+        feed = self._feed.steps(self._saved.metadata.get("position"))
+        with ThreadPoolExecutor(1, "feed") as reader:
+
+            def reading(numbers: range) -> Callable[[], list[StepBatch]]:
+                def read() -> list[StepBatch]:
+                    return list(itertools.islice(feed, len(numbers)))
+
+                return reader.submit(read).result if self._task.reads_ahead else read
+
+            numbers = self._call_from(self._steps.start)
+            read = reading(numbers)
+            while numbers:
+                following = self._call_from(numbers.stop)
+                read_following = reading(following)
+                yield numbers, read
+                numbers, read = following, read_following
+
+    def _call_from(self, first: int) -> range:
+        """A call ends at a validation, so that `device_iterations` never moves one."""
+        stop = min(first + self.program.batch.device_iterations, self._steps.stop)
+        if self.monitor:
+            stop = min(stop, (first // self.monitor.interval + 1) * self.monitor.interval)
+        return range(first, stop)
+
+    def _update(
+        self, session: Session, numbers: range, read: Callable[[], list[StepBatch]]
+    ) -> list[StepResult]:
+        """Make one call to the device, unless the data has ended."""
+        began = time.perf_counter()
+        try:
+            batches = read()
+        except Exception:
+            if distributed.is_alone():  # The others may have read theirs, and be computing.
+                self._save_unless_diverged(session)
+            raise
+        if not batches:
+            return []
+        waiting = (time.perf_counter() - began) / len(batches)
+        rates = [self._rate(number) for number in numbers[: len(batches)]]
+        results = session.run_steps(
+            [{**batch.streams, "learning_rate": rate} for batch, rate in zip(batches, rates)]
+        )
+        seconds = (time.perf_counter() - began) / len(batches)
+        return [
+            StepResult(number + 1, batch, rate, outputs, seconds, waiting)
+            for number, batch, rate, outputs in zip(numbers, batches, rates, results)
+        ]
+
+    def _report(self, updates: Sequence[StepResult], reporter: Reporter) -> BaseException | None:
+        """Log the updates and tell the task. An error of the task's is returned, to save first."""
+        for update in updates:
+            reporter.report(update, self._task.describe_update(update))
+            self._guard.note(update)
+        self._last = updates[-1]
+        try:
+            for update in updates:
+                self._task.after_update(update)
+        except BaseException as error:
+            return error
+        return None
+
+    def _save_or_stop(
+        self,
+        session: Session,
+        updates: Sequence[StepResult],
+        failure: BaseException | None,
         deadline: Deadline,
     ) -> None:
-        self._course, self._folder, self._reporter = course, folder, reporter
-        self._checkpointer, self._validator, self._deadline = checkpointer, validator, deadline
-        self._health, self._signals = Health(), StopSignals()
+        """Save if a checkpoint is due, and stop all processes if any of them has cause to."""
+        step, seconds = updates[-1].step, sum(update.seconds for update in updates)
+        own = (
+            self._signals.received,
+            failure is not None,
+            step != self.total and deadline.is_within(2 * (seconds + self._saving_seconds)),
+            time.monotonic() + seconds - self._saved_at >= _SECONDS_BETWEEN_CHECKPOINTS,
+        )
+        signal, failed, out_of_time, overdue = map(max, zip(*distributed.gather(own)))
+        if signal or failed or out_of_time or self._guard.is_stuck:
+            self._save_unless_diverged(session)
+            self._ends_everywhere = True
+            if failed:
+                raise failure or UserError(f"Another process failed after step {step}")
+            raise self._stopped(signal)
+        interval = self._settings.output.save_steps or math.inf
+        is_due = overdue or any(update.step % interval == 0 for update in updates)
+        if is_due and self._record.path and not self._guard.is_suspect:
+            self._save(session)
 
-    def run(self) -> State:
-        """Train to the end, and return the final state."""
-        course, start = self._course, self._course.start
-        if self._validator and self._validator.is_due(start.state.step):
-            self._validator.validate(start.state, start.metadata)  # It was cut short last time.
-        if not course.steps:
-            logger.info(f"Training is already complete, at step {start.state.step}")
-            return start.state
-        self._folder.remove_scores()
-        with closing(course.compile()) as session:
-            self._train(session)
-        # From disk, so that the session's memory is free for evaluation.
-        assert self._checkpointer.latest is not None
-        return checkpoints.open_checkpoint(self._checkpointer.latest).state
+    def _save_unless_diverged(self, session: Session) -> None:
+        """A diverged run ends here, since its weights would push out the good checkpoints."""
+        if not self._guard.has_diverged:
+            self._save(session)
+        if self._guard.has_diverged or self._guard.is_stuck:
+            self._ends_everywhere = True
+            raise self._guard.error(self._saved.checkpoint)
 
-    def _train(self, session: Session) -> None:
-        course = self._course
-        feed = course.feed.steps(course.start.metadata.get("position"))
-        calls = loop.run_updates(session, feed, course.rate, course.steps)
-        with self._signals, self._reporter, closing(calls), ExitStack() as tracing:
-            if course.settings.actions.profile:
-                tracing.enter_context(session.trace_to(self._folder.path / "trace.json"))
-                tracing.enter_context(counters.recording_to(self._folder.path / "counters.json"))
-            step = course.steps.start
-            while step < course.steps.stop:
-                # Validation takes its turn on the same devices.
-                with session:
-                    last = self._train_until_pause(session, calls)
-                step = last.step
-                if self._validator:
-                    self._validator.validate(session.state(), self._checkpointer.metadata(last))
-                if signal := max(distributed.gather(self._signals.received or 0)):
-                    raise _stopped(signal, step)
+    def _save(self, session: Session) -> None:
+        last, began = self._last, time.monotonic()
+        if last is None or last.step == self._saved.state.step:
+            return
+        metadata = self._metadata(last) if self._record.path else {}
+        state, path = self._record.save_checkpoint(session, metadata)
+        self._saved, self._saved_at = Start(state, metadata, path), time.monotonic()
+        self._saving_seconds = self._saved_at - began
 
-    def _train_until_pause(
-        self, session: Session, calls: Iterator[Sequence[StepResult]]
-    ) -> StepResult:
-        """Until a validation or the end, with a checkpoint saved there."""
-        for updates in calls:
-            for update in updates:
-                self._reporter.report(update, self._course.task.describe_update(update))
-                self._health.note(update)
-            last = updates[-1]
-            ends = last.step == self._course.steps.stop
-            pauses = ends or bool(self._validator and self._validator.is_due(last.step))
-            signal, out_of_time = self._causes_to_stop(updates)
-            stops = bool(signal) or (out_of_time and not ends)
-            self._save_if_due(session, updates, leaving=pauses or stops)
-            if stops:
-                raise _stopped(signal, last.step)
-            if pauses:
-                return last
-        raise UserError(f"The task's feed ended before step {self._course.steps.stop}")
+    def _metadata(self, last: StepResult) -> dict[str, Any]:
+        return {
+            "settings": identity_of(self._settings),
+            "architecture": dict(self._task.stored_architecture()),
+            "data": self._feed.fingerprint,
+            "position": self._task.stored_position(last.batch),
+            "learning_rate": last.learning_rate,
+            "loss_scaling": self._settings.execution.loss_scaling,
+            "wandb_id": self._record.wandb_id,
+        }
 
-    def _causes_to_stop(self, updates: Sequence[StepResult]) -> tuple[int, bool]:
-        """Any process's signal, and whether any might overrun with another call and a save."""
-        needed = sum(update.seconds for update in updates) + self._checkpointer.seconds
-        own = self._signals.received or 0, self._deadline.is_within(2 * needed)
-        signals, out_of_time = zip(*distributed.gather(own))
-        return max(signals), any(out_of_time)
+    def _validate(self, validator: Validator) -> None:
+        validator.validate(self._saved)
+        if signal := max(distributed.gather(self._signals.received)):
+            self._ends_everywhere = True
+            raise self._stopped(signal)
 
-    def _save_if_due(self, session: Session, updates: Sequence[StepResult], leaving: bool) -> None:
-        """A diverged run ends here. Ruined weights would push out the good checkpoints."""
-        health, checkpointer, last = self._health, self._checkpointer, updates[-1]
-        due = checkpointer.is_due(updates)
-        if leaving or health.is_stuck:
-            if not health.is_ruined:
-                checkpointer.save(session.state(), last)
-            if health.is_ruined or health.is_stuck:
-                raise health.error(last.step, checkpointer.latest)
-        elif due and not health.is_suspect:
-            checkpointer.save(session.state(), last)
+    def _stopped(self, signal: int) -> Stopped:
+        stopped = f"Stopped after step {self._saved.state.step}"
+        if not self._record.path:
+            return Stopped(stopped, signal)
+        logger.warning(f"{stopped}. The same command resumes the run.")
+        return Stopped("Training was stopped and saved; the same settings resume it", signal)
 
+    def _is_complete(self) -> bool:
+        return not self._steps or self._record.stopped_early(self._steps.start)
 
-def _stopped(signal: int, step: int) -> Stopped:
-    logger.warning(f"Stopped after step {step}. The same command resumes the run.")
-    return Stopped("Training was stopped and saved; the same settings resume it", signal)
+    def _hand_over(self) -> State:
+        state = self._saved.state
+        if self._record.prefers_best(state.step, self._task.uses_best):
+            state = self._record.best_or(state)
+        self._task.receive_weights(lambda: state.weights)
+        return state
+
+    def _salvage(self, session: Session) -> None:
+        """Give the task the latest weights after an interrupt or an error, if that is safe."""
+
+        def weights() -> Any:
+            # Without a checkpoint, calling again must find the starting weights.
+            if self._guard.has_diverged or (self._record.path and not self._saved.checkpoint):
+                raise UserError("there are no weights from which to go on")
+            return finite(session.state(with_moments=False)).weights
+
+        if self._last and (self._ends_everywhere or distributed.is_alone()):
+            try:
+                self._task.receive_weights(weights)
+            except UserError as error:
+                logger.warning(f"The graph keeps its starting weights: {error}")
+
+    def _check_start(self, start: Start) -> None:
+        """Refuse to continue a checkpoint on other data, at other rates or past the end."""
+        step, stored = start.state.step, start.metadata
+        if "data" in stored and stored["data"] != self._feed.fingerprint:
+            raise UserError(
+                "The training data or its tokenizer has changed since the checkpoint; choose "
+                f"another --output_dir{self._task.changed_data_advice}"
+            )
+        if step > self._steps.stop:
+            raise UserError(
+                f"The checkpoint is at step {step}, past this run's {self.total}; "
+                "raise --steps, which counts from the start of training"
+            )
+        rate = stored.get("learning_rate")
+        if rate is not None and not math.isclose(rate, now := self._rate(step - 1), rel_tol=1e-6):
+            raise UserError(
+                f"The learning rate of step {step} was {rate:g} and is now {now:g}; to go on at "
+                f"other rates, choose another --output_dir, with --resume_from {start.checkpoint}"
+            )
+        if (warmup := self._settings.learning_rate.warmup_steps or 0) > self._steps.stop:
+            logger.warning(f"The run ends at step {self.total}, inside its {warmup} --warmup_steps")
+
+    def _plan(self) -> Program:
+        """A program with room for the fullest step."""
+        task, settings, steps = self._task, self._settings, self._steps.stop
+        rows, needed = settings.execution.rows_per_step, self._feed.most_rows(steps)
+        if rows == "auto":
+            rows = needed
+        elif rows < needed and rows < (needed := self._feed.most_rows(steps, exactly=True)):
+            raise UserError(f"--rows_per_step is {rows}, but a step may need {needed}")
+        program = fitting_program(training_plan(task, settings, self._target, rows))
+        logger.info(
+            f"Batch: {task.describe_batch(settings.training.global_batch_size)} in up to {needed} "
+            f"rows, with room for {program.batch}; {self.total or 'an unknown number of'} updates"
+        )
+        size = sum(parameter.numel() for parameter in task.graph.parameters())
+        logger.info(f"Model: {len(task.graph.stages)} stage(s), {size:,} parameters")
+        blocks = ", ".join(block.name for block in program.blocks)
+        logger.info(f"Schedule: {program.schedule} ({blocks}); offload: {program.offload}")
+        return program
+
+    def _check_calls(self) -> None:
+        """Refuse steps that a back end cannot make if its calls all have one length and rate."""
+        if self.total:
+            check_rates(self._target, self.program, self._steps, self._rate)
+        per_call = self.program.batch.device_iterations
+        if self.monitor and self._target.spec.one_rate_per_call:
+            interval, start = self.monitor.interval, self._steps.start
+            validated = range(start - start % interval + interval, self._steps.stop, interval)
+            if any((step - start) % per_call for step in validated[:2]):
+                raise UserError(
+                    f"{self._target.backend} makes exactly {per_call} updates a call, so from step "
+                    f"{start} it cannot validate every {interval}; use --device_iterations 1, or "
+                    "an --eval_steps that is a multiple of it"
+                )

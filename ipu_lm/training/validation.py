@@ -1,61 +1,88 @@
-"""Validation during training, which keeps the best weights."""
+"""Validation during training, which keeps the best weights and decides when to stop early."""
 
 from __future__ import annotations
 
 import math
-from typing import Any, Mapping
 
-from ipu_lm.core import distributed
 from ipu_lm.core.console import format_figures, logger
+from ipu_lm.core.errors import UserError
 from ipu_lm.core.state import State
-from ipu_lm.training import checkpoints
-from ipu_lm.training.course import Course
-from ipu_lm.training.evaluator import Evaluator
-from ipu_lm.training.run_folder import RunFolder
-from ipu_lm.training.task import Monitor, Scores
-from ipu_lm.training.tracking import Tracker
-
-_LOG = "validation.jsonl"
+from ipu_lm.training.logs import Tracker
+from ipu_lm.training.predictor import Predictor
+from ipu_lm.training.run_folder import EARLY_STOP, VALIDATION_LOG, RunRecord
+from ipu_lm.training.start import Start
+from ipu_lm.training.task import FIRST_METRIC, Monitor, Scores
 
 
 class Validator:
+    """A monitor at work. What it knows of earlier validations comes from the run's record."""
+
     def __init__(
         self,
-        course: Course,
         monitor: Monitor,
-        evaluator: Evaluator,
-        folder: RunFolder,
+        patience: int | None,
+        predictor: Predictor,
+        record: RunRecord,
         tracker: Tracker,
     ) -> None:
-        self._course, self.monitor, self._evaluator = course, monitor, evaluator
-        self._folder, self._tracker = folder, tracker
-        self._last_step = folder.rewind_log(_LOG, course.steps.start)
-        self.last_scores: Scores | None = None
-        # Best weights from beyond the start belong to training that is about to be done again.
-        if folder.is_writer:
-            checkpoints.discard_after(folder.best, course.steps.start)
-        distributed.barrier()
-        best = checkpoints.latest_checkpoint(folder.best)
-        self._best_score = best.metadata["score"] if best else -math.inf
+        self._monitor, self._patience, self._predictor = monitor, patience, predictor
+        self._record, self._tracker = record, tracker
+        self._metric = monitor.metric
+        self._sign = 1 if monitor.greater_is_better else -1
+        self._best: float | None = None  # times the sign; None before the first validation
+        self._stale = 0  # validations since the best score was first reached
+        self.scores_at: dict[int, Scores] = {}  # the latest, by its step
 
-    def is_due(self, step: int) -> bool:
-        """Whether one fell due in the call to the device that ended at `step`, and isn't done."""
-        call_start = step - self._course.program.batch.device_iterations
-        return any(
-            number % self.monitor.interval == 0 or number == self._course.steps.stop
-            for number in range(max(call_start, self._last_step) + 1, step + 1)
-        )
+    def is_due(self, step: int, is_last: bool = False) -> bool:
+        falls_here = is_last or step % self._monitor.interval == 0
+        return falls_here and step > self._record.last_validated
 
-    def validate(self, state: State, metadata: Mapping[str, Any]) -> None:
-        scores = self._evaluator.score(self.monitor.evaluation, state)
-        logger.info(f"Validation at step {state.step}: {format_figures(scores.metrics)}")
-        score = scores.metrics[self.monitor.metric]
-        # On a tie the later weights win.
-        if score >= self._best_score:
-            path = self._folder.save_best(state, {**metadata, "score": score})
-            self._best_score = score
-            self._folder.run_on_save(path)
+    def validate(self, saved: Start) -> None:
+        """Score the state that was just saved, and log the result."""
+        if self._best is None:
+            self._best = self._resume()
+        step, scores = saved.state.step, self._score(saved.state)
+        logger.info(f"Validation at step {step}: {format_figures(scores.metrics)}")
+        score = scores.metrics[self._metric]
+        self._stale = 0 if self._sign * score > self._best else self._stale + 1
+        if self._sign * score >= self._best:  # On a tie the later weights win.
+            self._best = self._sign * score
+            self._record.save_best(saved.state, saved.metadata, score)
+        line = {"step": step, **scores.metrics}
+        if self._patience and self._stale >= self._patience:
+            logger.info(
+                f"Stopping early: {self._metric} has not improved in {self._stale} validation(s)"
+            )
+            line[EARLY_STOP] = True
         # Last, because this line tells a resumed run that the validation is done.
-        self._folder.append_log(_LOG, {"step": state.step, **scores.metrics})
-        self._tracker.log({f"validation/{k}": v for k, v in scores.metrics.items()}, state.step)
-        self._last_step, self.last_scores = state.step, scores
+        self._record.note_validation(line)
+        self._tracker.log({f"validation/{k}": v for k, v in scores.metrics.items()}, step)
+        self.scores_at = {step: scores}
+
+    def _resume(self) -> float:
+        """Take up a stopped run's validations, and return the score to beat.
+
+        The best weights are scored again, since the validation data or the metric may have changed.
+        """
+        lines = self._record.read_log(VALIDATION_LOG)
+        self._stale = len(lines)
+        if not (best := self._record.best()):
+            return -math.inf
+        logger.info(f"Scoring the best weights so far, from step {best.state.step}")
+        score = self._sign * self._score(best.state).metrics[self._metric]
+        ties = (line["step"] for line in lines if line.get(self._metric) == best.score)
+        reached = min(ties, default=best.state.step)
+        self._stale = sum(line["step"] > reached for line in lines)
+        return -math.inf if math.isnan(score) else score
+
+    def _score(self, state: State) -> Scores:
+        with self._predictor.using(state.weights):
+            scores = self._monitor.evaluation.score(self._predictor, state.step)
+        if self._metric == FIRST_METRIC:
+            self._metric = next(iter(scores.metrics))
+        if self._metric not in scores.metrics:
+            raise UserError(
+                f"The monitor's metric {self._metric!r} is not among the scores: "
+                f"{', '.join(scores.metrics)}"
+            )
+        return scores

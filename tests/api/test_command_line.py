@@ -8,19 +8,17 @@ from typing import Literal, get_args, get_origin
 
 import pytest
 
-from ipu_lm.api.catalogue import TASKS, TaskCommand
 from ipu_lm.cli import main
-from ipu_lm.config.files import preset_names, section_names
-from ipu_lm.config.graphcore import with_their_options
-from ipu_lm.config.schema import options_of
+from ipu_lm.config.files import section_names
 from ipu_lm.core.errors import Stopped, UserError
-from ipu_lm.tasks.commands import options_for
+from ipu_lm.tasks.catalogue import TASKS
+from ipu_lm.tasks.commands import TaskSpec, options_for
 from ipu_lm.tasks.sentiment import command as classify
 from ipu_lm.tasks.squad import command as answer
 from tests.runs import ROOT
 
 OPTIONS = {
-    **{task.name: with_their_options(task.name, options_of(task.settings_class)) for task in TASKS},
+    **{task.name: task.options for task in TASKS},
     "answer": options_for(answer.Request),
     "classify": options_for(classify.Request),
 }
@@ -74,7 +72,7 @@ def test_each_settings_spellings_kinds_bounds_and_default(command):
 def test_the_parser_has_those_flags_and_no_others(command, capsys):
     starts = re.findall(r"^  (--.*?)(?:  |$)", help_of(capsys, command), re.M)
     promised = re.findall(r"--\w+", " ".join(pinned(command)))
-    extra = ["--config"] if preset_names(command) else []
+    extra = ["--config"] if command in {task.name for task in TASKS} else []
     assert sorted(re.findall(r"--\w+", " ".join(starts))) == sorted(promised + extra)
 
 
@@ -82,8 +80,8 @@ def test_the_parser_has_those_flags_and_no_others(command, capsys):
 def test_presets_and_the_sections_of_a_settings_file(task):
     """A file's other keys are the flags."""
     actual = [
-        f"default preset: {task.default_preset}",
-        f"presets: {' '.join(preset_names(task.name))}",
+        f"default preset: {task.presets.default}",
+        f"presets: {' '.join(task.presets.names)}",
         f"sections: {' '.join(sorted(section_names(OPTIONS[task.name])))}",
     ]
     assert actual == [line for line in pinned(task.name) if "--" not in line]
@@ -118,7 +116,7 @@ def test_the_exit_statuses(monkeypatch):
             if ending:
                 raise ending
 
-        monkeypatch.setattr(TaskCommand, "run", run)
+        monkeypatch.setattr(TaskSpec, "run", run)
         return main(["squad"])
 
     actual = [f"{status(ending)} {name}" for name, ending in ENDINGS.items()]

@@ -26,9 +26,10 @@ PUBLIC = {
         AnswerSpan .text .score .start .end
         Classifier(model, **execution) .predict(texts) .labels
         Classification .label .score .scores
-        train(graph, data, *, learning_rate, on_step=None, outputs=(), shuffle=True, **settings)
+        train(graph, data, *, learning_rate, on_step=None, outputs=(), shuffle=True,
+            validation=None, metric=None, greater_is_better=None, **settings)
         to_graph(model, data, *, loss=None, cuts=None, length=None)
-        TrainResult .losses
+        TrainResult .losses .validations .best_step
         Update .step .loss .learning_rate .samples_per_second .skipped .outputs
         predict(graph, data, *, outputs=None, **execution)
         plan(model, **settings)
@@ -52,7 +53,7 @@ PUBLIC = {
         PackedFeed(lengths, fill, fingerprint, row_length, slots, batch_size, seed) .epoch_steps
         Infer
         Scores(metrics, files={}, closing_words='')
-        Monitor(evaluation, interval, metric)
+        Monitor(evaluation, interval, metric, greater_is_better=True)
         RunSettings .actions .training .optimizer .learning_rate .execution .output .idle_settings()
         option(default, help, *, minimum=None, above=None, maximum=None, below=None, ...)
         write_folder(folder, files)
@@ -67,7 +68,7 @@ def entries(module):
     for dot, name, arguments in re.findall(r"(\.?)(\w+)(\((?:[^()]|\(\))*\))?", PUBLIC[module]):
         if not dot:
             owner = name
-        yield (owner if dot else None), name, arguments
+        yield (owner if dot else None), name, " ".join(arguments.split())
 
 
 def arguments_of(function):
@@ -105,9 +106,8 @@ def test_the_reference_has_each_promise(module):
         assert f"`{'.' if owner else ''}{name}{arguments.replace(', ...', '')}`" in page
 
 
-@pytest.mark.parametrize("module", ["ipu_lm", "ipu_lm.task_kit"])
-def test_a_type_checker_sees_what_is_exported(module):
-    imported = importlib.import_module(module)
+def test_a_type_checker_sees_what_is_exported():
+    imported = ipu_lm
     tree = ast.parse(Path(imported.__file__).read_bytes())
     (block,) = (node for node in tree.body if isinstance(node, ast.If))
     seen = {

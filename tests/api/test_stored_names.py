@@ -3,9 +3,8 @@
 import pytest
 
 import ipu_lm
-from ipu_lm.api.catalogue import TASKS
-from ipu_lm.config.files import preset_names
-from ipu_lm.training.identity import short_hash
+from ipu_lm.tasks.catalogue import TASKS
+from ipu_lm.training.settings import short_hash
 from tests.runs import log_of
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
@@ -46,7 +45,7 @@ def test_each_presets_default_folder():
     folders = [
         f"{task.name}-{preset}-{short_hash(task.settings(preset, {}))}"
         for task in TASKS
-        for preset in preset_names(task.name)
+        for preset in task.presets.names
     ]
     assert folders == FOLDERS.split()
 

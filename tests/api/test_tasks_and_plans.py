@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 import ipu_lm
-from ipu_lm.api.catalogue import find_task
 from ipu_lm.backends.discovery import open_target
 from ipu_lm.cli import main
-from ipu_lm.training.idle_settings import report_idle_settings
+from ipu_lm.tasks.catalogue import find_task
+from ipu_lm.training.start import report_idle_settings
 from tests.api.models import Head, Middle, Stem, graph_of
 from tests.runs import flags, log_of, metrics_of, write_questions
 

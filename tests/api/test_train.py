@@ -194,7 +194,7 @@ X, Y = arrays().values()
         (iter([]), {}, "no examples"),
         ("data.csv", {}, "must be a dict of arrays, .* not 'data.csv'"),
         (None, {}, "must be a dict of arrays"),
-        (DataLoader(records(), 4), {}, r"DataLoader's \.dataset"),
+        (DataLoader(records(), 8), {}, "batches of 8 is a step, but global_batch_size is 4"),
         ({"features": X, "label": torch.ones(11).bfloat16()}, {}, "expected int64 .*, got float32"),
         ({**arrays(), "label_weights": -Y}, {}, "expected finite values of at least 0"),
         (arrays(), {"steps": 7}, "6 values, too few for 7 steps"),
@@ -292,6 +292,8 @@ def test_a_bare_module_is_refused(call):
 
 def test_plan_takes_the_keywords_of_train():
     own = {"learning_rate": 0.1, "shuffle": False, "on_step": print}
-    assert str(ipu_lm.plan(classifier(), **own, **CPU)) == str(ipu_lm.plan(classifier(), **CPU))
+    own.update(validation=arrays(), eval_steps=2, warmup_steps=1, output_dir="run")
+    pod = {"backend": "popxl", "target": "pod4"}  # A CPU's plan shows the memory free just now.
+    assert str(ipu_lm.plan(classifier(), **own, **pod)) == str(ipu_lm.plan(classifier(), **pod))
     with pytest.raises(UserError, match="outputs must be a list"):
         ipu_lm.plan(classifier(), outputs="logits")

@@ -3,13 +3,10 @@ from pathlib import Path
 
 import pytest
 
-from ipu_lm.api.catalogue import TASKS
-from ipu_lm.config.files import preset_names
-from ipu_lm.config.flags import parse_flags
-from ipu_lm.config.schema import options_of
 from ipu_lm.core.errors import UserError
 from ipu_lm.program.target import Target
-from ipu_lm.training.idle_settings import report_idle_settings
+from ipu_lm.tasks.catalogue import TASKS
+from ipu_lm.training.start import report_idle_settings
 
 FILE = Path(__file__).with_name("graphcore_presets.yml")
 EVERY_FLAG = """--layers 3 --hidden_size 32 --sequence_length 40 --eval false --dropout_prob 0.2
@@ -23,7 +20,7 @@ EVERY_FLAG = """--layers 3 --hidden_size 32 --sequence_length 40 --eval false --
 
 def settings_of(command_line, config=None, task="squad"):
     (command,) = [command for command in TASKS if command.name == task]
-    flags = parse_flags(task, "", options_of(command.settings_class), command_line.split())
+    flags = command.flags(command_line.split())
     return command.settings(config, flags)
 
 
@@ -113,7 +110,7 @@ def test_a_task_has_rules_of_its_own(caplog):
 
 def test_only_what_the_user_wrote_is_reported(caplog, tmp_path):
     for task in TASKS:
-        for preset in preset_names(task.name):
+        for preset in task.presets.names:
             assert not warnings_of(caplog, settings_of("", preset, task.name))
     assert not warnings_of(caplog, settings_of("--eval False", FILE))
     (tmp_path / "mine.yml").write_text("io_tiles: 8\nloss_scaling: 1\npipelined: {recompute: on}")

@@ -4,25 +4,21 @@ import sys
 
 import pytest
 
-from ipu_lm.cli import TASKS, main
-from ipu_lm.config.files import preset_names
-from ipu_lm.config.flags import parse_flags
-from ipu_lm.config.resolve import resolve_settings
-from ipu_lm.config.schema import options_of
+from ipu_lm.cli import main
 from ipu_lm.core.errors import UserError
-from ipu_lm.tasks.squad.settings import SquadSettings
+from ipu_lm.tasks.catalogue import TASKS, find_task
 from tests.runs import ROOT, only_error
 
 
 def settings_from(command_line):
-    flags = parse_flags("squad", "", options_of(SquadSettings), command_line.split())
-    return resolve_settings("squad", SquadSettings, flags.pop("config", "base"), flags)
+    flags = find_task("squad").flags(command_line.split())
+    return find_task("squad").settings(flags.pop("config", "base"), flags)
 
 
 def settings_from_file(tmp_path, text, **flags):
     path = tmp_path / "mine.yml"
     path.write_bytes(text if isinstance(text, bytes) else text.encode())
-    return resolve_settings("squad", SquadSettings, str(path), flags)
+    return find_task("squad").settings(str(path), flags)
 
 
 @pytest.mark.parametrize(
@@ -39,12 +35,10 @@ def test_presets_have_graphcores_settings_and_no_dimensions(preset, epochs, batc
 
 @pytest.mark.parametrize("task", TASKS, ids=lambda task: task.name)
 def test_every_preset_resolves_for_both_schedules(task):
-    assert task.default_preset in preset_names(task.name)
-    for preset in preset_names(task.name):
+    assert task.presets.default in task.presets.names
+    for preset in task.presets.names:
         for schedule in ("phased", "pipelined"):
-            settings = resolve_settings(
-                task.name, task.settings_class, preset, {"schedule": schedule}
-            )
+            settings = task.settings(preset, {"schedule": schedule})
             assert settings.execution.schedule_on("cpu") == schedule
 
 

@@ -5,10 +5,10 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ipu_lm.config.resolve import resolve_settings
 from ipu_lm.config.schema import options_of
 from ipu_lm.config.yaml_files import MOST_BYTES
 from ipu_lm.core.errors import UserError
+from ipu_lm.tasks.catalogue import find_task
 from ipu_lm.tasks.squad.settings import SquadSettings
 
 PRESETS = "phased:\n  base: {training: {epochs: 2}}\n"
@@ -17,7 +17,7 @@ PRESETS = "phased:\n  base: {training: {epochs: 2}}\n"
 def read(folder, text):
     path = folder / "mine.yml"
     path.write_bytes(text if isinstance(text, bytes) else text.encode())
-    return resolve_settings("squad", SquadSettings, str(path), {})
+    return find_task("squad").settings(str(path), {})
 
 
 def laughs(first, repeat):

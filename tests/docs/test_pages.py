@@ -5,9 +5,7 @@ import runpy
 
 import pytest
 
-from ipu_lm.api.catalogue import find_task
-from ipu_lm.config.flags import parse_flags
-from ipu_lm.config.schema import options_of
+from ipu_lm.tasks.catalogue import find_task
 from tests.docs.commands import task_of
 from tests.docs.pages import PAGES, SHELLS, blocks_of, text_of
 from tests.runs import ROOT
@@ -46,5 +44,5 @@ def test_commands_have_valid_settings_at_their_full_size(page):
         name, arguments = task_of(words)
         if name:
             task = find_task(name)
-            flags = parse_flags(name, "", options_of(task.settings_class), arguments)
+            flags = task.flags(arguments)
             task.settings(flags.pop("config", None), flags)

@@ -72,13 +72,11 @@ def test_a_full_disk_leaves_the_earlier_export(tmp_path, monkeypatch):
     assert_holds(tmp_path / "model", weights)
 
 
-def test_other_processes_read_what_the_writer_reads(tmp_path):
+def test_each_tensor_is_read_once_and_in_order(tmp_path):
     source, read = random_weights(meta_graph(BERT), 0), []
     weights = LazyTensors(source, lambda name: read.append(name) or source[name])
-    export_model(tmp_path / "model", "bert", BERT, weights, None, write=False)
-    assert not list(tmp_path.iterdir())
     export_model(tmp_path / "model", "bert", BERT, weights, small_tokenizer())
-    assert read == list(source) * 2
+    assert read == list(source)
 
 
 def test_settings_that_a_family_lacks_are_not_dropped(tmp_path):

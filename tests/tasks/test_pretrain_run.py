@@ -10,12 +10,10 @@ import pytest
 import transformers
 
 from ipu_lm.cli import main
-from ipu_lm.config.files import preset_names
-from ipu_lm.config.resolve import resolve_settings
 from ipu_lm.interop.tokenizer import load_tokenizer
 from ipu_lm.tasks import encoder_model
+from ipu_lm.tasks.catalogue import find_task
 from ipu_lm.tasks.pretrain.data import synthetic
-from ipu_lm.tasks.pretrain.settings import PretrainSettings
 from ipu_lm.tasks.pretrain.task import PretrainTask
 from ipu_lm.training.checkpoints import latest_checkpoint
 from tests.runs import flags, log_of, metrics_of, only_error, squad, weights_of
@@ -55,8 +53,8 @@ def pretrain(**changes):
     ],
 )
 def test_presets_have_the_published_sizes(preset, millions):
-    assert len(preset_names("pretrain")) == 13
-    graph = PretrainTask(resolve_settings("pretrain", PretrainSettings, preset, {})).graph
+    assert len(find_task("pretrain").presets.names) == 13
+    graph = PretrainTask(find_task("pretrain").settings(preset, {})).graph
     assert round(sum(each.numel() for each in graph.parameters()) / 1e6, 1) == millions
 
 
@@ -179,7 +177,7 @@ def test_load_notices_another_vocabulary_of_the_same_size(source, capsys, monkey
 
 def test_a_presets_dataset_config_goes_only_with_its_own_data_set():
     def config_of(**given):
-        return resolve_settings("pretrain", PretrainSettings, "tiny", given).data.dataset_config
+        return find_task("pretrain").settings("tiny", given).data.dataset_config
 
     assert config_of() == config_of(dataset="Salesforce/wikitext") == "wikitext-2-raw-v1"
     assert config_of(dataset="stanfordnlp/imdb") is None
@@ -189,7 +187,7 @@ def test_a_presets_dataset_config_goes_only_with_its_own_data_set():
 @pytest.mark.parametrize(("length", "slots"), [(128, 20), (512, 77)])
 @pytest.mark.parametrize("preset", ["base_128", "large_128"])
 def test_predictions_follow_the_length(preset, length, slots):
-    settings = resolve_settings("pretrain", PretrainSettings, preset, {"sequence_length": length})
+    settings = find_task("pretrain").settings(preset, {"sequence_length": length})
     assert PretrainTask(settings).graph.inputs["masked_ids"].shape == (slots,)
 
 

@@ -1,6 +1,5 @@
 """The sentiment task and its predictor, from the command line to the exported model."""
 
-import ast
 import json
 from pathlib import Path
 
@@ -10,13 +9,13 @@ import torch
 from safetensors.torch import load_file
 
 import ipu_lm
-from ipu_lm import Classifier, task_kit
+from ipu_lm import Classifier
 from ipu_lm.cli import main
 from ipu_lm.emulator import machine
 from ipu_lm.tasks.sentiment.reviews import Labels, hold_out
 from ipu_lm.tasks.sentiment.synthetic import generate_reviews
 from ipu_lm.training.checkpoints import latest_checkpoint
-from tests.runs import ROOT, flags, log_of, metrics_of, only_error, weights_of
+from tests.runs import flags, log_of, metrics_of, only_error, weights_of
 from tests.support import assert_same_tensors
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
@@ -224,19 +223,3 @@ def test_a_damaged_model_folder_is_named(name):
     Path("run/model", name).write_text("[]")
     with pytest.raises(ipu_lm.UserError, match=r"run.model"):
         Classifier("run/model")
-
-
-def test_the_task_needs_only_the_public_api_and_the_shared_encoder():
-    public = {module.__name__: module.__all__ for module in (ipu_lm, task_kit)}
-    own = ("ipu_lm.tasks.sentiment", "ipu_lm.tasks.sentiment")
-    private = set()
-    for path in (ROOT / "ipu_lm/tasks/sentiment").glob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
-            if isinstance(node, ast.Import):
-                assert not any(alias.name.startswith("ipu_lm") for alias in node.names), path
-            elif isinstance(node, ast.ImportFrom) and node.module in public:
-                assert {alias.name for alias in node.names} <= {*public[node.module]}, path
-            elif isinstance(node, ast.ImportFrom) and not node.module.startswith(own):
-                private |= {(path.stem, node.module)} if "ipu_lm" in node.module else set()
-    beyond_the_encoder = {each for each in private if each[0] != "encoder_classifier"}
-    assert beyond_the_encoder == {("settings", "ipu_lm.tasks.model_settings")}

@@ -12,11 +12,9 @@ import torch
 from transformers import AutoModelForQuestionAnswering, AutoTokenizer
 
 from ipu_lm.cli import main
-from ipu_lm.config.resolve import resolve_settings
-from ipu_lm.tasks.squad.evaluation import SquadEvaluation
-from ipu_lm.tasks.squad.settings import SquadSettings
-from ipu_lm.tasks.squad.task import SquadTask
-from ipu_lm.training import reporting
+from ipu_lm.tasks.catalogue import find_task
+from ipu_lm.tasks.squad.task import SquadEvaluation, SquadTask
+from ipu_lm.training import logs
 from tests.runs import flags, log_of, metrics_of, only_error, squad, weights_of, write_questions
 from tests.support import assert_same_tensors
 
@@ -66,7 +64,7 @@ def test_the_console_and_the_output_folder(capsys):
 def test_a_short_steps_labels_also_weigh_one_in_all():
     write_questions("questions.jsonl")
     overrides = {"train_file": "questions.jsonl", "global_batch_size": 8}
-    feed = SquadTask(resolve_settings("squad", SquadSettings, "demo", overrides)).feed()
+    feed = SquadTask(find_task("squad").settings("demo", overrides)).feed()
     for step, samples in zip(feed.steps(None), [8, 8, 4]):
         weights = step.streams["label_weights"]
         assert weights[weights > 0].tolist() == [1 / samples] * samples
@@ -160,7 +158,7 @@ def test_scoring_imports_neither_evaluate_nor_datasets(monkeypatch):
 def test_a_long_run_says_so_early(capsys, monkeypatch):
     assert squad(output_dir="short") == 0
     assert "hours" not in capsys.readouterr().out
-    monkeypatch.setattr(reporting, "_LONG_RUN_HOURS", 0)
+    monkeypatch.setattr(logs, "_LONG_RUN_HOURS", 0)
     assert squad() == 0
     assert re.search("Step: 2 .*\n.*hours more.*fewer --steps", capsys.readouterr().out)
 

@@ -98,17 +98,15 @@ def test_views_of_one_buffer_are_saved_and_left_alone(tmp_path):
     assert buffer.flatten().tolist() == [0, 1, 2, 3]
 
 
-def test_other_processes_read_what_the_writer_reads(tmp_path):
+def test_each_tensor_is_read_once_and_in_order(tmp_path):
     state, read = state_at(1), []
 
     def recorded(tensors):
         return LazyTensors(tensors, lambda name: read.append(name) or tensors[name])
 
     lazy = State(recorded(state.weights), recorded(state.moments))
-    path = save_checkpoint(tmp_path, lazy, {}, write=False)
-    assert names(tmp_path) == []
-    assert save_checkpoint(tmp_path, lazy, {}) == path
-    assert read == [*state.weights, *state.moments] * 2
+    assert save_checkpoint(tmp_path, lazy, {}) == tmp_path / "step-0"
+    assert read == [*state.weights, *state.moments]
 
 
 def test_latest_goes_by_number_and_ignores_other_things(tmp_path):

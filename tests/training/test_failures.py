@@ -13,9 +13,9 @@ import pytest
 from ipu_lm.cli import main
 from ipu_lm.data import files
 from ipu_lm.data.feed import PackedFeed
-from ipu_lm.training import save_hook
+from ipu_lm.training import run_folder
 from ipu_lm.training.checkpoints import latest_checkpoint
-from ipu_lm.training.reporting import Reporter
+from ipu_lm.training.logs import Reporter
 from ipu_lm.training.validation import Validator
 from tests.forked import before_each_write, interrupted_with_its_pipe
 from tests.kills import fork, outcome, small_command, wait
@@ -132,7 +132,7 @@ def test_a_validation_cut_short_is_made_up_with_several_updates_a_call(monkeypat
         signal_before(patch, Validator, "validate", signal.SIGINT, times=2)
         assert main(command) == 130
     assert main(command) == 0
-    assert [line["step"] for line in log_of(name="validation.jsonl")] == [4, 6, 8]
+    assert [line["step"] for line in log_of(name="validation.jsonl")] == [3, 6, 8]
 
 
 def test_a_ctrl_c_that_torchrun_passes_on_is_not_a_second_one(monkeypatch):
@@ -150,7 +150,7 @@ def test_ctrl_c_saves_although_it_has_ended_the_reader_of_the_output():
 
 def test_on_save_gets_the_best_weights_too_and_knows_the_home_folder(monkeypatch):
     commands = []
-    monkeypatch.setattr(save_hook.subprocess, "run", lambda words, **_: commands.append(words))
+    monkeypatch.setattr(run_folder.subprocess, "run", lambda words, **_: commands.append(words))
     assert main(small_command("sentiment", ".", steps=1, on_save="cp -rt ~/drive")) == 0
     assert commands == [
         ["cp", "-rt", os.path.expanduser("~/drive"), str(Path("run", name, "step-1").resolve())]

@@ -10,8 +10,8 @@ import pytest
 from filelock import FileLock
 
 from ipu_lm.cli import main
-from ipu_lm.training import checkpointer, course
-from ipu_lm.training.reporting import Reporter
+from ipu_lm.training import trainer
+from ipu_lm.training.logs import Reporter
 from tests.runs import log_of, metrics_of, only_error, squad, weights_of, write_questions
 from tests.support import assert_same_tensors
 
@@ -163,11 +163,11 @@ def test_weights_that_overflow_never_reach_a_checkpoint(capsys):
 def test_ruined_weights_are_not_saved_and_the_advice_works(capsys, monkeypatch):
     assert squad(output_dir="first", steps=1) == 0
     common = {"load": "first", "steps": 12, "save_steps": 2}
-    monkeypatch.setattr(course, "learning_rate", lambda _, step, **__: 1e12 if step == 2 else 0)
+    monkeypatch.setattr(trainer, "learning_rate", lambda _, step, **__: 1e12 if step == 2 else 0)
     assert squad(**common) == 1
     assert f"--resume_from {Path('run/checkpoints/step-2')}" in only_error(capsys)
     assert os.listdir("run/checkpoints") == ["step-2"]
-    monkeypatch.setattr(course, "learning_rate", lambda *_, **__: 1e-4)
+    monkeypatch.setattr(trainer, "learning_rate", lambda *_, **__: 1e-4)
     assert squad(output_dir="again", resume_from="run/checkpoints/step-2", **common) == 0
 
 
@@ -178,7 +178,7 @@ def test_a_run_that_ends_with_ruined_weights_fails(capsys):
 
 
 def test_there_is_a_checkpoint_when_enough_time_has_passed(monkeypatch):
-    monkeypatch.setattr(checkpointer, "_SECONDS_BETWEEN_CHECKPOINTS", 0)
+    monkeypatch.setattr(trainer, "_SECONDS_BETWEEN_CHECKPOINTS", 0)
     assert squad(steps=2) == 0
     assert sorted(os.listdir("run/checkpoints")) == ["step-1", "step-2"]
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import wandb
 
-from ipu_lm.training import tracking
+from ipu_lm.training import logs
 from ipu_lm.training.run_folder import RunFolder
 from tests.runs import ROOT, log_of, squad
 
@@ -70,7 +70,7 @@ def test_a_broken_connection_never_stops_training(service, failing, hangs, monke
             raise ConnectionError("unreachable")
 
     service.before = before
-    monkeypatch.setattr(tracking, "PATIENCE_SECONDS", 0.3)
+    monkeypatch.setattr(logs, "PATIENCE_SECONDS", 0.3)
     try:
         assert squad(wandb=True, steps=2) == 0
     finally:
@@ -104,13 +104,13 @@ class GoesSilent(BaseHTTPRequestHandler):
 
 REPORT_ONE_STEP = """
 from pathlib import Path
-from ipu_lm.api.catalogue import find_task
-from ipu_lm.training import tracking
+from ipu_lm.tasks.catalogue import find_task
+from ipu_lm.training import logs
 
-with tracking.Tracker() as tracker:
+with logs.Tracker() as tracker:
     tracker.start(find_task("squad").settings("base", {}), Path(), None)
     tracker.log({"Loss": 1.0}, 1)
-    tracking.PATIENCE_SECONDS = 4
+    logs.PATIENCE_SECONDS = 4
 """
 
 

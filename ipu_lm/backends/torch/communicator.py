@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections import defaultdict, deque
-from typing import Any, Callable, Mapping, Sequence
+from typing import Any, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -56,10 +56,6 @@ class Communicator(ABC):
     def end_step(self, outputs: Mapping[str, Tensor]) -> None:
         """Fill in, on the host, the rows that others computed. They hold zeros until then."""
 
-    @abstractmethod
-    def fetch(self, parameter: str, shape: Sequence[int], read: Callable[[], Tensor]) -> Tensor:
-        """Give every process what `read` returns in the parameter's owner."""
-
 
 class SingleProcess(Communicator):
     """One process plays everything. Its blocks share one store, so nothing has to travel."""
@@ -91,9 +87,6 @@ class SingleProcess(Communicator):
 
     def end_step(self, outputs: Mapping[str, Tensor]) -> None:
         pass
-
-    def fetch(self, parameter: str, shape: Sequence[int], read: Callable[[], Tensor]) -> Tensor:
-        return read()
 
 
 class ProcessGroupCommunicator(Communicator):
@@ -174,12 +167,6 @@ class ProcessGroupCommunicator(Communicator):
         for tensor in outputs.values():
             # Only one process wrote each byte, so adding bytes is exact for every dtype.
             dist.all_reduce(tensor.view(-1).view(torch.uint8), group=distributed.everyone())
-
-    def fetch(self, parameter: str, shape: Sequence[int], read: Callable[[], Tensor]) -> Tensor:
-        tensor = read() if self.owns(parameter) else torch.empty(tuple(shape), dtype=torch.float32)
-        with distributed.peer_errors():
-            dist.broadcast(tensor, self._holders[parameter][0], distributed.everyone())
-        return tensor
 
     def _process_of(self, device: int) -> int:
         return self._index - self._device + device

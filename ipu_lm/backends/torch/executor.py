@@ -72,20 +72,19 @@ class TorchExecutor(Executor):
 
     def read_state(self) -> State:
         self._check_whole()
-        moments = self._moment_parameters
+        weights = [name for name in self._shapes if name in self._held]
+        moments = [key for key, name in self._moment_parameters.items() if name in self._held]
         return dataclasses.replace(
             self._counters,
-            weights=LazyTensors(self._shapes, lambda name: self._read(f"weights/{name}", name)),
-            moments=LazyTensors(moments, lambda key: self._read(key, moments[key])),
+            weights=LazyTensors(weights, lambda name: self._read(f"weights/{name}")),
+            moments=LazyTensors(moments, self._read),
         )
 
     def write_weights(self, weights: Mapping[str, Tensor]) -> None:
         self._check_whole()
         self._whole = False
-        # Another session's tensors arrive only if every process reads them all, in order.
-        for name, tensor in weights.items():
-            if name in self._held:
-                self._store.put(f"weights/{name}", _own_copy(tensor))
+        for name in filter(self._held.__contains__, weights):
+            self._store.put(f"weights/{name}", _own_copy(weights[name]))
         self._whole = True
 
     def close(self) -> None:
@@ -94,18 +93,15 @@ class TorchExecutor(Executor):
     def _write_moments(self, moments: Mapping[str, Tensor]) -> None:
         held = {key: name for key, name in self._moment_parameters.items() if name in self._held}
         if moments and self._program.training:
-            for key, tensor in moments.items():
-                if key in held:
-                    self._store.put(key, _own_copy(tensor))
+            for key in held:
+                self._store.put(key, _own_copy(moments[key]))
         else:
             for key, name in held.items():
                 self._store.put(key, torch.zeros(self._shapes[name], dtype=torch.float32))
 
-    def _read(self, key: str, parameter: str) -> Tensor:
+    def _read(self, key: str) -> Tensor:
         self._check_whole()
-        return self._communicator.fetch(
-            parameter, self._shapes[parameter], lambda: self._store.read(key)
-        )
+        return self._store.read(key)
 
     def _check_whole(self) -> None:
         if not self._whole:

@@ -2,28 +2,24 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Iterator, Mapping
 
 import numpy as np
-from torch import Tensor
 
 from graphs.pretraining import Heads, pretraining_graph
 from ipu_lm.core.console import logger
 from ipu_lm.core.errors import UserError
 from ipu_lm.core.meta_init import meta_init
 from ipu_lm.data.feed import Feed, StepBatch
-from ipu_lm.tasks.encoder_model import EncoderModel
+from ipu_lm.tasks.encoder_model import EncoderModel, EncoderTask
 from ipu_lm.tasks.pretrain.data import corpus, synthetic
 from ipu_lm.tasks.pretrain.data.records import Vocabulary
-from ipu_lm.tasks.pretrain.evaluation import PretrainEvaluation
-from ipu_lm.tasks.pretrain.objectives import Objectives, name_classifiers
+from ipu_lm.tasks.pretrain.data.shards import find_files
+from ipu_lm.tasks.pretrain.objectives import Objectives, PretrainEvaluation, name_classifiers
 from ipu_lm.tasks.pretrain.settings import PretrainSettings
-from ipu_lm.training.checkpoints import Checkpoint
-from ipu_lm.training.loop import StepResult
-from ipu_lm.training.task import Monitor, Task
+from ipu_lm.training.task import Monitor, StepResult
 
 _DEMO_NOTE = """
 This text is synthetic, so the scores say nothing about real text. To pre-train on your own:
@@ -33,6 +29,8 @@ This text is synthetic, so the scores say nothing about real text. To pre-train 
 
 @dataclass(frozen=True)
 class _CorpusFeed:
+    """A streamed corpus as the trainer's feed."""
+
     corpus: corpus.Corpus
     objectives: Objectives
     rows: int
@@ -53,16 +51,32 @@ class _CorpusFeed:
             yield StepBatch(self.objectives.streams(examples), len(examples), after)
 
 
-class PretrainTask(Task):
+class PretrainTask(EncoderTask):
+    """Pre-training, with a head for each objective and one example in a row."""
+
+    score_files = ("eval_results.txt",)
+    changed_data_advice = (
+        ", with --load to keep the weights. Adding or removing --validation_file changes the "
+        "training data too, since without one a slice of the corpus is held out"
+    )
+
     def __init__(self, settings: PretrainSettings) -> None:
-        self._settings, self._length = settings, settings.model.sequence_length
+        super().__init__(settings)
+        self._length, actions = settings.model.sequence_length, settings.actions
         data, masking = settings.data, settings.masking
+        for patterns, is_read in (
+            (data.input_files, actions.do_train),
+            (settings.validation.validation_file, actions.do_eval),
+        ):
+            if patterns and is_read and not actions.plan:
+                find_files(patterns)  # before the model is fetched, which can take minutes
         vocabulary = synthetic.vocabulary() if corpus.is_synthetic(data) else None
         mines_lexicon = masking.masking_strategy == "skep" and not masking.lexicon
         if settings.validation.validation_file and not (settings.actions.do_train or mines_lexicon):
             data = replace(data, dataset=None)  # so that the preset's isn't fetched for nothing
-        self._data, self._model = data, EncoderModel(settings.model, vocabulary)
-        config, tasks = self._model.config, corpus.sentence_tasks(data, masking)
+        self._data, self.model = data, EncoderModel(settings.model, vocabulary)
+        self.model.uses_tokenizer = lambda: self._has_tokenizer
+        config, tasks = self.model.config, corpus.sentence_tasks(data, masking)
         if 0 < config.task_types < len(tasks):
             raise UserError(
                 f"{data.task_group_path} has {len(tasks)} tasks, but the model's "
@@ -73,16 +87,12 @@ class PretrainTask(Task):
             corpus.masked_slots(data, masking, self._length),
             {name: tasks[index].num_labels for index, name in classifiers.items()},
             sentiment=masking.masking_strategy == "skep",
-            activation=self._model.family.head_activation,
+            activation=self.model.family.head_activation,
         )
         with meta_init():
             self.graph = pretraining_graph(config, self._length, heads)
         self.training_outputs = tuple(self.graph.outputs)
         self._objectives = Objectives(self.graph, tasks, classifiers)
-
-    def stored_architecture(self) -> Mapping[str, Any]:
-        digest = {"vocabulary": self._model.vocabulary_digest} if self._has_tokenizer else {}
-        return {**asdict(self._model.config), **digest}
 
     def rows_to_plan_for(self, batch_size: int) -> int:
         return corpus.most_rows(self._data, self._length, batch_size)
@@ -96,7 +106,7 @@ class PretrainTask(Task):
         return _CorpusFeed(self._corpus, self._objectives, rows)
 
     def describe_update(self, update: StepResult) -> dict[str, float]:
-        streams, counts = update.fed.streams, self._corpus.counts(update.fed.position)
+        streams, counts = update.batch.streams, self._corpus.counts(update.batch.position)
         sums = {name: float(update.outputs[name].sum()) for name in self.training_outputs}
         return {
             **self._objectives.figures(self._objectives.weights(streams), sums),
@@ -113,30 +123,17 @@ class PretrainTask(Task):
         interval = self._settings.validation.eval_steps
         return Monitor(self._evaluation, interval, self._evaluation.metric)
 
-    def initial_weights(self, source: str | None) -> Mapping[str, Tensor]:
-        seed = self._settings.training.seed
-        return self._model.weights(self.graph, seed, source, self._has_tokenizer)
-
-    def loaded_weights(self, checkpoint: Checkpoint) -> Mapping[str, Tensor]:
-        seed = self._settings.training.seed
-        return self._model.loaded_weights(self.graph, seed, checkpoint, self._has_tokenizer)
-
-    def export(self, folder: Path, weights: Mapping[str, Tensor], write: bool) -> None:
-        self._model.export(folder, weights, write, with_tokenizer=self._has_tokenizer)
-        if not self._has_tokenizer:
-            logger.info("The data came as token ids and no --tokenizer, so the model has none")
-
     @cached_property
     def _has_tokenizer(self) -> bool:
         settings = self._settings
-        return self._model.has_own_tokenizer() or corpus.needs_tokenizer(
+        return self.model.has_own_tokenizer() or corpus.needs_tokenizer(
             self._data, settings.masking, settings.validation
         )
 
     @cached_property
     def _corpus(self) -> corpus.Corpus:
-        settings, config = self._settings, self._model.config
-        tokenizer = self._model.tokenizer if self._has_tokenizer else None
+        settings, config = self._settings, self.model.config
+        tokenizer = self.model.tokenizer if self._has_tokenizer else None
         return corpus.Corpus(
             self._data,
             settings.masking,

@@ -1,1 +1,1 @@
-"""Sentiment classification, written with `ipu_lm.task_kit` and the encoder that tasks share."""
+"""Classifying texts, with an LSTM or an encoder."""

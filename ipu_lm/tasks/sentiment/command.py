@@ -1,20 +1,29 @@
-"""`ipu-lm classify`."""
+"""The commands `ipu-lm sentiment` and `ipu-lm classify`."""
 
-# Annotations here are read at run time, also on Python 3.8, and `--help` must not import torch.
 from dataclasses import dataclass
-from typing import Any, Dict, Optional, Sequence
+from typing import Any, Dict, Mapping, Optional, Sequence
 
-import ipu_lm
+from ipu_lm.config.files import CONFIGS, Presets
 from ipu_lm.core.errors import UserError
 from ipu_lm.core.options import option
-from ipu_lm.tasks.commands import MODEL, log_to_stderr, print_json_lines, read_flags
+from ipu_lm.tasks.commands import (
+    MODEL,
+    Command,
+    TaskSpec,
+    log_to_stderr,
+    print_json_lines,
+    read_flags,
+)
 from ipu_lm.tasks.sentiment.reviews import read_texts
+from ipu_lm.tasks.sentiment.settings import SentimentSettings
 
-SUMMARY = "Classify texts with a trained model."
+_SUMMARY = "Classify texts with a trained model."
 
 
 @dataclass(frozen=True)
 class Request:
+    """The settings of `ipu-lm classify`."""
+
     model: Optional[str] = option(None, MODEL)
     text: Optional[str] = option(None, "one text")
     input_file: Optional[str] = option(None, "CSV, TSV or JSON lines, or else a text on each line")
@@ -23,10 +32,12 @@ class Request:
 
 def classify(arguments: Sequence[str]) -> int:
     """Print a line of JSON for each text."""
-    request, execution = read_flags("classify", SUMMARY, Request, arguments, ("text",))
+    request, execution = read_flags("classify", _SUMMARY, Request, arguments, ("text",))
     texts = _texts(request)
     with log_to_stderr():
-        found = ipu_lm.Classifier(str(request.model), **execution).predict(texts)
+        from ipu_lm.tasks.sentiment.predictor import Classifier
+
+        found = Classifier(str(request.model), **execution).predict(texts)
     print_json_lines(map(_line, texts, found))
     return 0
 
@@ -43,6 +54,29 @@ def _texts(request: Request) -> Sequence[str]:
     return [request.text]
 
 
-def _line(text: str, found: "ipu_lm.Classification") -> Dict[str, Any]:
+def _line(text: str, found: Any) -> Dict[str, Any]:
     scores = {label: round(score, 4) for label, score in found.scores.items()}
     return {"label": found.label, "score": scores[found.label], "scores": scores, "text": text}
+
+
+def _make_task(settings: SentimentSettings) -> Any:
+    from ipu_lm.tasks.sentiment.task import SentimentTask
+
+    return SentimentTask(settings)
+
+
+def _open_model(source: str, settings: SentimentSettings, execution: Mapping[str, Any]) -> Any:
+    from ipu_lm.tasks.sentiment.predictor import Classifier
+
+    return Classifier(source, **execution)
+
+
+SENTIMENT = TaskSpec(
+    "sentiment",
+    "Train a classifier of texts.",
+    SentimentSettings,
+    Presets(CONFIGS / "sentiment", "lstm"),
+    _make_task,
+    _open_model,
+    {"classify": Command(_SUMMARY, classify)},
+)

@@ -9,12 +9,11 @@ import numpy as np
 from torch import Tensor, nn
 
 from graphs.classifier import encoder_classifier
-from ipu_lm import UserError
+from ipu_lm.core.errors import UserError
 from ipu_lm.core.meta_init import meta_init
 from ipu_lm.data.packing import first_positions, slot_stream, token_streams
 from ipu_lm.data.tokens import TextEncoder
-from ipu_lm.tasks.dimensions import longest_sequence
-from ipu_lm.tasks.encoder_model import EncoderModel
+from ipu_lm.tasks.encoder_model import EncoderModel, longest_sequence
 from ipu_lm.tasks.model_settings import ModelSettings
 from ipu_lm.tasks.sentiment.model import Rows, Texts, shorten
 from ipu_lm.tasks.sentiment.reviews import Labels
@@ -82,13 +81,13 @@ class EncoderClassifier:
             raise UserError(f"The model's head is trained for --labels {' '.join(theirs)}")
         return self.encoder.weights(self.graph, seed, source)
 
-    def export(self, folder: Path, weights: Mapping[str, Tensor], write: bool) -> None:
+    def export(self, folder: Path, weights: Mapping[str, Tensor]) -> None:
         config: dict[str, Any] = {
             "id2label": dict(enumerate(self.labels)),
             "label2id": {name: number for number, name in enumerate(self.labels)},
             "ipu_lm": {"sequence_length": self.length, "keep": self._keep},
         }
-        self.encoder.export(folder, weights, write, extra_config=config)
+        self.encoder.export(folder, weights, extra_config=config)
 
 
 def _open(source: str) -> EncoderModel:

@@ -15,10 +15,10 @@ from torch import Tensor
 
 from graphs.classifier import lstm_classifier
 from graphs.lstm import LstmConfig
-from ipu_lm import UserError
 from ipu_lm.core.console import logger
+from ipu_lm.core.errors import UserError
+from ipu_lm.core.storage import write_folder
 from ipu_lm.data.packing import slot_stream
-from ipu_lm.task_kit import write_folder
 from ipu_lm.tasks.sentiment.model import Rows, Texts, shorten
 from ipu_lm.tasks.sentiment.settings import SentimentSettings
 from ipu_lm.tasks.sentiment.words import Glove, Vocabulary, build_vocabulary
@@ -48,10 +48,8 @@ class LstmModel:
         lengths = np.array([len(ids) for ids in words], np.int32)
         return {"word_ids": slot_stream(words, self.length), "lengths": lengths}
 
-    def export(self, folder: Path, weights: Mapping[str, Tensor], write: bool) -> None:
+    def export(self, folder: Path, weights: Mapping[str, Tensor]) -> None:
         tensors = {name: tensor.contiguous() for name, tensor in weights.items()}
-        if not write:
-            return
         config = {"model_type": _MODEL_TYPE, "labels": self.labels, "keep": self.keep}
         values = {
             _CONFIG: {**config, "lstm": dataclasses.asdict(self.config)},

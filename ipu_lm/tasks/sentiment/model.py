@@ -11,7 +11,7 @@ from torch import Tensor
 from graphs import Graph
 from ipu_lm.data.feed import Rows
 from ipu_lm.data.packing import pack_rows, slot_stream
-from ipu_lm.task_kit import Infer
+from ipu_lm.training.task import Infer
 
 Texts = Sequence[np.ndarray]
 
@@ -33,8 +33,8 @@ class TextModel(Protocol):
     def weights(self, seed: int, source: str | None) -> Mapping[str, Tensor]:
         """Those of the model `source`, or without one, those to start from."""
 
-    def export(self, folder: Path, weights: Mapping[str, Tensor], write: bool) -> None:
-        """As `Task.export`."""
+    def export(self, folder: Path, weights: Mapping[str, Tensor]) -> None:
+        """Write the folder that `Classifier` opens."""
 
 
 def probabilities(model: TextModel, infer: Infer, texts: Texts) -> np.ndarray:

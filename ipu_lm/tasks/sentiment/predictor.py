@@ -3,27 +3,32 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, Iterable
 
-from ipu_lm.api.trained import Inference, find_model
+from ipu_lm.core.errors import UserError
 from ipu_lm.tasks.sentiment.encoder_classifier import EncoderClassifier
 from ipu_lm.tasks.sentiment.lstm_model import SavedLstm, is_saved_lstm
 from ipu_lm.tasks.sentiment.model import TextModel, probabilities
 from ipu_lm.tasks.sentiment.reviews import checked_text
-from ipu_lm.training.inference import infer
+from ipu_lm.tasks.sentiment.settings import SentimentSettings
+from ipu_lm.tasks.sentiment.task import SentimentTask
+from ipu_lm.tasks.trained import find_model, settings_of
+from ipu_lm.training.checkpoints import Checkpoint, check_shapes
+from ipu_lm.training.predictor import Predictor
 
 
 @dataclass(frozen=True)
 class Classification:
+    """The class that a text is given."""
+
     label: str
     score: float  # the label's probability
     scores: dict[str, float]  # that of each class
 
 
 class Classifier:
-    """A model that classifies texts: a hub name, a model's folder or a run's.
+    """A model that classifies texts: a hub name, a model, a run or a checkpoint.
 
     It compiles once, and holds its devices only while it predicts. `execution` takes the command
     line's execution settings, such as `backend="poptorch"`.
@@ -33,24 +38,46 @@ class Classifier:
 
     def __init__(self, model: str | Path, **execution: Any) -> None:
         source = find_model(model)
-        folder = Path(source)
-        self._model: TextModel = (
-            SavedLstm(folder) if is_saved_lstm(folder) else EncoderClassifier.saved(source)
-        )
+        if isinstance(source, Checkpoint):
+            self._model, self._weights = _model_behind(source), source.state.weights
+        else:
+            is_lstm = is_saved_lstm(Path(source))
+            self._model = SavedLstm(Path(source)) if is_lstm else EncoderClassifier.saved(source)
+            self._weights = self._model.weights(0, None)
         self.labels = self._model.labels
-        weights = self._model.weights(0, None)
-        self._inference = Inference(self._model.graph, weights, ["logits"], execution)
+        self._predictor = Predictor.of(self._model.graph, ["logits"], execution)
 
     def predict(self, texts: str | Iterable[str]) -> list[Classification]:
         """One result for each text, in order."""
         given = enumerate([texts] if isinstance(texts, str) else texts, 1)
         model = self._model
         encoded = model.encode([checked_text(text, f"text {number}") for number, text in given])
-        with self._inference.open() as session:
-            rows = probabilities(model, partial(infer, session), encoded)
+        with self._predictor.using(self._weights):
+            rows = probabilities(model, self._predictor, encoded)
         return [
             Classification(
                 self.labels[row.argmax()], float(row.max()), dict(zip(self.labels, row.tolist()))
             )
             for row in rows
         ]
+
+
+def _model_behind(checkpoint: Checkpoint) -> TextModel:
+    """The model that a checkpoint's weights belong to, with the vocabulary that it trained on."""
+    settings = settings_of(checkpoint, SentimentSettings, "sentiment")
+    exported = checkpoint.path.parent.parent / "model"
+    model: TextModel
+    if settings.classifier.architecture == "lstm" and is_saved_lstm(exported):
+        model = SavedLstm(exported)
+    else:
+        task = SentimentTask(settings)
+        model = task.model
+        if isinstance(model, EncoderClassifier):
+            model.encoder.check_checkpoint(model.graph, checkpoint, str(checkpoint.path))
+        elif task.feed().fingerprint != checkpoint.metadata["data"]:
+            raise UserError(
+                f"The vocabulary of {checkpoint.path} is made from its training data and word "
+                "vectors, which have changed"
+            )
+    check_shapes(checkpoint.state, model.graph)
+    return model

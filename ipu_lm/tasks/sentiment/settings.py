@@ -1,15 +1,38 @@
 """The settings of `ipu-lm sentiment`."""
 
-# Annotations here are read at run time, also on Python 3.8, and `--help` must not import torch.
 from dataclasses import dataclass
-from typing import Iterator, Literal, Optional, Tuple
+from typing import Any, Literal, Optional, Tuple
 
-from ipu_lm.task_kit import RunSettings, option
+from ipu_lm.core.options import NoEffect, option
+from ipu_lm.program.settings import NO_TRAINING
 from ipu_lm.tasks.model_settings import ModelSettings
+from ipu_lm.training.settings import RunSettings
+
+
+def _has_every_file(run: Any) -> bool:
+    return bool(run.data.train_file and (run.validation.validation_file or not run.actions.do_eval))
+
+
+def _replaces_dataset(run: Any) -> bool:
+    gives_vocabulary = run.data.dataset == "synthetic"
+    return bool(run.data.aclimdb_path or (run.data.train_file and not gives_vocabulary))
+
+
+def _has_no_columns(run: Any) -> bool:
+    has_table = run.data.train_file or run.validation.validation_file
+    return not has_table and bool(run.data.aclimdb_path or run.data.dataset == "synthetic")
+
+
+_LOADED = NoEffect("beside --load, which brings its own words", lambda run: run.training.load)
+_NO_GLOVE = NoEffect("without --glove_path", lambda run: not run.lstm.glove_path)
+_NO_COLUMNS = NoEffect("on data that has no columns", _has_no_columns)
+_NOTHING_HELD_OUT = NoEffect("with --held_out 0", lambda run: not run.data.held_out)
 
 
 @dataclass(frozen=True)
 class ClassifierSettings:
+    """The kind of classifier, and its classes."""
+
     architecture: Literal["lstm", "encoder"] = option("lstm", "the encoder is --hf_model")
     labels: Tuple[str, ...] = option(
         ("negative", "positive"), "the classes' names; in data, also their numbers from 0"
@@ -21,15 +44,28 @@ class ClassifierSettings:
 
 @dataclass(frozen=True)
 class LstmSettings:
+    """The LSTM and its word vectors."""
+
     glove_path: Optional[str] = option(
-        None, "frozen word vectors: a GloVe text file, or its folder or zip", path=True
+        None,
+        "frozen word vectors: a GloVe text file, or its folder or zip",
+        path=True,
+        idle=[_LOADED],
     )
     embed_size: Optional[int] = option(
-        None, "the word vectors' width; by default the GloVe file's, or 50", minimum=1
+        None,
+        "the word vectors' width; by default the GloVe file's, or 50",
+        minimum=1,
+        idle=[_LOADED],
     )
-    glove_words: int = option(50000, "the most words to take from GloVe", minimum=1)
+    glove_words: int = option(
+        50000, "the most words to take from GloVe", minimum=1, idle=[_LOADED, _NO_GLOVE]
+    )
     learned_words: int = option(
-        0, "so many of the commonest words without a GloVe vector get a trained one", minimum=0
+        0,
+        "so many of the commonest words without a GloVe vector get a trained one",
+        minimum=0,
+        idle=[_LOADED],
     )
     bidirectional: bool = option(True, "read each text in both directions")
     pooling: Literal["max", "ends"] = option(
@@ -39,18 +75,27 @@ class LstmSettings:
 
 @dataclass(frozen=True)
 class SentimentData:
+    """The labelled texts to train on."""
+
     dataset: str = option(
-        "stanfordnlp/imdb", "a hub data set, or `synthetic` for the demo's generated reviews"
+        "stanfordnlp/imdb",
+        "a hub data set, or `synthetic` for the demo's generated reviews",
+        idle=[NoEffect("beside your own files", _replaces_dataset)],
     )
     aclimdb_path: Optional[str] = option(
-        None, "the aclImdb folder or its tar.gz, instead of the data set", path=True
+        None,
+        "the aclImdb folder or its tar.gz, instead of the data set",
+        path=True,
+        idle=[NoEffect("beside your own files", _has_every_file)],
     )
     train_file: Optional[str] = option(
         None, "CSV or JSON lines of text and label to train on, instead of either", path=True
     )
-    text_column: Optional[str] = option(None, "by default text, review, sentence or text_a")
+    text_column: Optional[str] = option(
+        None, "by default text, review, sentence or text_a", idle=[_NO_COLUMNS]
+    )
     label_column: Optional[str] = option(
-        None, "by default label, sentiment, polarity, class or target"
+        None, "by default label, sentiment, polarity, class or target", idle=[_NO_COLUMNS]
     )
     held_out: float = option(
         0.1, "share of the training data that chooses the best epoch", minimum=0, below=1
@@ -59,30 +104,28 @@ class SentimentData:
 
 @dataclass(frozen=True)
 class SentimentValidation:
+    """The texts to score, and when."""
+
     validation_file: Optional[str] = option(
-        None, "CSV or JSON lines to score at the end, instead of the test set", path=True
+        None,
+        "CSV or JSON lines to score at the end, instead of the test set",
+        path=True,
+        idle=[NoEffect("with --do_eval False", lambda run: not run.actions.do_eval)],
+    )
+    eval_steps: Optional[int] = option(
+        None,
+        "updates between validations on the held-out data; by default an epoch",
+        minimum=1,
+        idle=[NO_TRAINING, _NOTHING_HELD_OUT],
     )
 
 
 @dataclass(frozen=True)
 class SentimentSettings(RunSettings):
+    """All the settings of `ipu-lm sentiment`."""
+
     classifier: ClassifierSettings
     model: ModelSettings
     lstm: LstmSettings
     data: SentimentData
     validation: SentimentValidation
-
-    def idle_settings(self) -> Iterator[Tuple[bool, Tuple[str, ...], str]]:
-        data, scores = self.data, self.actions.do_eval
-        test_file = self.validation.validation_file
-        yield not scores, ("validation_file",), "with --do_eval False"
-        has_every_file = bool(data.train_file and (test_file or not scores))
-        yield has_every_file, ("aclimdb_path",), "beside your own files"
-        is_synthetic = data.dataset == "synthetic"  # which also gives an encoder its vocabulary
-        is_replaced = bool(data.aclimdb_path or (data.train_file and not is_synthetic))
-        yield is_replaced, ("dataset",), "beside your own files"
-        has_columns = data.train_file or test_file or not (data.aclimdb_path or is_synthetic)
-        yield not has_columns, ("text_column", "label_column"), "on data that has no columns"
-        vocabulary = ("glove_path", "glove_words", "learned_words", "embed_size")
-        yield bool(self.training.load), vocabulary, "beside --load, which brings its own words"
-        yield not self.lstm.glove_path, ("glove_words",), "without --glove_path"

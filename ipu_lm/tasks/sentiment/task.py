@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import logging
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Mapping, Sequence
@@ -13,8 +13,9 @@ from typing import Any, Mapping, Sequence
 import numpy as np
 from torch import Tensor
 
-from ipu_lm import UserError
-from ipu_lm.task_kit import Infer, Monitor, PackedFeed, Scores, Task
+from ipu_lm.core.errors import UserError
+from ipu_lm.data.feed import PackedFeed
+from ipu_lm.tasks.commands import check_files
 from ipu_lm.tasks.sentiment import synthetic
 from ipu_lm.tasks.sentiment.encoder_classifier import EncoderClassifier
 from ipu_lm.tasks.sentiment.lstm_model import lstm_model
@@ -28,6 +29,7 @@ from ipu_lm.tasks.sentiment.reviews import (
     read_reviews,
 )
 from ipu_lm.tasks.sentiment.settings import SentimentSettings
+from ipu_lm.training.task import Infer, InternalTask, Monitor, Scores
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +42,8 @@ These reviews are synthetic, so the accuracy says nothing about real text. To tr
 
 @dataclass
 class Accuracy:
+    """Labelled texts, which are scored by the share that is classified rightly."""
+
     model: TextModel
     texts: Texts
     labels: Sequence[int]
@@ -56,9 +60,23 @@ class Accuracy:
         )
 
 
-class SentimentTask(Task):
+class SentimentTask(InternalTask):
+    """Text classification. A held-out share of the training data chooses the best weights."""
+
+    reads_ahead = True
+    score_files = ("predictions.json",)
+
     def __init__(self, settings: SentimentSettings) -> None:
         self._settings, data = settings, settings.data
+        trains, scores = settings.actions.do_train, settings.actions.do_eval
+        check_files(
+            settings,
+            train_file=trains and data.train_file,
+            aclimdb_path=trains and data.aclimdb_path,
+            validation_file=scores and settings.validation.validation_file,
+        )
+        self.model_settings = tuple(vars(settings.model))
+        self.has_chosen_weights = "hf_model" in settings.actions.given
         self._labels = Labels(settings.classifier.labels)
         self._is_synthetic = data.dataset == "synthetic" and not data.aclimdb_path
         self.model: TextModel = self._make_model()
@@ -84,7 +102,9 @@ class SentimentTask(Task):
         if not self.uses_best:
             return None
         held_out = Accuracy(self.model, *self._encoded(self._split[1]))
-        return Monitor(held_out, feed.epoch_steps, "accuracy")
+        return Monitor(
+            held_out, self._settings.validation.eval_steps or feed.epoch_steps, "accuracy"
+        )
 
     def evaluation(self) -> Accuracy:
         data, path = self._settings.data, self._settings.validation.validation_file
@@ -109,12 +129,12 @@ class SentimentTask(Task):
         return self.model.encoder.loaded_weights(self.graph, seed, checkpoint)
 
     def stored_architecture(self) -> Mapping[str, Any]:
-        return (
-            asdict(self.model.encoder.config) if isinstance(self.model, EncoderClassifier) else {}
-        )
+        if not isinstance(self.model, EncoderClassifier):
+            return {}
+        return self.model.encoder.stored_architecture()
 
     def export(self, folder: Path, weights: Mapping[str, Tensor], write: bool) -> None:
-        self.model.export(folder, weights, write)
+        self.model.export(folder, weights)
 
     def _make_model(self) -> TextModel:
         settings = self._settings

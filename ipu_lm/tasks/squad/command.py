@@ -1,24 +1,33 @@
-"""`ipu-lm answer`."""
+"""The commands `ipu-lm squad` and `ipu-lm answer`."""
 
-# Annotations here are read at run time, also on Python 3.8, and `--help` must not import torch.
 import logging
 import os
 from dataclasses import dataclass
-from typing import Any, Dict, List, Optional, Sequence
+from typing import Any, Dict, List, Mapping, Optional, Sequence
 
-import ipu_lm
+from ipu_lm.config.files import CONFIGS, Presets
 from ipu_lm.core.errors import UserError
 from ipu_lm.core.options import option
-from ipu_lm.tasks.commands import MODEL, log_to_stderr, print_json_lines, read_flags
+from ipu_lm.tasks.commands import (
+    MODEL,
+    Command,
+    TaskSpec,
+    log_to_stderr,
+    print_json_lines,
+    read_flags,
+)
 from ipu_lm.tasks.squad.questions import Question, read_unanswered
+from ipu_lm.tasks.squad.settings import SquadSettings, their_squad_defaults
 
-SUMMARY = "Answer questions about passages with a trained model."
+_SUMMARY = "Answer questions about passages with a trained model."
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Request:
+    """The settings of `ipu-lm answer`."""
+
     model: Optional[str] = option(None, MODEL)
     question: Optional[str] = option(None, "one question, which goes with --passage")
     passage: Optional[str] = option(None, "the text that holds its answer")
@@ -33,21 +42,23 @@ class Request:
 
 def answer(arguments: Sequence[str]) -> int:
     """Print a line of JSON for each question."""
-    request, execution = read_flags("answer", SUMMARY, Request, arguments, ("question", "passage"))
+    request, execution = read_flags("answer", _SUMMARY, Request, arguments, ("question", "passage"))
     questions = _questions(request)
     with log_to_stderr():
+        from ipu_lm.tasks.squad.predictor import QuestionAnswerer
+
         if os.path.isfile(request.passage or ""):
             logger.warning(
                 '--passage is the text itself. For a file, write --passage "$(cat FILE)"'
             )
-        found = ipu_lm.QuestionAnswerer(
+        found = QuestionAnswerer(
             str(request.model),
             sequence_length=request.sequence_length,
             allow_no_answer=request.allow_no_answer,
             **execution,
         ).answer_all((question.question, question.context) for question in questions)
 
-    def line(question: Question, best: "ipu_lm.AnswerSpan") -> Dict[str, Any]:
+    def line(question: Question, best: Any) -> Dict[str, Any]:
         asked = {"id": question.id, "question": question.question} if request.input_file else {}
         score = round(best.score, 4)
         return {**asked, "answer": best.text, "score": score, "start": best.start, "end": best.end}
@@ -62,3 +73,26 @@ def _questions(request: Request) -> List[Question]:
     if request.question and request.passage and not request.input_file:
         return [Question("", request.question, request.passage, ())]
     raise UserError("give either --question and --passage, or --input_file")
+
+
+def _make_task(settings: SquadSettings) -> Any:
+    from ipu_lm.tasks.squad.task import SquadTask
+
+    return SquadTask(settings)
+
+
+def _open_model(source: str, settings: SquadSettings, execution: Mapping[str, Any]) -> Any:
+    from ipu_lm.tasks.squad.predictor import QuestionAnswerer
+
+    return QuestionAnswerer(source, sequence_length=settings.model.sequence_length, **execution)
+
+
+SQUAD = TaskSpec(
+    "squad",
+    "Fine-tune BERT to answer questions.",
+    SquadSettings,
+    Presets(CONFIGS / "squad", "base", their_squad_defaults),
+    _make_task,
+    _open_model,
+    {"answer": Command(_SUMMARY, answer)},
+)

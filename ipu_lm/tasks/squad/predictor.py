@@ -2,29 +2,32 @@
 
 from __future__ import annotations
 
-from functools import partial
 from pathlib import Path
 from typing import Any, Iterable
 
+from graphs import Graph
+from graphs.encoder import EncoderConfig
 from graphs.span import span_graph
-from ipu_lm.api.trained import Inference, find_model
 from ipu_lm.core.console import logger
 from ipu_lm.core.errors import UserError
 from ipu_lm.core.meta_init import meta_init
 from ipu_lm.data.files import check_text
 from ipu_lm.interop.pretrained import open_pretrained
-from ipu_lm.tasks.dimensions import check_length, longest_sequence
+from ipu_lm.tasks.encoder_model import check_length, longest_sequence
 from ipu_lm.tasks.squad.decoding import AnswerDecoder, AnswerSpan
-from ipu_lm.tasks.squad.evaluation import LOGITS, decode_windows, slots_in_row
 from ipu_lm.tasks.squad.questions import Question
+from ipu_lm.tasks.squad.settings import SquadSettings
+from ipu_lm.tasks.squad.task import LOGITS, SquadTask, decode_windows, slots_in_row
 from ipu_lm.tasks.squad.windows import make_windows
-from ipu_lm.training.inference import infer
+from ipu_lm.tasks.trained import find_model, settings_of
+from ipu_lm.training.checkpoints import Checkpoint, check_shapes
+from ipu_lm.training.predictor import Predictor
 
 _USUAL_LENGTH = 384
 
 
 class QuestionAnswerer:
-    """A model for extractive question answering: a hub name, a model's folder or a run's.
+    """A model for extractive question answering: a hub name, a model, a run or a checkpoint.
 
     It compiles once, and holds its devices only while it answers. `allow_no_answer` suits models
     trained in the style of SQuAD 2.0. `execution` takes the command line's execution settings.
@@ -38,19 +41,25 @@ class QuestionAnswerer:
         allow_no_answer: bool = False,
         **execution: Any,
     ) -> None:
-        source = open_pretrained(find_model(model))
-        self._length = sequence_length or min(_USUAL_LENGTH, longest_sequence(source.encoder))
-        check_length(source.encoder, self._length)
-        with meta_init():
-            graph = span_graph(source.encoder, self._length, slots_in_row(self._length))
-        weights, untrained = source.weights(graph, seed=0)
-        if untrained:
-            raise UserError(
-                f"{model} has not been trained to answer questions; fine-tune it first, with "
-                f"ipu-lm squad --hf_model {model}"
-            )
-        self._tokenizer, self._allow_no_answer = source.tokenizer(), allow_no_answer
-        self._inference = Inference(graph, weights, LOGITS, execution)
+        source = find_model(model)
+        if isinstance(source, Checkpoint):
+            encoder = SquadTask(settings_of(source, SquadSettings, "squad")).model
+            graph = self._graph(encoder.config, sequence_length)
+            encoder.check_checkpoint(graph, source, str(source.path))
+            check_shapes(source.state, graph)
+            self._weights, self._tokenizer = source.state.weights, encoder.tokenizer
+        else:
+            pretrained = open_pretrained(source)
+            graph = self._graph(pretrained.encoder, sequence_length)
+            self._weights, untrained = pretrained.weights(graph, seed=0)
+            if untrained:
+                raise UserError(
+                    f"{model} has not been trained to answer questions; fine-tune it first, with "
+                    f"ipu-lm squad --hf_model {model}"
+                )
+            self._tokenizer = pretrained.tokenizer()
+        self._allow_no_answer = allow_no_answer
+        self._predictor = Predictor.of(graph, LOGITS, execution)
 
     def answer(self, question: str, passage: str) -> AnswerSpan:
         """The best span of a passage of any length."""
@@ -65,9 +74,15 @@ class QuestionAnswerer:
         if windows.truncated_questions:
             logger.warning(f"Questions cut to fit the model: {windows.truncated_questions}")
         decoder = AnswerDecoder(questions, windows, allow_no_answer=self._allow_no_answer)
-        with self._inference.open() as session:
-            decode_windows(partial(infer, session), windows, decoder)
+        with self._predictor.using(self._weights):
+            decode_windows(self._predictor, windows, decoder)
         return decoder.answers()
+
+    def _graph(self, config: EncoderConfig, length: int | None) -> Graph:
+        self._length = length or min(_USUAL_LENGTH, longest_sequence(config))
+        check_length(config, self._length)
+        with meta_init():
+            return span_graph(config, self._length, slots_in_row(self._length))
 
 
 def _question(number: int, pair: tuple[str, str]) -> Question:

@@ -2,47 +2,114 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
-from pathlib import Path
-from typing import Any, Literal, Mapping
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, Mapping, Sequence
 
 import numpy as np
-from torch import Tensor
 
 from graphs.span import span_graph
 from ipu_lm.core.console import logger
 from ipu_lm.core.meta_init import meta_init
-from ipu_lm.data.feed import PackedFeed, Rows
-from ipu_lm.tasks.encoder_model import EncoderModel
-from ipu_lm.tasks.squad import synthetic
-from ipu_lm.tasks.squad.evaluation import SquadEvaluation, slots_in_row
+from ipu_lm.data.feed import Feed, PackedFeed, Rows
+from ipu_lm.data.packing import pack_rows
+from ipu_lm.tasks.commands import check_files
+from ipu_lm.tasks.encoder_model import EncoderModel, EncoderTask
+from ipu_lm.tasks.squad import metric, synthetic
+from ipu_lm.tasks.squad.decoding import AnswerDecoder
 from ipu_lm.tasks.squad.questions import (
     Question,
     has_unanswerable,
     load_hub_questions,
     read_questions,
 )
-from ipu_lm.tasks.squad.settings import SquadSettings
-from ipu_lm.tasks.squad.windows import Prepared, fill_rows, prepare
-from ipu_lm.training.checkpoints import Checkpoint
-from ipu_lm.training.task import Task
+from ipu_lm.tasks.squad.settings import SquadSettings, validates
+from ipu_lm.tasks.squad.windows import Prepared, Windows, fill_rows, prepare
+from ipu_lm.training.task import Infer, Monitor, Scores
 
 _MOST_UNKNOWN = 0.1  # beyond this share, the model is probably for other text
 
+LOGITS = ("start_logits", "end_logits")
+# A row has one slot for this many tokens. Few real windows are shorter.
+_TOKENS_PER_SLOT = 24
 
-class SquadTask(Task):
+
+def slots_in_row(row_length: int) -> int:
+    return max(1, row_length // _TOKENS_PER_SLOT)
+
+
+def decode_windows(infer: Infer, windows: Windows, decoder: AnswerDecoder) -> None:
+    """Pack the windows, and give the decoder their logits."""
+    slots = slots_in_row(windows.sequence_length)
+    for rows, outputs in infer(
+        pack_rows(windows.lengths, windows.sequence_length, slots),
+        lambda rows: fill_rows(windows, rows, slots=slots, label_weight=0.0),
+    ):
+        decoder.add(rows, outputs["start_logits"], outputs["end_logits"])
+
+
+@dataclass
+class SquadEvaluation:
+    """The validation questions, which are answered and scored as SQuAD defines."""
+
+    questions: Sequence[Question]
+    windows: Windows
+    is_demo: bool = False
+    outputs: tuple[str, ...] = LOGITS
+
+    def score(self, infer: Infer, step: int) -> Scores:
+        allow_no_answer = has_unanswerable(self.questions)
+        decoder = AnswerDecoder(self.questions, self.windows, allow_no_answer=allow_no_answer)
+        decode_windows(infer, self.windows, decoder)
+        predictions = decoder.predictions()
+        return Scores(
+            metric.score(
+                [predictions[question.id] for question in self.questions],
+                [[answer.text for answer in question.answers] for question in self.questions],
+            ),
+            {"predictions.json": json.dumps(predictions, indent=1) + "\n"},
+            self._demo_answers(predictions) if self.is_demo else "",
+        )
+
+    def _demo_answers(self, predictions: Mapping[str, str]) -> str:
+        shown = [
+            f"  Passage:  {question.context}\n"
+            f"  Question: {question.question}\n"
+            f"  Answer:   {predictions[question.id]}  (expected: {question.answers[0].text})\n"
+            for question in self.questions[:: len(self.questions) // 3][:3]
+        ]
+        return "\n".join(
+            [
+                "\nThese questions are synthetic, so the scores say nothing about real text.",
+                "A few of them, on passages that the model did not train on:\n",
+                *shown,
+                "To fine-tune BERT on real SQuAD:\n",
+                "  python run_squad.py --config base    (or: ipu-lm squad --config base)",
+            ]
+        )
+
+
+class SquadTask(EncoderTask):
+    """Extractive question answering, on windows of passages that are packed into rows."""
+
+    uses_best = True  # if it validates
+    score_files = ("predictions.json",)
+
     def __init__(self, settings: SquadSettings) -> None:
-        self._settings = settings
+        super().__init__(settings)
+        check_files(
+            settings,
+            train_file=settings.actions.do_train and settings.data.train_file,
+            validation_file=validates(settings) and settings.validation.validation_file,
+        )
         self._is_synthetic = settings.data.dataset == "synthetic"
         vocabulary = synthetic.vocabulary() if self._is_synthetic else None
-        self._model = EncoderModel(settings.model, vocabulary)
+        self.model = EncoderModel(settings.model, vocabulary)
         self._length = settings.model.sequence_length
         self._slots = slots_in_row(self._length)
         with meta_init():
-            self.graph = span_graph(self._model.config, self._length, self._slots)
-
-    def stored_architecture(self) -> Mapping[str, Any]:
-        return asdict(self._model.config)
+            self.graph = span_graph(self.model.config, self._length, self._slots)
 
     def feed(self) -> PackedFeed:
         _, (windows, fingerprint, _) = self._read("train", self._settings.data.train_file)
@@ -62,19 +129,18 @@ class SquadTask(Task):
         )
 
     def evaluation(self) -> SquadEvaluation:
+        return self._evaluation
+
+    def monitor(self, feed: Feed) -> Monitor | None:
+        interval = self._settings.validation.eval_steps
+        return Monitor(self._evaluation, interval, "f1") if interval else None
+
+    @cached_property
+    def _evaluation(self) -> SquadEvaluation:
         path = self._settings.validation.validation_file
         questions, (windows, _, _) = self._read("validation", path)
         is_demo = self._is_synthetic and path is None
         return SquadEvaluation(questions, windows, is_demo)
-
-    def initial_weights(self, source: str | None) -> Mapping[str, Tensor]:
-        return self._model.weights(self.graph, self._settings.training.seed, source)
-
-    def loaded_weights(self, checkpoint: Checkpoint) -> Mapping[str, Tensor]:
-        return self._model.loaded_weights(self.graph, self._settings.training.seed, checkpoint)
-
-    def export(self, folder: Path, weights: Mapping[str, Tensor], write: bool) -> None:
-        self._model.export(folder, weights, write)
 
     def _read(
         self, split: Literal["train", "validation"], path: str | None
@@ -88,7 +154,7 @@ class SquadTask(Task):
             questions = load_hub_questions(data.dataset, split, for_training=for_training)
         prepared = prepare(
             questions,
-            self._model.tokenizer,
+            self.model.tokenizer,
             sequence_length=self._length,
             overlap=data.window_overlap,
             max_question_length=data.max_question_length,
@@ -100,7 +166,7 @@ class SquadTask(Task):
             f"{path or data.dataset}{' (windows from the cache)' if prepared.is_from_cache else ''}"
         )
         ids = windows.passages.ids
-        unknown = np.count_nonzero(ids == self._model.tokenizer.unk_token_id) / max(1, len(ids))
+        unknown = np.count_nonzero(ids == self.model.tokenizer.unk_token_id) / max(1, len(ids))
         if unknown > _MOST_UNKNOWN:
             logger.warning(f"The tokenizer doesn't know {unknown:.0%} of these passages' tokens")
         if windows.truncated_questions:

@@ -82,17 +82,35 @@ def one_session_feeds_another(target):
     assert_same_tensors({name: torch.tensor(array) for name, array in outputs.items()}, expected)
 
 
-def reads_every_tensor_and_keeps_its_own(target):
+def reads_and_keeps_only_its_own_tensors(target):
     graph = tied_graph()
     weights, read = dict(graph.named_parameters()), []
     lazy = LazyTensors(weights, lambda name: read.append(name) or weights[name])
     session = support.make_session(graph, target, state=State(lazy), **TWO_STAGES)
     with session:
         session.run(random_steps(graph)[0])
-    assert read == list(weights)
     held = {key.split("/")[1] for key in session.executor._store._tensors}
     stages = [{"embeddings", "layer0", "layer1"}, {"layer2", "head"}][distributed.rank()]
     assert held == {n for n in weights if n.split(".")[0] in stages} | {"embeddings.word.weight"}
+    assert sorted(read) == sorted(held)
+
+
+def rank_0_reads_the_state_in_any_order_and_alone(target):
+    graph = tied_graph()
+    steps = random_steps(graph)
+    expected, _ = train(graph, steps, alone(target))
+    with support.make_session(graph, target, **TWO_STAGES) as session:
+        session.run_steps(steps)
+        with session.gather_state() as state:
+            if distributed.rank() == 0:
+                backwards = {name: state.weights[name] for name in reversed(list(state.weights))}
+                assert_same_tensors(backwards, expected.weights)
+                assert_same_tensors(state.moments, expected.moments)
+            else:
+                assert (state.step, dict(state.weights)) == (len(steps), {})
+        whole = session.state()
+    if distributed.rank() == 1:
+        assert_same_tensors(whole.weights, expected.weights)
 
 
 def all_skip_a_step_that_overflows_in_one(target):
@@ -171,7 +189,8 @@ CASES = {
         ),
         "resume": resumes_with_the_same_dropout(TWO_STAGES, TWO_REPLICAS),
         "one session feeds another": one_session_feeds_another,
-        "own tensors only": reads_every_tensor_and_keeps_its_own,
+        "own tensors only": reads_and_keeps_only_its_own_tensors,
+        "state without collectives": rank_0_reads_the_state_in_any_order_and_alone,
         "bfloat16": bfloat16_crosses_between_processes,
         "wrong count": refuses_a_program_for_another_count,
         "share": shares_values,

@@ -1,4 +1,4 @@
-"""Weights & Biases, which never prompts and never stops a run."""
+"""What a run reports, to the console, to its log and to Weights & Biases."""
 
 from __future__ import annotations
 
@@ -10,39 +10,113 @@ import sys
 from pathlib import Path
 from typing import Any, Callable, Mapping
 
-from ipu_lm.core.console import logger
+from ipu_lm.core.console import format_figures, logger, progress_bar
 from ipu_lm.core.errors import without_secrets
 from ipu_lm.core.timeouts import call_with_timeout
-from ipu_lm.training.identity import short_hash
-from ipu_lm.training.settings import RunSettings
+from ipu_lm.training.run_folder import LOG, RunRecord
+from ipu_lm.training.settings import RunSettings, short_hash
+from ipu_lm.training.task import StepResult
 
 DEFAULT_PROJECT = "ipu-lm"
 # With no connection, wandb waits for ever to finish a run, and again when Python exits.
 PATIENCE_SECONDS = 60.0
 _UPLOAD_SECONDS = 3600.0
 _PARTING_SECONDS = 1.0
+_UPDATES_BEFORE_FORECAST = 2
+_LONG_RUN_HOURS = 1.5
+_OPTIONAL_SCALARS = ("grad_norm", "loss_scale")
+
+
+class Reporter:
+    """Reports each update from step `first` to `total`, with a progress bar inside `with`."""
+
+    def __init__(
+        self,
+        record: RunRecord,
+        tracker: Tracker,
+        first: int,
+        total: int | None,
+        log_steps: int | None,
+        quicker: str,
+    ) -> None:
+        self._record, self._tracker, self._first, self._total = record, tracker, first, total
+        self._log_steps, self._quicker = log_steps, quicker
+
+    def __enter__(self) -> None:
+        self._bar = progress_bar("Training", self._total, "step", self._first)
+
+    def __exit__(self, *exception: object) -> None:
+        self._bar.close()
+
+    def report(self, update: StepResult, figures: Mapping[str, float]) -> None:
+        """Log an update, with the task's own figures."""
+        if update.skipped:
+            logger.warning(f"Update {update.step} was skipped: its gradient was not finite")
+        speed = update.samples_per_second
+        line: dict[str, Any] = {
+            "step": update.step,
+            "loss": update.loss,
+            "learning_rate": update.learning_rate,
+            **{
+                name: float(update.outputs[name])
+                for name in _OPTIONAL_SCALARS
+                if name in update.outputs
+            },
+            "samples_per_second": speed,
+            "samples": update.batch.samples,
+            "seconds": update.seconds,
+            "waiting_seconds": update.waiting_seconds,
+            "skipped": update.skipped,
+            **figures,
+        }
+        self._record.append_log(LOG, line)
+        self._tracker.log(
+            {"Loss": update.loss, "LR": update.learning_rate, "Throughput": speed, **figures},
+            update.step,
+        )
+        if self._log_steps and (update.step % self._log_steps == 0 or update.step == self._total):
+            logger.info(
+                f"Step: {update.step} Loss: {update.loss:5.3f} Duration: {update.seconds:6.4f} s "
+                f"throughput: {speed:6.1f} samples/sec {format_figures(figures)}"
+            )
+        if update.step == self._first + _UPDATES_BEFORE_FORECAST:
+            self._forecast(update)
+        self._bar.set_postfix(loss=update.loss, refresh=False)
+        self._bar.update()
+
+    def _forecast(self, update: StepResult) -> None:
+        hours = ((self._total or 0) - update.step) * update.seconds / 3600
+        if self._record.path and hours >= _LONG_RUN_HOURS:
+            logger.warning(
+                f"At this speed, training will take about {hours:.1f} hours more. The same command "
+                f"resumes it from its last checkpoint. For a quicker run, try {self._quicker}"
+            )
 
 
 class Tracker:
-    """Does nothing until started, nor after a failure."""
+    """A Weights & Biases run, which never prompts and never stops training.
+
+    It does nothing until it is started, nor after a failure.
+    """
 
     def __init__(self) -> None:
         self._run: Any = None
         self._first_step = 0
         self._finishing_seconds: float | None = None
-        self.run_id: str | None = None
+        self._run_id: str | None = None
 
-    def start(self, settings: RunSettings, folder: Path, run_id: str | None) -> None:
-        """`run_id` is the checkpoint's. It is handed on even if this command reports nothing."""
-        self.run_id = run_id
+    def start(self, settings: RunSettings, folder: Path, run_id: str | None) -> str | None:
+        """Continue the checkpoint's run, or begin one, and return the id for later checkpoints."""
+        self._run_id = run_id
         if not (settings.output.wandb and self._attempt(_can_report)):
-            return
+            return run_id
         # wandb would upload the command line, and --on_save may hold a key.
         arguments, sys.argv = sys.argv, sys.argv[:1]
         try:
             self._run = self._attempt(lambda: self._open(settings, folder.resolve()))
         finally:
             sys.argv = arguments
+        return self._run_id
 
     def log(self, values: Mapping[str, float], step: int) -> None:
         # wandb drops the steps that it had before a resume, with a warning for each.
@@ -81,7 +155,7 @@ class Tracker:
     def _open(self, settings: RunSettings, folder: Path) -> Any:
         import wandb
 
-        self.run_id = self.run_id or _first_id(folder / "wandb" / f"id-{short_hash(settings)}")
+        self._run_id = self._run_id or _first_id(folder / "wandb" / f"id-{short_hash(settings)}")
         config = dataclasses.asdict(settings)
         del config["actions"]
         run = wandb.init(
@@ -89,7 +163,7 @@ class Tracker:
             name=os.environ.get("WANDB_NAME", folder.name),
             dir=str(folder),
             config=config,
-            id=self.run_id,
+            id=self._run_id,
             resume="allow",
         )
         self._first_step = run.step
@@ -108,7 +182,7 @@ class Tracker:
 
 
 def _first_id(path: Path) -> str:
-    """Kept in a file, for a run that is killed before its first checkpoint."""
+    """A new run's id, kept in a file in case the run is killed before its first checkpoint."""
     if not (path.exists() and path.stat().st_size):
         path.parent.mkdir(exist_ok=True)
         path.write_text(os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6))
