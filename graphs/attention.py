@@ -9,7 +9,7 @@ _HIDDEN_SCORE = -1e4
 
 
 class PackedAttention(nn.Module):
-    """Each token attends to those with its segment id. Back ends may substitute a kernel.
+    """Self-attention among the tokens that share a segment id. Back ends may substitute a kernel.
 
     Padding attends to padding, so even a filler row has a finite softmax. A token with a negated id
     is hidden: it attends to its segment, which needs a token that isn't, and none attends to it.

@@ -11,6 +11,8 @@ from graphs.lstm import EndsPooling, LstmConfig, MaxPooling, lstm_stages
 
 
 class _LabelHead(nn.Module):
+    """Gives each text its logits, and each row the weighted sum of its texts' losses."""
+
     class_ids: Tensor
 
     def __init__(self, features: int, classes: int, dropout: float) -> None:
@@ -29,6 +31,8 @@ class _LabelHead(nn.Module):
 
 
 class LstmHead(_LabelHead):
+    """Classifies a text from the LSTM's features, pooled over its words."""
+
     def __init__(self, config: LstmConfig, classes: int) -> None:
         pooling = MaxPooling(config.sequence_length) if config.pooling == "max" else EndsPooling()
         super().__init__(pooling.copies * config.output_size, classes, config.dropout)

@@ -7,6 +7,8 @@ from typing import Any, Callable, TypeVar
 
 from torch import Tensor, nn
 
+from graphs.closures import redirect_functions
+
 Model = TypeVar("Model", bound=nn.Module)
 
 _NEED_THEIR_WEIGHTS_TYPE = (nn.Linear, nn.modules.conv._ConvNd, nn.LayerNorm, nn.GroupNorm, nn.LSTM)
@@ -15,8 +17,8 @@ _NEED_THEIR_WEIGHTS_TYPE = (nn.Linear, nn.modules.conv._ConvNd, nn.LayerNorm, nn
 def copy_module(model: Model, convert: Callable[[str, Tensor], Tensor]) -> Model:
     """Copy the modules, with `convert(name, tensor)` for each parameter and buffer.
 
-    Ties survive, and no data is copied unless `convert` does so. A frozen normalisation layer that
-    is in evaluation mode stays so in the copy.
+    Ties survive, and no data is copied unless `convert` does so. Hooks and lambdas that refer to
+    the model's layers get the copy's. A frozen normalisation layer in evaluation mode stays so.
     """
     memo: dict[int, Any] = {}
     for module in model.modules():
@@ -31,8 +33,9 @@ def copy_module(model: Model, convert: Callable[[str, Tensor], Tensor]) -> Model
         data = convert(name, parameter.detach())
         memo[id(parameter)] = nn.Parameter(data, parameter.requires_grad)
     copied = copy.deepcopy(model, memo)
+    redirect_functions(copied, memo)
     for module in frozen_norms(copied):
-        module.train = _keep_mode  # type: ignore[assignment]
+        vars(module)["train"] = keep_mode
     return copied
 
 
@@ -46,7 +49,7 @@ def frozen_norms(model: nn.Module) -> list[nn.Module]:
     ]
 
 
-def _keep_mode(mode: bool = True) -> None:
+def keep_mode(mode: bool = True) -> None:
     """Stands in for the `train` method of a layer whose mode must not change."""
 
 

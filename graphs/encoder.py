@@ -21,7 +21,7 @@ ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
 
 @dataclass(frozen=True)
 class EncoderConfig:
-    """The encoder's dimensions. DistilBERT is the case with no token types."""
+    """The dimensions of the built-in encoder. DistilBERT is the case with no token types."""
 
     vocab_size: int
     hidden_size: int
@@ -48,6 +48,8 @@ class EncoderConfig:
 
 
 class Embeddings(nn.Module):
+    """The first stage: the normalised sum of each token's word, position and type vectors."""
+
     per_token = True
 
     def __init__(self, config: EncoderConfig) -> None:
@@ -82,6 +84,8 @@ class Embeddings(nn.Module):
 
 
 class EncoderLayer(nn.Module):
+    """One BERT layer: attention and a feed-forward network, each added back and then normalised."""
+
     per_token = True
 
     def __init__(self, config: EncoderConfig) -> None:
@@ -107,6 +111,8 @@ class EncoderLayer(nn.Module):
 
 
 class LayerGroup(nn.Module):
+    """Several encoder layers that form one stage, as in ALBERT's groups."""
+
     per_token = True
 
     def __init__(self, config: EncoderConfig) -> None:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import inspect
 import numbers
 from dataclasses import dataclass
-from typing import Any, Callable, Collection, Mapping, Sequence, Tuple, Union
+from typing import Any, Callable, Collection, Iterator, Mapping, Sequence, Tuple, Union
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from graphs.closures import BORROWED, borrow_parameters
 from graphs.copying import copy_module
 
 _STREAM_TYPES = ("float32", "float16", "int64", "int32", "int16", "int8", "uint8", "bool")
@@ -53,7 +54,7 @@ def backward_pass(results: Any, gradients: Any = None) -> None:
 
 @dataclass(frozen=True)
 class Stream:
-    """What travels between host and device for one row of a batch."""
+    """The shape and type of one row of an input or output of a Graph."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -149,8 +150,7 @@ class Graph(nn.Module):
         return None
 
     def keep_outputs(self, names: Collection[str]) -> None:
-        """Drop the other outputs, which the last stage then need not compute."""
-        self.outputs = {name: stream for name, stream in self.outputs.items() if name in names}
+        """Promise that no other output will be read, so that the last stage may leave it out."""
 
     def stage_parameters(self, index: int) -> dict[str, str]:
         """Map a stage's own parameter names to the graph's, where a tied one has a single name."""
@@ -163,7 +163,21 @@ class Graph(nn.Module):
 
         Ties survive, and no data is copied unless `convert` does so.
         """
-        return copy_module(self, convert)
+        copied = copy_module(self, convert)
+        known = {id(parameter) for parameter in copied.parameters()}
+        for stage in copied.stages:
+            borrow_parameters(stage, known)
+        return copied
+
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, nn.Parameter]]:
+        """A parameter that a stage borrows keeps its owner's name."""
+        seen = set()
+        for name, parameter in super().named_parameters(prefix, recurse, remove_duplicate=False):
+            if BORROWED not in name and not (remove_duplicate and id(parameter) in seen):
+                seen.add(id(parameter))
+                yield name, parameter
 
     def _named_streams(self, index: int) -> tuple[str, ...]:
         arguments = list(inspect.signature(self.stages[index].forward).parameters.values())

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 @dataclass(frozen=True)
 class LstmConfig:
-    """Word ids count through the frozen vectors and then the learned ones."""
+    """The LSTM's dimensions. Word ids count through the frozen vectors, then the learned ones."""
 
     frozen_words: int  # with id 0, which is any unknown word
     learned_words: int
@@ -28,6 +28,8 @@ class LstmConfig:
 
 
 class WordVectors(nn.Module):
+    """Looks up each word in a frozen table of vectors, or past its end in a learned one."""
+
     def __init__(self, config: LstmConfig) -> None:
         super().__init__()
         self.frozen = nn.Embedding(config.frozen_words, config.embed_size).requires_grad_(False)
@@ -46,7 +48,9 @@ class WordVectors(nn.Module):
 
 
 class OverTime(nn.Module):
-    """Takes `[rows, length, width]`, up to the length that it was made for, and each row's length.
+    """A layer that must know where each text ends.
+
+    It takes `[rows, length, width]`, up to the length that it was made for, and each row's length.
 
     Nothing past a row's length affects the result, so a back end may cut the padding off.
     """

@@ -65,7 +65,7 @@ class PairPredictor(nn.Module):
 
 
 class PretrainingHead(nn.Module):
-    """Gives `loss` and, for each objective, `NAME_loss` and `NAME_correct`.
+    """The last stage, which gives `loss` and, for each objective, `NAME_loss` and `NAME_correct`.
 
     All are sums over a row's labels, each of which counts by its weight.
     """

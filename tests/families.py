@@ -1,20 +1,15 @@
 """Shrunken Transformers models with rows of unequal length, and their own gradients."""
 
-import copy
-
 import numpy as np
 import pytest
 import torch
 import transformers
 
 import ipu_lm
-from ipu_lm.api.adapter import for_training
-from ipu_lm.backends.discovery import open_target
-from ipu_lm.backends.session import Session
-from ipu_lm.program.planner import plan_program
-from ipu_lm.testing import executions
+from graphs.graph import backward_pass
 
 VOCABULARY = 50
+_RATE = 1024  # so large that the weights' own rounding hides no gradient
 LENGTHS = (9, 4, 12, 6, 5, 7, 3)
 
 _TEXT = {
@@ -165,7 +160,8 @@ def _example(kind, length, random):
 
 def padded(model, rows):
     """The examples as one batch of tensors, padded as Transformers' collators do."""
-    fills = {"labels": -100, "input_ids": getattr(model.config, "pad_token_id", None) or 0}
+    pad_token = getattr(getattr(model, "config", None), "pad_token_id", None)
+    fills = {"labels": -100, "input_ids": pad_token or 0}
     batch = {}
     for name in rows[0]:
         tensors = [torch.as_tensor(row[name]) for row in rows]
@@ -178,30 +174,51 @@ def padded(model, rows):
 
 def own_loss_and_gradients(model, rows):
     """Plain Transformers on all the rows at once."""
-    model = copy.deepcopy(model).train().double()  # since torch 2.0's float32 GELU has a fault
-    batch = {n: t.double() if t.is_floating_point() else t for n, t in padded(model, rows).items()}
-    loss = model(**batch).loss
-    loss.backward()
+    loss = model.train()(**padded(model, rows)).loss
+    backward_pass(loss)
     gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+    model.zero_grad()
     return loss.item(), gradients
 
 
-def assert_trains_like_the_model(family, **execution):
+def assert_trains_like_the_model(family, model=None, **execution):
     """One step with these execution settings gives each gradient of the model's own loss."""
-    model, rows = build(family), examples(family)
-    graph = for_training(ipu_lm.to_graph(model, rows))
-    step = {name: tensor.numpy() for name, tensor in padded(model, rows).items()}
-    weights = graph.weigh_labels(step)
-    step["label_weights"] = weights / weights.sum()
-    settings = executions.execution_settings({**executions._COMMON, **execution})
-    with open_target(settings) as target:
-        program = plan_program(
-            graph, target, settings, rows=7, optimizer=executions.KEEPS_GRADIENTS
-        )
-        step = {name: array[np.arange(program.batch.rows) % 7] for name, array in step.items()}
-        step["label_weights"][7:] = 0
-        actual = executions.step_gradients(Session(graph, program, target), step)
-    _, expected = own_loss_and_gradients(model, rows)
+    model, rows = model or build(family), examples(family)
+    graph = ipu_lm.to_graph(model, rows)
+    own_loss = model.train()(**padded(model, rows)).loss
+    defaults = {
+        "micro_batch_size": 2,
+        **({"executable_cache_dir": None} if "emulate" in execution else {}),
+    }
+    assert_step_matches(graph, model, rows, own_loss, **{**defaults, **execution})
+
+
+def assert_step_matches(graph, model, data, own_loss, **settings):
+    """One step of `train` on seven rows has this loss, and its gradient for every parameter."""
+    backward_pass(own_loss)
+    expected = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+    model.zero_grad()
+    rows = {} if isinstance(data, torch.utils.data.DataLoader) else {"global_batch_size": 7}
+
+    loss, actual = trained_gradients(graph, model, data, **rows, **settings)
+
+    assert loss == pytest.approx(own_loss.item(), rel=1e-4)
     noise = 1e-5 * max(gradient.abs().max() for gradient in expected.values())
-    for name, gradient in expected.items():
-        assert (actual[name] - gradient).abs().max() <= 1e-3 * gradient.abs().max() + noise, name
+    for name, gradient in actual.items():
+        own = expected.get(name, torch.zeros(()))
+        assert (gradient - own).abs().max() <= 1e-3 * own.abs().max() + noise, name
+
+
+def trained_gradients(graph, model, data, precision="float32", **settings):
+    """The loss and gradients of one step of `train`, read from the change in the weights."""
+    before = {name: tensor.detach().clone() for name, tensor in model.named_parameters()}
+    optimizer = {
+        "optimizer": "sgd",
+        "learning_rate": _RATE,
+        "weight_decay": 0,
+        "gradient_clipping": 0,
+    }
+    result = ipu_lm.train(graph, data, steps=1, precision=precision, **optimizer, **settings)
+    return result.losses[0], {
+        name: (before[name] - p.detach()) / _RATE for name, p in model.named_parameters()
+    }

@@ -5,11 +5,13 @@ from __future__ import annotations
 import copy
 from typing import Any, Mapping
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from graphs.capture.graph import CapturedGraph
 from graphs.capture.outcomes import Outcome, Step, lent
+from graphs.capture.padding import pad_to
 from graphs.capture.recording import CaptureError
 from graphs.graph import Stream
 
@@ -29,7 +31,7 @@ def verify(graph: CapturedGraph, examples: Streams) -> None:
         _compare(graph, streams, expected)
         if blueprint.sequences.masks:
             unpadded = blueprint.sequences.without_padding(streams)
-            _compare(graph, unpadded, _model_step(graph, unpadded))
+            _compare(graph, unpadded, model_step(graph, unpadded))
         if streams is not examples:
             blueprint.skips_padding = True
             try:
@@ -55,9 +57,9 @@ def short_rows(graph: CapturedGraph, examples: Streams) -> Streams:
 
 def _short_step(graph: CapturedGraph, examples: Streams) -> tuple[Streams, Outcome]:
     streams = short_rows(graph, examples)
-    expected = _model_step(graph, streams)
+    expected = model_step(graph, streams)
     if streams is not examples and "loss" in graph.outputs and "loss" not in expected.outputs:
-        return examples, _model_step(graph, examples)  # The short rows have lost their labels.
+        return examples, model_step(graph, examples)  # The short rows have lost their labels.
     return streams, expected
 
 
@@ -66,7 +68,7 @@ def _compare(graph: CapturedGraph, streams: Streams, expected: Outcome) -> None:
     if not difference:
         return
     first = {name: stream[:1] for name, stream in streams.items()}
-    alone = _model_step(graph, first)
+    alone = model_step(graph, first)
     reason = (
         "it mixes rows: one row's result depends on the others in its micro-batch, as with a "
         "contrastive loss, or batch normalisation that is not both frozen and in eval()"
@@ -79,13 +81,14 @@ def _compare(graph: CapturedGraph, streams: Streams, expected: Outcome) -> None:
     raise CaptureError(type(graph.model).__name__, reason)
 
 
-def _model_step(graph: CapturedGraph, streams: Streams) -> Outcome:
-    """A loss that isn't finite, as when the rows have no label, is left out."""
+def model_step(graph: CapturedGraph, streams: Streams, sketch: Any = None) -> Outcome:
+    """Run the model itself. A loss that isn't finite, as when no row has a label, is left out."""
     given = {name: stream.clone() for name, stream in streams.items()}
-    with Step(graph) as step:
+    with Step(graph.model, sketch) as step:
         outputs = dict(step.run(step.place, graph.call_model, graph.model, given))
         if "loss" in outputs:
-            outputs["loss"] = outputs["loss"].mean()
+            if outputs["loss"].ndim:
+                outputs["loss"] = (outputs["loss"] * _shares(graph, streams)).sum()
             if not outputs["loss"].isfinite():
                 del outputs["loss"]
             elif outputs["loss"].requires_grad:
@@ -101,25 +104,30 @@ def _split_step(
     rows = len(next(iter(streams.values())))
     last = copy.copy(graph.stages[-1])
     last.outputs = {name: Stream(t.shape[1:], torch.float32) for name, t in like.outputs.items()}
-    weights = graph.weigh_labels(streams)
+    shares = _shares(graph, streams) if "loss" in like.outputs else None
     results = []
     with Step(graph) as step:
         for chosen in (slice(0, 1), slice(1, rows))[:rows]:
-            whole = {name: stream[chosen] for name, stream in streams.items()}
-            given = graph.drop_padding(whole) if trim else whole
+            given: Streams = {name: stream[chosen] for name, stream in streams.items()}
+            given = graph.drop_padding(given) if trim else given
             result: Any = None
             for stage in (*graph.stages[:-1], last):
                 result = stage(result, **given)
-            if "loss" in result and weights is None:
-                labels = graph.stages[-1].part(whole).outputs["loss"].shape[1:]
-                result["loss"] = result["loss"].sum()[None] / (rows * torch.Size(labels).numel())
-            elif "loss" in result:
-                share = torch.as_tensor(weights[chosen] / weights.sum())
-                result["loss"] = (result["loss"] * share).sum()[None]
-            if "loss" in result and result["loss"].requires_grad:
-                step.backward(result["loss"])
+            if shares is not None:
+                loss = pad_to(result["loss"], shares.shape[1:])
+                result["loss"] = (loss * shares[chosen]).sum()[None]
+                if result["loss"].requires_grad:
+                    step.backward(result["loss"])
             results.append(result)
     for name in like.outputs:
         joined = torch.cat([result[name].detach() for result in results])
         step.outcome.outputs[name] = joined.sum() if name == "loss" else joined
     return step.outcome
+
+
+def _shares(graph: CapturedGraph, streams: Streams) -> Tensor:
+    """What each value of the graph's loss counts for in the step's."""
+    weights = graph.weigh_labels(streams)
+    if weights is None:
+        weights = np.ones(graph.stages[-1].part(streams).outputs["loss"].shape, np.float32)
+    return torch.as_tensor(weights / (weights.sum() or 1))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from dataclasses import dataclass
 from typing import Any, Callable, Collection, Iterator, Mapping, Sequence
 
 import numpy as np
@@ -12,8 +13,9 @@ from torch import Tensor, nn
 from graphs.capture import losses
 from graphs.capture.blueprint import Blueprint, Forward
 from graphs.capture.cutting import find_blocks
-from graphs.capture.padding import pad_to
+from graphs.capture.padding import IGNORED_LABEL, pad_to
 from graphs.capture.recording import CaptureError, Node, Recording, call, leaves, map_leaves
+from graphs.closures import borrow_parameters
 from graphs.graph import Boundary, Graph, Stream, flatten_boundary
 
 _ROWS = 2
@@ -58,21 +60,14 @@ class CapturedGraph(Graph):
         self._stages = tuple(
             CapturedStage(self, model, index, parts) for index, parts in enumerate(zip(*modes))
         )
-        used = {id(tensor) for stage in self._stages for tensor in stage.parameters()}
-        self._used = {name for name, tensor in model.named_parameters() if id(tensor) in used}
-        typical = [
-            tensor
-            for name, tensor in model.named_parameters()
-            if name in self._used and name not in self.float32_parameters
-            if tensor.is_floating_point()
-        ]
-        for stage in self._stages:
-            stage.typical = typical[:1]
         vars(self)["model"] = model  # not as a child, which would give every name a prefix
         for registry in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
             vars(self)[registry] = vars(model)[registry]
-        for module in (self, *self.stages):
-            module.training = model.training
+        self.training = model.training
+        narrowed = (t for n, t in self.named_parameters() if n not in self.float32_parameters)
+        precision = _Precision(next(filter(torch.is_floating_point, narrowed), None))
+        for stage in self.stages:
+            stage.training, stage.precision = model.training, precision
 
     @property
     def stages(self) -> tuple[CapturedStage, ...]:
@@ -80,7 +75,7 @@ class CapturedGraph(Graph):
 
     def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
         """Leaves out those that the model never uses, which no optimiser of torch's would touch."""
-        used = {id(tensor) for name, tensor in super().named_parameters() if name in self._used}
+        used = {id(tensor) for stage in self.stages for tensor in stage.parameters()}
         return (each for each in super().named_parameters(*args, **kwargs) if id(each[1]) in used)
 
     def train(self, mode: bool = True) -> CapturedGraph:
@@ -91,8 +86,8 @@ class CapturedGraph(Graph):
         return self
 
     def keep_outputs(self, names: Collection[str]) -> None:
-        super().keep_outputs(names)
-        self.stages[-1].outputs = dict(self.outputs)
+        last = self.stages[-1]
+        last.outputs = {name: each for name, each in (last.outputs or {}).items() if name in names}
 
     def drop_padding(self, streams: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         if not self.blueprint.skips_padding:
@@ -107,9 +102,14 @@ class CapturedGraph(Graph):
     def weigh_labels(self, streams: Mapping[str, Any]) -> np.ndarray | None:
         shapes = {name: (_ROWS, *streams[name].shape[1:]) for name in self.blueprint.inputs}
         last = self.blueprint.parts(shapes, torch.float32, True)[-1]
-        if not isinstance(last.outputs.get("loss"), list):
+        loss = last.outputs.get("loss")
+        if not isinstance(loss, list):
+            # A loss for each label leaves out those that are ignored, as a mean does.
+            for name in self.blueprint.sequences.labels if loss else ():
+                if shapes[name] == loss.shape:
+                    return (np.asarray(streams[name]) != IGNORED_LABEL).astype(np.float32)
             return None
-        counting = Recording.of(last.nodes, [mean.labels for mean in last.outputs["loss"]])
+        counting = Recording.of(last.nodes, [mean.labels for mean in loss])
         rows, counts = len(next(iter(streams.values()))), []
         for start in range(0, rows, _ROWS):
             chosen = np.arange(start, start + _ROWS) % rows
@@ -119,6 +119,17 @@ class CapturedGraph(Graph):
             terms = self.stages[-1].replay(counting, given, torch.device("cpu"))
             counts.append([np.broadcast_to(labels.per_row(_ROWS), _ROWS) for labels in terms])
         return losses.row_weights(np.concatenate(counts, 1).T[:rows])
+
+
+@dataclass(frozen=True)
+class _Precision:
+    """Shows the precision of a back end's copy of a graph, by the type of one parameter."""
+
+    parameter: Tensor | None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.float32 if self.parameter is None else self.parameter.dtype
 
 
 class CapturedStage(nn.Module):
@@ -140,7 +151,8 @@ class CapturedStage(nn.Module):
                     if source.kind in ("parameter", "buffer"):
                         register = getattr(self, f"register_{source.kind}")
                         self._adopt(source.target, tensors[source.target], register)
-        self.typical: list[Tensor] = []  # a parameter, whose copy shows a back end's precision
+        borrow_parameters(self, {id(parameter) for parameter in model.parameters()})
+        self.precision = _Precision(None)
         steps = [
             (n.kind == "module" or n.name, n.shape) for n in parts[0].nodes if n.args or n.kwargs
         ]
@@ -156,10 +168,21 @@ class CapturedStage(nn.Module):
             register(name, value)
             self._own_names[path] = name
 
+    def replaced(self, model: nn.Module) -> list[str]:
+        """The modules and parameters of this stage in whose place `model` now has others."""
+        present = dict(
+            model.named_modules(remove_duplicate=False), **dict(model.named_parameters())
+        )
+        own = {path: getattr(self, name) for path, name in self._own_names.items()}
+        return [
+            path
+            for path, value in own.items()
+            if isinstance(value, (nn.Module, nn.Parameter)) and present.get(path) is not value
+        ]
+
     def part(self, streams: Mapping[str, Tensor]) -> Recording:
         shapes = {name: stream.shape for name, stream in streams.items()}
-        dtype = self.typical[0].dtype if self.typical else torch.float32
-        return self._blueprint.parts(shapes, dtype, self.training)[self._index]
+        return self._blueprint.parts(shapes, self.precision.dtype, self.training)[self._index]
 
     def forward(self, previous: Boundary | None = None, **streams: Tensor) -> Any:
         part, first = self.part(streams), next(iter(streams.values()))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Callable, Iterator, Mapping
+from typing import Any, Callable, Collection, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -32,7 +32,7 @@ class Outcome:
         """What differs first, in words. Gradients are taken going back from the loss."""
         for name, output in expected.outputs.items():
             if _differs(self.outputs[name], output, 1e-6):
-                return f"the output {name!r}"
+                return f"its {name}"
         name = self.first_other_gradient(expected)
         return name and f"the gradient of {name}"
 
@@ -99,11 +99,21 @@ class Step:
     as soon as it is complete, so that a large model needs no memory for them.
     """
 
-    def __init__(self, model: nn.Module, sketch: Callable[[Tensor], Tensor] | None = None) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        sketch: Callable[[Tensor], Tensor] | None = None,
+        uses: Collection[str] | None = None,
+    ) -> None:
+        """`uses` names the only parameters that may be read."""
         self.outcome = Outcome()
         self.place = type(model).__name__  # for messages
         self._parameters = dict(model.named_parameters())
         self._owners = {_address(t): name for name, t in self._parameters.items() if t.numel()}
+        self._barred = set()
+        if uses is not None:
+            self._barred = self._owners.keys() - {_address(self._parameters[name]) for name in uses}
+            self._parameters = {name: self._parameters[name] for name in uses}
         self._sketch = sketch or _sketch
         self._in_backward = False
 
@@ -154,6 +164,10 @@ class Step:
             for tensor in leaves(kwargs.get("out", args[0]), Tensor):
                 if name := self._owners.get(_address(tensor)):
                     raise self._refusal(f"it writes to its parameter {name!r} in its forward pass")
+        for tensor in leaves(args, Tensor) if self._barred else ():
+            if _address(tensor) in self._barred:
+                name = self._owners[_address(tensor)]
+                raise self._refusal(f"it uses {name}, but that layer is not one of its attributes")
         result = operation(*args, **kwargs)
         if operation.overloadpacket.__name__.startswith(("bernoulli", "normal", "rand", "uniform")):
             if "bernoulli" in operation.__name__:
@@ -171,7 +185,7 @@ class Step:
 
 
 def _address(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
+    return 0 if tensor.is_sparse else tensor.untyped_storage().data_ptr()
 
 
 def _sketch(gradient: Tensor) -> Tensor:

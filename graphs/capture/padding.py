@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any, Mapping
+from typing import Any, Iterable, Mapping
 
 import numpy as np
 import torch
@@ -29,22 +29,33 @@ class PaddedStream(Stream):
     mask_of: str | None = None
 
 
-def pad_example(example: Mapping[str, Any], streams: Mapping[str, Stream]) -> dict[str, Any]:
-    """Fill up the short rows of PaddedStreams, and add their masks. The rest is left unchecked."""
-    padded = dict(example)
-    if isinstance(streams.get("labels"), PaddedStream) and "label" in {*padded} - {*streams}:
-        padded.setdefault("labels", padded.pop("label"))  # as Transformers' collators rename it
+def pad_columns(columns: Mapping[str, Any], streams: Mapping[str, Stream]) -> dict[str, Any]:
+    """Fill up the short rows of PaddedStreams, and add their masks. Other faults are left in."""
+    padded = dict(columns)
     for name, stream in streams.items():
         if not isinstance(stream, PaddedStream):
             continue
-        if name not in padded and stream.mask_of in example:
-            padded[name] = np.ones(as_array(example[stream.mask_of]).shape, np.int64)
-        row = as_array(padded.get(name))
-        fits = row.ndim == len(stream.shape) and np.less_equal(row.shape, stream.shape).all()
-        if fits and row.shape != stream.shape:
-            dtype = np.int64 if row.dtype.kind in "iu" or not row.size else row.dtype
-            padded[name] = np.full(stream.shape, stream.fill, dtype)
-            padded[name][tuple(map(slice, row.shape))] = row
+        if name not in columns and stream.mask_of in columns:
+            rows = columns[stream.mask_of]
+            padded[name] = [np.ones(as_array(row).shape, np.int64) for row in rows]
+        rows = padded.get(name)
+        is_whole = tuple(getattr(rows, "shape", ()))[1:] == stream.shape
+        if isinstance(rows, Iterable) and not is_whole:
+            padded[name] = [_padded_row(name, as_array(row), stream) for row in rows]
+    return padded
+
+
+def _padded_row(name: str, row: np.ndarray, stream: PaddedStream) -> np.ndarray:
+    if row.ndim != len(stream.shape) or row.shape == stream.shape:
+        return row
+    if np.greater(row.shape, stream.shape).any():
+        raise ValueError(
+            f"stream {name!r} has a row of {list(row.shape)}, but the graph takes up to "
+            f"{list(stream.shape)}; shorten it, or give to_graph a larger `length`"
+        )
+    dtype = np.int64 if row.dtype.kind in "iu" or not row.size else row.dtype
+    padded = np.full(stream.shape, stream.fill, dtype)
+    padded[tuple(map(slice, row.shape))] = row
     return padded
 
 
@@ -68,11 +79,12 @@ class Sequences:
     def __init__(self, streams: Mapping[str, Stream]) -> None:
         self.masks = [name for name in streams if is_mask(name) and len(streams[name].shape) == 1]
         self._fills = {name: getattr(stream, "fill", 0) for name, stream in streams.items()}
-        self._markers = [
+        self.labels = [
             name
             for name, stream in streams.items()
-            if name in self.masks or (self._fills[name] == IGNORED_LABEL and len(stream.shape) == 1)
+            if self._fills[name] == IGNORED_LABEL and len(stream.shape) == 1
         ]
+        self._markers = [*self.masks, *self.labels]
         self._groups = [
             [name for name, stream in streams.items() if stream.shape[:1] == length]
             for length in {streams[name].shape for name in self._markers}

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from graphs import Graph, Stream
+from graphs.capture.graph import CapturedGraph
 from graphs.copying import convert_layer_inputs
 from ipu_lm.core.errors import UserError
 
@@ -18,8 +19,18 @@ def check_graph(graph: object) -> None:
     if not isinstance(graph, Graph):
         raise UserError(
             f"expected a Graph, got {type(graph).__name__}; put your modules in "
-            "graphs.Graph(stages, inputs, outputs)"
+            "graphs.Graph(stages, inputs, outputs), or give a model to ipu_lm.to_graph"
         )
+    check_initialised(graph)
+    if isinstance(graph, CapturedGraph):
+        for name in (name for stage in graph.stages for name in stage.replaced(graph.model)):
+            raise UserError(f"{name} was replaced after the model was cut; call to_graph again")
+
+
+def check_initialised(model: nn.Module) -> None:
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if nn.parameter.is_lazy(tensor):
+            raise UserError(f"{name} is lazy and has no shape yet; call the model once first")
 
 
 def check_outputs(graph: Graph, names: Sequence[str]) -> None:

@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+import functools
+from contextlib import contextmanager
 from typing import Any, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.lazy import LazyModuleMixin
 from torch.overrides import TorchFunctionMode
 
 from graphs import Graph
+from graphs.capture.checking import short_rows, verify
 from graphs.capture.graph import CapturedGraph
+from graphs.capture.outcomes import Step, lent
+from graphs.capture.recording import CaptureError
+from graphs.capture.rehearsal import rehearse
 from graphs.graph import Boundary, flatten_boundary, map_boundary
+from ipu_lm.api.adapter import check_initialised
 from ipu_lm.api.examples import Streams, filled
+from ipu_lm.backends.custom import POPXL_RULES, SUBSTITUTES
 from ipu_lm.core.errors import UserError
 
 _ROWS = 3
@@ -28,10 +35,9 @@ _PER_ROW = 'return one loss for each row or label (reduction="none"), and ipu_lm
 
 def check_modules(model: nn.Module) -> None:
     """Refuse the modules and parameters that a back end's copy could not stand for."""
+    check_initialised(model)
     for name, module in model.named_modules():
         place = f"module {name!r} ({type(module).__name__})" if name else type(module).__name__
-        if isinstance(module, LazyModuleMixin) and module.has_uninitialized_params():
-            raise UserError(f"{place} is lazy and has no weights yet; call the model once first")
         compiled = hasattr(module, "_orig_mod") or vars(module).get("_compiled_call_impl")
         if compiled or isinstance(module, torch.jit.ScriptModule):
             raise UserError(f"{place} is compiled, but back ends compile stages; give the original")
@@ -59,9 +65,11 @@ def check_shapes(graph: Graph, batch: Mapping[str, np.ndarray]) -> None:
     check_modules(graph)
     if isinstance(graph, CapturedGraph):
         return
-    for rows in (range(_ROWS), [0]):
-        for probe in _probes(graph, batch, rows):
-            probe.check_shape(len(rows))
+    for probe in _probes(graph, batch, range(_ROWS)):
+        probe.check_effects()
+        probe.check_shape(_ROWS)
+    for probe in _probes(graph, batch, [0]):
+        probe.check_shape(1)
 
 
 def check_rows(graph: Graph, batch: Mapping[str, np.ndarray]) -> None:
@@ -70,6 +78,28 @@ def check_rows(graph: Graph, batch: Mapping[str, np.ndarray]) -> None:
         return
     for probe in _probes(graph, batch, range(_ROWS)):
         probe.check_rows()
+
+
+def check_step(graph: Graph, batch: Mapping[str, np.ndarray], backend: str) -> None:
+    """Each stage, run as this back end runs it, has the gradients of the user's own modules."""
+    registered = {*SUBSTITUTES.get(backend, ()), *(POPXL_RULES if backend == "popxl" else ())}
+    kept_whole = (lambda module: type(module) in registered) if backend in SUBSTITUTES else None
+    streams = _tensors(graph, batch, range(2))
+    micro_batches = [slice(0, 1), slice(1, 2)]
+    with _as_user_error():
+        if isinstance(graph, CapturedGraph):
+            verify(graph, streams)  # The model may have changed since it was cut.
+            streams = {name: rows[:1] for name, rows in short_rows(graph, streams).items()}
+            micro_batches = micro_batches[:1]
+        rehearse(graph, cpu_copy(graph), streams, micro_batches, kept_whole)
+
+
+@contextmanager
+def _as_user_error() -> Iterator[None]:
+    try:
+        yield
+    except CaptureError as error:
+        raise UserError(str(error)) from error
 
 
 def check_inference(graph: Graph, batch: Mapping[str, np.ndarray]) -> None:
@@ -113,11 +143,14 @@ def probe_rows(graph: Graph, batch: Mapping[str, np.ndarray], rows: Sequence[int
     }
 
 
+def _tensors(
+    graph: Graph, batch: Mapping[str, np.ndarray], rows: Sequence[int]
+) -> dict[str, Tensor]:
+    return {name: torch.as_tensor(array) for name, array in probe_rows(graph, batch, rows).items()}
+
+
 def _probes(graph: Graph, batch: Mapping[str, np.ndarray], rows: Sequence[int]) -> Iterator[_Probe]:
-    model, previous = cpu_copy(graph), None
-    streams = {
-        name: torch.as_tensor(array) for name, array in probe_rows(graph, batch, rows).items()
-    }
+    model, previous, streams = cpu_copy(graph), None, _tensors(graph, batch, rows)
     for index in range(len(model.stage_names)):
         probe = _Probe(model, index, previous, streams)
         yield probe
@@ -135,7 +168,7 @@ class _Reads(TorchFunctionMode):
 
 
 class _Probe:
-    """One stage with its inputs."""
+    """One stage of a copy of a graph, with the inputs of a few rows to try it on."""
 
     def __init__(
         self, model: Graph, index: int, previous: Boundary | None, streams: Mapping[str, Tensor]
@@ -143,7 +176,21 @@ class _Probe:
         self._model, self._index, self._previous, self._streams = model, index, previous, streams
         self._is_last = index == len(model.stage_names) - 1
         self._reads = _Reads()
-        self.result = self._run(range(len(next(iter(streams.values())))), training=False)
+
+    @functools.cached_property
+    def result(self) -> Any:
+        return self._run(range(len(next(iter(self._streams.values())))), training=False)
+
+    def check_effects(self) -> None:
+        """Refuse what a stage could not do twice, before it has changed anything."""
+        place = f"stage {self._model.stage_names[self._index]!r}"
+        with _as_user_error(), lent(self._model), Step(self._model) as step:
+            previous = map_boundary(
+                lambda tensor: tensor.detach().requires_grad_(tensor.is_floating_point()).clone(),
+                self._previous,
+            )
+            streams = {name: stream.clone() for name, stream in self._streams.items()}
+            step.run(place, self._model.run_stage, self._index, previous, streams)
 
     def check_shape(self, rows: int) -> None:
         if not self._is_last:
@@ -177,7 +224,7 @@ class _Probe:
                 )
 
     def check_rows(self) -> None:
-        stage = self._model.stages[self._index]
+        stage, result = self._model.stages[self._index], self.result
         buffers = {name: tensor.clone() for name, tensor in stage.named_buffers()}
         # With the seed and the shapes unchanged, so are the dropout masks.
         together = self._run(range(_ROWS), training=True)
@@ -186,7 +233,7 @@ class _Probe:
             alone = self._run([row] * _ROWS, training=True)
             mixed |= self._differing(together, alone, row, _SAME_SHAPES)
         counted, doubled = (
-            self._differing(self.result, self._run(rows, training=False), 0, _OTHER_SHAPES)
+            self._differing(result, self._run(rows, training=False), 0, _OTHER_SHAPES)
             for rows in ([0], [*range(_ROWS)] * 2)
         )
         if mixed | counted and self._reads.found:

@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
 from graphs import Graph, Stream
+from graphs.capture.padding import PaddedStream, pad_columns
 from ipu_lm.api.adapter import LABEL_WEIGHTS
 from ipu_lm.core.console import logger
 from ipu_lm.core.errors import UserError
@@ -36,7 +37,10 @@ class Examples:
         if hasattr(data, "iloc") and hasattr(data, "columns"):  # a DataFrame is indexed by column
             data = {name: column.tolist() for name, column in data.items()}  # type: ignore[union-attr]
         # A hub data set comes with columns that no model reads, such as the text before tokenising.
-        self._has_spare_columns = hasattr(getattr(data, "dataset", data), "column_names")
+        is_from_hub = hasattr(getattr(data, "dataset", data), "column_names")
+        self._pads = any(isinstance(stream, PaddedStream) for stream in streams.values())
+        self._has_spare_columns = is_from_hub or self._pads
+        optional = [*optional, *(n for n, s in streams.items() if getattr(s, "mask_of", None))]
         self._ignored: set[str] = set()
         is_batched = isinstance(data, DataLoader) and data.batch_sampler is not None
         self.loader: Any = data if is_batched else None
@@ -45,7 +49,7 @@ class Examples:
         self._streams, self._optional = streams, optional
         self.count: int | None = None  # unknown for what can only be read in order
         if isinstance(data, Mapping):
-            self._data = self._arrays(data, "the data")
+            self._data = self._arrays(self._named("the data", data), "the data")
             self.count = row_count(self._data) if self._data else 0
         elif isinstance(data, Sized) and hasattr(data, "__getitem__"):
             self.count = None if isinstance(data, IterableDataset) else len(data)
@@ -85,6 +89,7 @@ class Examples:
 
     def _arrays(self, given: Mapping[str, Any], place: str, prefix: str = "") -> Streams:
         self._check_names(given, place)
+        given = self._padded(given, prefix)
         arrays = {name: self._array(name, given[name], ("rows",), prefix) for name in given}
         counts = {name: len(array) for name, array in arrays.items()}
         if len(set(counts.values())) > 1:
@@ -104,7 +109,16 @@ class Examples:
     def _example(self, place: str, example: Any) -> Streams:
         named = self._named(place, example)
         self._check_names(named, place)
+        if self._pads:
+            columns = self._padded({name: [value] for name, value in named.items()}, f"{place}, ")
+            named = {name: column[0] for name, column in columns.items()}
         return {name: self._array(name, named[name], (), f"{place}, ") for name in named}
+
+    def _padded(self, columns: Mapping[str, Any], prefix: str) -> Mapping[str, Any]:
+        try:
+            return pad_columns(columns, self._streams)
+        except ValueError as error:
+            raise UserError(f"{prefix}{error}") from None
 
     def _named(self, place: str, example: Any) -> Mapping[str, Any]:
         if isinstance(example, (tuple, list)) and len(example) <= len(self._streams):
@@ -114,6 +128,9 @@ class Examples:
                 f"{place}: expected a dict or tuple of {self._described()}, got "
                 f"{type(example).__name__}"
             )
+        if self._pads and "label" in example and "labels" in {*self._streams} - {*example}:
+            # Transformers' collators rename it too.
+            example = {"labels" if name == "label" else name: example[name] for name in example}
         used = {name: example[name] for name in example if name in self._streams}
         if not (self._has_spare_columns and {*self._streams} <= {*used, *self._optional} and used):
             return example
@@ -180,7 +197,8 @@ def label_weights(model: Graph, batch: Streams) -> np.ndarray:
     weights = batch.get(LABEL_WEIGHTS, filled(model.inputs[LABEL_WEIGHTS], row_count(batch), 1))
     if not (np.isfinite(weights).all() and (weights >= 0).all()):
         raise UserError(f"stream {LABEL_WEIGHTS!r}: expected finite values of at least 0")
-    return weights
+    counts = model.weigh_labels(batch)
+    return weights if counts is None else weights * counts
 
 
 def weighted(model: Graph, batch: Streams) -> Streams:

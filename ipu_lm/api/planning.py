@@ -39,6 +39,7 @@ def plan(model: Graph | str, **settings: Any) -> Plan:
     chosen = graph_settings({k: v for k, v in settings.items() if k not in _CHANGE_NO_PLAN}, 0.0)
     graph = for_training(model)
     check_outputs(model, outputs)
+    graph.keep_outputs(["loss", *outputs])
     rows, needed = chosen.execution.rows_per_step, chosen.training.global_batch_size
     if rows != "auto" and rows < needed:
         raise UserError(f"rows_per_step is {rows}, but global_batch_size is {needed}")

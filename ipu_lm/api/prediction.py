@@ -50,7 +50,7 @@ def predict(
         for batch in itertools.chain([first], batches):
             if batch.keys() != first.keys():
                 raise UserError(f"examples have {list(first)} at first, then {list(batch)}")
-            yield from in_steps(_completed(graph, batch, 0), size)
+            yield from in_steps(_completed(graph, batch), size)
 
     with closing(Predictor.of(model, names, execution)) as predictor, predictor.using(weights):
         found = predictor.run(steps(predictor.rows), examples.count, "Predicting")
@@ -58,17 +58,22 @@ def predict(
     return {name: np.concatenate([result[name] for result in results]) for name in names}
 
 
-def _completed(graph: Graph, batch: Streams, value: int) -> Streams:
-    rows = row_count(batch)
-    return {name: batch.get(name, filled(each, rows, value)) for name, each in graph.inputs.items()}
+def _completed(graph: Graph, batch: Streams, value: int | None = None) -> Streams:
+    """Add the missing streams, full of `value`, or by default of their padding."""
+    return {
+        name: batch.get(name, filled(each, row_count(batch), value or getattr(each, "fill", 0)))
+        for name, each in graph.inputs.items()
+    }
 
 
 def _check_unused(graph: Graph, batch: Streams, outputs: Sequence[str]) -> None:
-    """Zeros stand in for a missing stream, so it must make no difference."""
+    """Padding stands in for a missing stream, so it must make no difference."""
     missing = [name for name in graph.inputs if name not in batch]
     if not missing:
         return
-    zeros, ones = (contract.run_rows(graph, _completed(graph, batch, v), [0])[-1] for v in (0, 1))
+    zeros, ones = (
+        contract.run_rows(graph, _completed(graph, batch, v), [0])[-1] for v in (None, 1)
+    )
     for name in outputs:
         if not np.array_equal(zeros[name], ones[name]):
             raise UserError(f"the data lacks {missing}, without which there is no {name!r}")

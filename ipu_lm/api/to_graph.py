@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 import itertools
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from graphs import Graph
 from graphs.capture.checking import verify
 from graphs.capture.graph import CapturedGraph
-from graphs.capture.padding import IGNORED_LABEL, PaddedStream, as_array, is_mask, pad_example
+from graphs.capture.padding import IGNORED_LABEL, PaddedStream, as_array, is_mask
 from graphs.capture.recording import CaptureError, map_leaves
 from ipu_lm.api import contract
 from ipu_lm.api.examples import Data, Examples
@@ -51,8 +52,7 @@ def to_graph(
     rows = _Rows(data)
     call = _Call.of(model, loss, rows.sample[0])
     inputs = _streams(model, call, rows, length)
-    padded = [pad_example(call.named(row), inputs) for row in rows.sample]
-    first = Examples(padded, inputs).first(_ROWS_CHECKED)
+    first = Examples([call.named(row) for row in rows.sample], inputs).first(_ROWS_CHECKED)
     examples = {name: torch.as_tensor(array) for name, array in first.items()}
     try:
         graph = CapturedGraph(model, inputs, examples, call.taking(inputs), cuts)
@@ -104,6 +104,8 @@ def _rows_of(batch: Any) -> list[Any]:
     columns = list(batch.values()) if isinstance(batch, Mapping) else batch
     if not all(isinstance(column, Sized) and getattr(column, "ndim", 1) for column in columns):
         raise UserError("each value in the data must be an array or a list, with an item for a row")
+    if len({len(column) for column in columns}) > 1:
+        raise UserError(f"the streams differ in their number of rows: {[*map(len, columns)]}")
     rows = list(zip(*columns))
     return [dict(zip(batch, row)) for row in rows] if isinstance(batch, Mapping) else rows
 
@@ -159,7 +161,7 @@ class _Call:
         """The same, with the masks that padding adds."""
         masks = tuple(name for name, stream in inputs.items() if stream.mask_of)
         arguments = tuple(dict.fromkeys((*self.arguments, *masks)))
-        return _Call(arguments, self.loss, self.loss_arguments, self.tuple_names, self.options)
+        return dataclasses.replace(self, arguments=arguments)
 
     def __call__(self, model: nn.Module, streams: Mapping[str, Tensor]) -> dict[str, Tensor]:
         given = {name: streams[name] for name in self.arguments}
@@ -199,9 +201,9 @@ def _loss_streams(asked: list[str], numeric: list[str], taken: Sequence[str]) ->
     """An argument such as `target`, which names no stream, gets the one that is left over."""
     spare = [name for name in numeric if name not in (*asked, *taken)]
     unknown = [name for name in asked if name not in numeric]
-    if unknown and len(unknown) != len(spare):
+    if len(spare) != 1:
         spare = [name for name in ("labels", "label") if name in numeric][:1]
-    if unknown and len(unknown) != len(spare):
+    if len(unknown) > len(spare):
         raise UserError(f"the loss function takes {unknown[0]!r}, but the data has {numeric}")
     return tuple(dict(zip(unknown, spare)).get(name, name) for name in asked)
 
@@ -246,8 +248,10 @@ def _streams(
         streams[name] = PaddedStream(tuple(shape), dtype, fill)
     main = next(iter(first))
     is_padded = {*shapes[main]} != {streams[main].shape} and len(streams[main].shape) == 1
-    if is_padded and "attention_mask" in {*_arguments(model)[0]} - {*streams}:
-        streams["attention_mask"] = PaddedStream(streams[main].shape, torch.int64, 0, main)
+    is_missing = is_padded and "attention_mask" in {*_arguments(model)[0]} - {*streams}
+    mask = streams.get("attention_mask", PaddedStream(streams[main].shape, torch.int64))
+    if is_missing or ("attention_mask" in call.arguments and mask.shape == streams[main].shape):
+        streams["attention_mask"] = dataclasses.replace(mask, mask_of=main)
     return streams
 
 

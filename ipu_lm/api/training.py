@@ -26,6 +26,7 @@ from ipu_lm.api.validation import Metric, Validation
 from ipu_lm.core import distributed
 from ipu_lm.core.errors import UserError
 from ipu_lm.data.feed import Feed, StepBatch
+from ipu_lm.program.target import Target
 from ipu_lm.training.run import run
 from ipu_lm.training.run_folder import EARLY_STOP, LOG, VALIDATION_LOG
 from ipu_lm.training.task import FIRST_METRIC, InternalTask, Monitor, StepResult
@@ -82,6 +83,7 @@ def train(
     check_graph(graph)
     check_outputs(graph, outputs)
     model = for_training(contract.cpu_copy(graph))
+    model.keep_outputs(graph.outputs if metric else ["loss", *outputs])
     examples = training_examples(model, data)
     given_rate = rate_function(learning_rate)
     peak = given_rate(0) if is_number(learning_rate) else None
@@ -144,6 +146,9 @@ class _GraphTask(InternalTask):
                 "between them itself, so seed them alike and use no DistributedSampler"
             )
         return self._feed
+
+    def check_on(self, target: Target) -> None:
+        contract.check_step(self._original, self._feed.first, target.backend)
 
     def rate(self) -> Callable[[int], float] | None:
         return self._rate

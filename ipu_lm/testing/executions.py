@@ -31,6 +31,8 @@ _COMMON = {"precision": "float32", "micro_batch_size": 2, "executable_cache_dir"
 
 @dataclass(frozen=True)
 class Execution:
+    """One way to run a graph: a back end with a schedule, and the program that it runs."""
+
     settings: ExecutionSettings
     target: Target
     program: Program

@@ -1,17 +1,23 @@
-"""Compares every execution of a graph with the unsplit model."""
+"""Compares every execution of a graph with the user's own modules in plain torch."""
 
 from __future__ import annotations
 
 import dataclasses
-from contextlib import closing
-from typing import Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from typing import Iterator, Mapping, Sequence
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
 
 from graphs import Graph, Stream
+from graphs.capture.checking import model_step
+from graphs.capture.graph import CapturedGraph
+from graphs.capture.outcomes import Step, largest, lent
+from graphs.copying import keep_mode
+from graphs.graph import Boundary, flatten_boundary
 from ipu_lm.api import contract
-from ipu_lm.api.adapter import for_training
+from ipu_lm.api.adapter import LABEL_WEIGHTS, for_training
 from ipu_lm.api.examples import Data, Streams, training_examples, weighted
 from ipu_lm.backends.session import Session
 from ipu_lm.core.errors import UserError
@@ -20,7 +26,6 @@ from ipu_lm.testing.executions import (
     backends_at_hand,
     executions,
     step_gradients,
-    unsplit_gradients,
 )
 from ipu_lm.training.predictor import inference_plan
 
@@ -33,7 +38,7 @@ _NOISE = 1e-5
 def assert_same_gradients(
     graph: Graph, data: Data, *, backends: Sequence[str] | None = None, tolerance: float = 1e-3
 ) -> None:
-    """Assert that each schedule of each back end gives the gradients of the unsplit model.
+    """Assert that each schedule of each back end gives the gradients of the graph's own modules.
 
     It trains a copy for one step on the first examples of `data`, in float32 with dropout off.
     The back ends are by default the CPU, CUDA if there is a GPU, PopXL and PopTorch, which are
@@ -52,9 +57,12 @@ def _first_fault(graph: Graph, data: Data, backends: Sequence[str], tolerance: f
     batch = training_examples(for_training(graph), data).first(_ROWS)
     contract.check_shapes(graph, batch)
     contract.check_rows(graph, batch)
-    steady = _without_dropout(graph, batch)
-    model = for_training(steady)
-    expected = unsplit_gradients(model, weighted(model, batch))
+    for backend in backends if not isinstance(backends, str) else ():
+        contract.check_step(graph, batch, backend)
+    with lent(graph), _dropout_off(graph, batch):
+        steady = contract.cpu_copy(graph)
+        model = for_training(steady)
+        expected = _own_gradients(graph, weighted(model, batch))
     for name, gradient in expected.items():
         if not gradient.isfinite().all():
             return f"the unsplit model's own gradient of {name} is not finite"
@@ -68,35 +76,59 @@ def _first_fault(graph: Graph, data: Data, backends: Sequence[str], tolerance: f
     return None
 
 
-def _without_dropout(graph: Graph, batch: Streams) -> Graph:
-    """Back ends draw different masks."""
-    model = contract.cpu_copy(graph)
-    for module in model.modules():
-        if isinstance(module, nn.modules.dropout._DropoutNd):
-            module.p = 0.0
-        elif isinstance(module, (nn.RNNBase, nn.MultiheadAttention)):
-            module.dropout = 0.0
-    for index in contract.random_stages(model, batch, training=True):
-        # It calls a dropout function itself, so it stays in evaluation mode.
-        model.stages[index].eval().train = lambda mode=True: None  # type: ignore[assignment, return-value]
-    for index in contract.random_stages(model, batch, training=False):
-        raise UserError(
-            f"stage {model.stage_names[index]!r} draws random numbers even in evaluation mode, so "
-            "its gradients cannot be compared"
-        )
-    return model
+@contextmanager
+def _dropout_off(graph: Graph, batch: Streams) -> Iterator[None]:
+    """Turn it off in the user's modules for a while, since back ends draw different masks."""
+    with ExitStack() as stack:
+        for module in graph.modules():
+            if isinstance(module, nn.modules.dropout._DropoutNd):
+                stack.enter_context(mock.patch.object(module, "p", 0.0))
+            elif isinstance(module, (nn.RNNBase, nn.MultiheadAttention)):
+                stack.enter_context(mock.patch.object(module, "dropout", 0.0))
+        # These call a dropout function themselves, so they stay in evaluation mode.
+        random = [graph.stages[i] for i in contract.random_stages(graph, batch, training=True)]
+        for stage in graph.stages if random and isinstance(graph, CapturedGraph) else random:
+            for module in stage.eval().modules():
+                stack.enter_context(mock.patch.object(module, "train", keep_mode))
+        for index in contract.random_stages(graph, batch, training=False):
+            raise UserError(
+                f"stage {graph.stage_names[index]!r} draws random numbers even in evaluation mode, "
+                "so its gradients cannot be compared"
+            )
+        yield
+
+
+def _own_gradients(graph: Graph, streams: Streams) -> dict[str, Tensor]:
+    """Run the user's own modules on the whole step, in plain torch."""
+    given = {name: torch.tensor(streams[name]) for name in graph.inputs}
+    if isinstance(graph, CapturedGraph):
+        if not graph.stages[0].training:
+            graph.model.eval()
+        outcome = model_step(graph, given, sketch=torch.clone)
+    else:
+        with Step(graph, sketch=torch.clone) as step:
+            loss = graph(**given)["loss"]
+            if LABEL_WEIGHTS not in graph.inputs:
+                loss = loss * torch.as_tensor(streams[LABEL_WEIGHTS])
+            step.backward(loss.sum())
+        outcome = step.outcome
+    return {
+        name: outcome.gradients.get(name, torch.zeros_like(parameter))
+        for name, parameter in graph.named_parameters()
+        if parameter.requires_grad
+    }
 
 
 def _first_difference(
     graph: Graph, actual: Mapping[str, Tensor], expected: Mapping[str, Tensor], tolerance: float
 ) -> str | None:
     """In the order of the backward pass, since a fault spreads to all stages before its own."""
-    noise = _NOISE * max((_largest(gradient) for gradient in expected.values()), default=0.0)
+    noise = _NOISE * max((largest(gradient) for gradient in expected.values()), default=0.0)
     for index in reversed(range(len(graph.stage_names))):
         for name in graph.stage_parameters(index).values():
             if name not in expected:
                 continue
-            error, size = _largest(actual[name] - expected[name]), _largest(expected[name])
+            error, size = largest(actual[name] - expected[name]), largest(expected[name])
             if not error <= tolerance * size + noise:
                 return (
                     f"the first gradient to differ from the unsplit model's is that of {name} in "
@@ -110,6 +142,8 @@ def _first_other_result(
     graph: Graph, batch: Streams, execution: Execution, tolerance: float
 ) -> str | None:
     """A wrong forward pass changes every gradient, so it is found by running ever more stages."""
+    if isinstance(graph, CapturedGraph):  # whose stages cannot stand in another graph
+        return None
     settings = dataclasses.replace(execution.settings, data_parallel=1)
     streams = contract.probe_rows(graph, batch, range(_ROWS))
     results = contract.run_rows(graph, batch, range(_ROWS))
@@ -117,21 +151,20 @@ def _first_other_result(
         part, expected = graph, result
         if count < len(results):
             stages = dict(zip(graph.stage_names[:count], graph.stages))
-            output = {"loss": Stream(tuple(result.shape[1:]), result.dtype)}
+            expected = _AsOutput()(result)
+            output = {"loss": Stream(tuple(expected["loss"].shape[1:]), torch.float32)}
             part = Graph({**stages, "its result": _AsOutput()}, graph.inputs, output)
-            expected = {"loss": result}
         program = inference_plan(part, execution.target, settings, ["loss"]).program
         with closing(Session(part, program, execution.target)) as session, session:
             actual = torch.as_tensor(session.run(streams)["loss"]).double()
-        if not _largest(actual - expected["loss"].double()) <= tolerance * _largest(actual):
+        if not largest(actual - expected["loss"].double()) <= tolerance * largest(actual):
             return graph.stage_names[count - 1]
     return None
 
 
 class _AsOutput(nn.Module):
-    def forward(self, result: Tensor) -> dict[str, Tensor]:
-        return {"loss": result}
+    """A last stage that gives all that the stage before it handed on, as one output."""
 
-
-def _largest(tensor: Tensor) -> float:
-    return float(tensor.abs().max()) if tensor.numel() else 0.0
+    def forward(self, result: Boundary) -> dict[str, Tensor]:
+        parts = [tensor.float().reshape(len(tensor), -1) for tensor in flatten_boundary(result)]
+        return {"loss": torch.cat(parts, 1)}

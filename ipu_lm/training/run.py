@@ -72,6 +72,7 @@ def run(
         else:
             Predictor(task.graph, (), settings, target)
         with folder or nullcontext():
+            task.check_on(target)
             prepared = _Run(task, settings, target, folder)
             return prepared.compile() if actions.compile_only else prepared.go(deadline, quicker)
 

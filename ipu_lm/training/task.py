@@ -15,6 +15,7 @@ from ipu_lm.backends.executor import Outputs
 from ipu_lm.core.console import logger
 from ipu_lm.core.errors import UserError
 from ipu_lm.data.feed import Feed, StepBatch
+from ipu_lm.program.target import Target
 from ipu_lm.training.checkpoints import Checkpoint, check_shapes
 
 # A Predictor, as much of it as a task sees.
@@ -128,6 +129,9 @@ class InternalTask(Task):
     # Whether a thread may prepare the next step. Dropout draws from torch's global generator, so
     # this is safe only for a feed that never does.
     reads_ahead = False
+
+    def check_on(self, target: Target) -> None:
+        """Refuse a model that this target would not compute as plain torch does."""
 
     def rate(self) -> Callable[[int], float] | None:
         """The learning rate after a number of steps, if the rate settings don't decide it."""
