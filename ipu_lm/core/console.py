@@ -18,6 +18,8 @@ _SECONDS_BETWEEN_LOGGED_BARS = 60
 
 
 class _AboveTheBars(logging.Handler):
+    """A log handler that prints above any progress bar."""
+
     def emit(self, record: logging.LogRecord) -> None:
         # Ctrl-C also ends the `tee` that reads this, and the run must still reach its checkpoint.
         with suppress(OSError):
@@ -29,7 +31,7 @@ class _AboveTheBars(logging.Handler):
 
 
 class _BarsAsLines:
-    """In a log file, a bar that redraws itself would run into the other lines."""
+    """A file that logs a progress bar as lines, since in a log it cannot redraw itself."""
 
     def __init__(self) -> None:
         self._progress = ""

@@ -42,6 +42,8 @@ def defer_to_first_process() -> None:
 
 
 class Watchdog:
+    """A thread that watches the connections between this process and rank 0."""
+
     def __init__(self, index: int, count: int) -> None:
         self._index, self._count = index, count
         self._connections: list[socket.socket] = []

@@ -65,6 +65,7 @@ class Trainer:
         self._rate = task.rate() or partial(
             learning_rate, settings.learning_rate, total_steps=self._steps.stop
         )
+        self._fingerprint = self._feed.fingerprint if record.path or start.checkpoint else None
         self._check_start(start)
         self.program = self._plan()
         self.monitor = task.monitor(self._feed)
@@ -244,7 +245,7 @@ class Trainer:
         return {
             "settings": identity_of(self._settings),
             "architecture": dict(self._task.stored_architecture()),
-            "data": self._feed.fingerprint,
+            "data": self._fingerprint,
             "position": self._task.stored_position(last.batch),
             "learning_rate": last.learning_rate,
             "loss_scaling": self._settings.execution.loss_scaling,
@@ -292,7 +293,7 @@ class Trainer:
     def _check_start(self, start: Start) -> None:
         """Refuse to continue a checkpoint on other data, at other rates or past the end."""
         step, stored = start.state.step, start.metadata
-        if "data" in stored and stored["data"] != self._feed.fingerprint:
+        if "data" in stored and stored["data"] != self._fingerprint:
             raise UserError(
                 "The training data or its tokenizer has changed since the checkpoint; choose "
                 f"another --output_dir{self._task.changed_data_advice}"

@@ -21,6 +21,8 @@ Returns:
 
 
 class SquadScores(evaluate.Metric):
+    """Exact match and F1, as a metric of the `evaluate` library."""
+
     def _info(self) -> evaluate.MetricInfo:
         text = datasets.Value("string")
         return evaluate.MetricInfo(
