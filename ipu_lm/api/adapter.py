@@ -69,6 +69,8 @@ def for_training(graph: Graph) -> Graph:
 
 
 class _Weighting:
+    """Hooks on the last stage that weight each label's loss and sum a row's."""
+
     label_axes: tuple[int, ...]
 
     def take_weights(self, stage: nn.Module, args: Any, kwargs: dict[str, Tensor]) -> Any:

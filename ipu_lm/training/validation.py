@@ -30,7 +30,8 @@ class Validator:
         self._metric = monitor.metric
         self._sign = 1 if monitor.greater_is_better else -1
         self._best: float | None = None  # times the sign; None before the first validation
-        self._stale = 0  # validations since the best score was first reached
+        self._reached = 0  # the step at which the best score was first reached
+        self._steps: list[int] = []  # those validated
         self.scores_at: dict[int, Scores] = {}  # the latest, by its step
 
     def is_due(self, step: int, is_last: bool = False) -> bool:
@@ -44,15 +45,16 @@ class Validator:
         step, scores = saved.state.step, self._score(saved.state)
         logger.info(f"Validation at step {step}: {format_figures(scores.metrics)}")
         score = scores.metrics[self._metric]
-        self._stale = 0 if self._sign * score > self._best else self._stale + 1
+        if self._sign * score > self._best:
+            self._reached = step
+        self._steps.append(step)
+        stale = sum(each > self._reached for each in self._steps)
         if self._sign * score >= self._best:  # On a tie the later weights win.
             self._best = self._sign * score
             self._record.save_best(saved.state, saved.metadata, score)
         line = {"step": step, **scores.metrics}
-        if self._patience and self._stale >= self._patience:
-            logger.info(
-                f"Stopping early: {self._metric} has not improved in {self._stale} validation(s)"
-            )
+        if self._patience and stale >= self._patience:
+            logger.info(f"Stopping early: no better {self._metric} in {stale} validation(s)")
             line[EARLY_STOP] = True
         # Last, because this line tells a resumed run that the validation is done.
         self._record.note_validation(line)
@@ -65,14 +67,13 @@ class Validator:
         The best weights are scored again, since the validation data or the metric may have changed.
         """
         lines = self._record.read_log(VALIDATION_LOG)
-        self._stale = len(lines)
+        self._steps = [line["step"] for line in lines]
         if not (best := self._record.best()):
             return -math.inf
         logger.info(f"Scoring the best weights so far, from step {best.state.step}")
         score = self._sign * self._score(best.state).metrics[self._metric]
         ties = (line["step"] for line in lines if line.get(self._metric) == best.score)
-        reached = min(ties, default=best.state.step)
-        self._stale = sum(line["step"] > reached for line in lines)
+        self._reached = min(ties, default=best.state.step)
         return -math.inf if math.isnan(score) else score
 
     def _score(self, state: State) -> Scores:

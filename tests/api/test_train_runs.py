@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import ipu_lm
 from ipu_lm import UserError
+from ipu_lm.training.run_folder import RunFolder
 from tests.api.models import BACKENDS, Head, Middle, arrays, classifier, tensors
 from tests.api.test_train import ADAM, RATES, Stream, plain_torch, records
 from tests.runs import log_of
@@ -214,6 +215,15 @@ def test_early_stopping_counts_ties_and_nan_across_a_resume_and_is_final():
     for patience in 3, None:
         result = train(classifier(), arrays(), steps=9, early_stopping_patience=patience, **common)
         assert (len(result.losses), result.best_step) == (6, 4)
+
+
+def test_a_kill_between_saving_the_best_and_logging_it_uses_up_no_patience():
+    common = {"steps": 4, "validation": HELD_OUT, "metric": scripted(1, 2, 3, 4), "eval_steps": 1}
+    common.update(output_dir="run", early_stopping_patience=1)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(RunFolder, "note_validation", lambda *_: 1 / 0)
+        train(classifier(), arrays(), **common)
+    assert train(classifier(), arrays(), **common).best_step == 4
 
 
 def test_the_best_weights_are_scored_again_under_a_changed_metric():

@@ -33,6 +33,7 @@ def lowers(names, module, backend):
 PROMISES = {
     '"new.npz"': lambda names: np.load("new.npz")["weight"].tolist() == [1, 1],
     "ipu_lm.train(graph, data": lambda names: halves(names["result"].losses),
+    "metric=accuracy": lambda names: names["result"].validations[-1]["accuracy"] > 0.7,
     "substitute(nn.Softsign": lambda names: lowers(names, nn.Softsign(), "poptorch"),
     "popxl_rule(Snake)": lambda names: lowers(names, names["Snake"](), "popxl"),
 }

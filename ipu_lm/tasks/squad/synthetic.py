@@ -19,6 +19,8 @@ _SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 
 @dataclass(frozen=True)
 class _Topic:
+    """One kind of fact: the ways to state it and to ask for it, and its possible answers."""
+
     statements: tuple[str, ...]
     questions: tuple[str, ...]
     values: tuple[str, ...]
