@@ -22,7 +22,10 @@ class PopartStandIn:
     added_by_an_update = 0
 
     def __init__(self, tables):
-        self.execution, self.ipu_options = {"layers_per_phase": 1}, IpuOptions(io_tiles=32)
+        self.execution, self.ipu_options = (
+            {"layers_per_phase": 1},
+            IpuOptions(io_tiles=32, half_partials=True),
+        )
         self._ir = importlib.import_module("popart._internal.ir")
         self._ir.Options.convolutionOptions = {}
         self._known_rules, self._ir.infer = self._ir.infer, self._infer
@@ -55,6 +58,10 @@ class PopartStandIn:
             shape = list(inputs[0].s)
             shape[kwargs["axis"]] = kwargs["k"]
             return [info(inputs[0].t, shape), info(types.INT32, shape)]
+        if kind == "ConcatInplace":
+            args = (None, *args)  # It alone takes no operator id.
+        if kind in ("ReshapeInplace", "SliceInplace", "TransposeInplace", "ConcatInplace"):
+            kind = kind[: -len("Inplace")]  # A view has the shape of the copy.
         return self._known_rules(kind, inputs, args, kwargs)
 
     def forget_programs(self):
