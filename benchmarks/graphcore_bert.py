@@ -29,6 +29,7 @@ from ipu_lm.backends.session import Session
 from ipu_lm.core.state import State
 from ipu_lm.emulator.counters import Counters
 from ipu_lm.emulator.popxl._engine.counting import count
+from ipu_lm.interop.graphcore import _is_transposed, _their_name
 
 # Graphcore's settings for BERT-large, and those of ours that correspond to its fixed choices.
 LARGE = {"micro_batch_size": 4, "data_parallel": 16, "io_tiles": 64}
@@ -48,20 +49,6 @@ SMALL_ROWS, SMALL_LENGTH, RATE = 8, 32, 1e-3
 SMALL_MODEL = EncoderConfig(
     256, 64, 2, 4, 256, SMALL_LENGTH, 16, "gelu_tanh", 1e-5, dropout=0.0, attention_dropout=0.0
 )
-# Our modules' names in Graphcore's program.
-THEIR_NAMES = {
-    "word": "word",
-    "position": "positional",
-    "token_type": "token_type",
-    "norm": "norm",
-    "qkv": "attention.heads.qkv",
-    "attention_output": "attention.output",
-    "attention_norm": "attention.norm",
-    "intermediate": "feed_forward.intermediate",
-    "output": "feed_forward.output",
-    "output_norm": "feed_forward.norm",
-    "span": "qa_outputs",
-}
 
 
 def their_session(
@@ -82,22 +69,16 @@ def their_session(
     return importlib.import_module("squad_training").squad_training_phased(config)
 
 
-def their_variable(session: Any, name: str) -> Any:
-    stage, module, kind = name.split(".")[-3:]
-    prefix = "squad" if stage == "head" else stage.replace("layer", "layer.")
-    return session.state.to_dict()[f"{prefix}.{THEIR_NAMES[module]}.{kind}"]
-
-
 def in_other_layout(name: str, array: np.ndarray) -> np.ndarray:
     """Graphcore keeps a linear layer's matrix transposed."""
-    return array if "embeddings" in name else array.T
+    return array.T if _is_transposed(name) else array
 
 
 def train_theirs(
     start: dict[str, np.ndarray], steps: list[dict[str, np.ndarray]], precision: str
 ) -> tuple[list[float], dict[str, np.ndarray]]:
     session = their_session(SMALL_MODEL, SMALL_LENGTH, SMALL_ROWS, precision, SMALL)
-    variables = {name: their_variable(session, name) for name in start}
+    variables = {name: session.state.to_dict()[_their_name(name)] for name in start}
     session.write_variables_data(
         {variables[name]: in_other_layout(name, start[name]).astype(precision) for name in start}
     )

@@ -22,9 +22,12 @@ EMULATE = [sys.executable, "-m", "ipu_lm", "emulate"]
 SMALL_SQUAD = "squad_training.py --config tiny --sequence_length 32 --vocab_size 512"
 BERT_COMMANDS = {
     "-m pytest -p no:cacheprovider tests/unit/layer tests/integration/layer": r"\d+ passed",
-    SMALL_SQUAD: "Duration",
-    f"{SMALL_SQUAD} --device_iterations 2": "Duration",
+    SMALL_SQUAD: "throughput",
+    f"{SMALL_SQUAD} --device_iterations 2": "throughput",
+    "pretraining.py --config tiny --sequence_length 32 --vocab_size 512": "throughput",
 }
+# Its result depends on the order that the SDK's scheduler picks, so the emulator refuses it.
+REFUSED, REASON = ("2_custom_optimiser", "mnist.py"), "nothing orders them"
 SIDE = 28
 
 
@@ -43,7 +46,7 @@ def write_digits(home: Path, count: int) -> None:
             (folder / f"{split}-{name}-ubyte").write_bytes(header + array.tobytes())
 
 
-def runs(folder: Path, command: str, result: str, home: str) -> bool:
+def outcome_of(folder: Path, command: str, result: str, home: str) -> str:
     """Run a command, and print its last match of the pattern `result`, or why it failed."""
     done = subprocess.run(
         [*EMULATE, *command.split()],
@@ -54,10 +57,14 @@ def runs(folder: Path, command: str, result: str, home: str) -> bool:
         text=True,
     )
     found = re.findall(result, done.stdout)
-    works = bool(found) and done.returncode == 0
-    outcome = f"runs ({found[-1]})" if works else f"FAILS\n{done.stdout[-2000:]}"
-    print(f"{folder.name}: {command}: {outcome}", flush=True)
-    return works
+    if found and done.returncode == 0:
+        outcome, detail = "runs", found[-1]
+    elif (folder.name, command) == REFUSED and REASON in done.stdout:
+        outcome, detail = "is refused", done.stdout.splitlines()[-1]
+    else:
+        outcome, detail = "FAILS", done.stdout[-2000:]
+    print(f"{folder.name}: {command}: {outcome}: {detail}", flush=True)
+    return outcome
 
 
 def main() -> int:
@@ -74,9 +81,9 @@ def main() -> int:
         programs.append((script.parent, script.name, r"Accuracy on test set: \S+"))
     with tempfile.TemporaryDirectory() as home:
         write_digits(Path(home), flags.digits)
-        outcomes = [runs(*each, home) for each in programs if flags.only in each[0].name]
-    print(f"{sum(outcomes)} of {len(outcomes)} run unchanged")
-    return int(not all(outcomes))
+        outcomes = [outcome_of(*each, home) for each in programs if flags.only in each[0].name]
+    print(f"{outcomes.count('runs')} of {len(outcomes)} run unchanged")
+    return int("FAILS" in outcomes)
 
 
 if __name__ == "__main__":

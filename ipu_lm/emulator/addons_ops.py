@@ -8,7 +8,7 @@ operations read for themselves.
 from __future__ import annotations
 
 from types import SimpleNamespace
-from typing import Any, Callable, Mapping
+from typing import Any, Mapping
 
 from .popxl import ReplicaGrouping, Tensor, TensorSpec, float32, gir, ops
 from .popxl._engine.op import compute
@@ -27,6 +27,7 @@ def _all_reduce(
     """Reduce, unless the replicas are said to agree already. The gradient does likewise."""
     result = ops.identity(t) if same_inputs else collectives.replicated_all_reduce(t, op, group)
     assert result._producer
+    result._producer.awaits_pattern = same_inputs
     result._producer.reverse = lambda grad: _all_reduce(
         grad, op, group, same_gradients, same_inputs
     )
@@ -65,7 +66,7 @@ def _scaled_sum_of_squares(t: Tensor, scale: Tensor) -> Tensor:
     )
 
 
-def _op_class(build: Callable[..., Tensor]) -> SimpleNamespace:
+def _op_class(build: Any) -> SimpleNamespace:
     def create(graph: Any, inputs: Mapping[int, str], outputs: object, *attributes: Any) -> Any:
         operands = [graph._target.get_tensor(inputs[index]) for index in sorted(inputs)]
         return build(*operands, *attributes[:-1])._pb_tensor.getProducer()

@@ -7,7 +7,7 @@ import os
 import sys
 from types import FrameType
 
-_INTERNAL = (os.path.dirname(__file__) + os.sep, contextlib.__file__)
+_INTERNAL = (os.path.dirname(__file__) + os.sep, contextlib.__file__, "<frozen importlib")
 _ADDONS = f"{os.sep}popxl_addons{os.sep}"
 
 

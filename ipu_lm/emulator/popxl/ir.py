@@ -25,7 +25,7 @@ class _PopartIr:
     """Stands for the C++ object through which programs set session options."""
 
     def __init__(self, graphs: list[Graph]) -> None:
-        self._graphs = graphs
+        self._graphs, self._removes_identities = graphs, False
         self._options = SessionOptions()
         # The SDK reads the variable here, so setting it after making the Ir does nothing.
         if os.environ.get("POPXL_CACHE_DIR"):
@@ -39,9 +39,16 @@ class _PopartIr:
         return [graph._pb_graph for graph in self._graphs]
 
     def setPatterns(self, patterns: Any) -> None:
-        """Accept a choice of PopART's rewrites, which change no result and are not applied."""
+        self._removes_identities = patterns.level.name in ("Default", "All")
 
-    applyPreAliasPatterns = applyInplacePattern = setPatterns
+    def applyPreAliasPatterns(self, graph: Any) -> None:
+        """Note that PopART's rewrites have run. They change no result, so none is applied."""
+        if self._removes_identities:
+            for op in Graph._from_pb(graph)._ops:
+                op.awaits_pattern = False
+
+    def applyInplacePattern(self, graph: Any) -> None:
+        """Accept a rewrite that only saves memory."""
 
     def __getattr__(self, name: str) -> Any:
         raise not_emulated(f"Ir._pb_ir.{name}")
@@ -123,7 +130,8 @@ class Ir:
         try:
             bound = signature.bind(*args, **kwargs)
         except TypeError as error:
-            raise refusal(f"The arguments do not fit {signature}: {error}.", ValueError) from None
+            problem = f"The arguments do not match the signature {signature}: {error}."
+            raise refusal(problem, ValueError) from None
         bound.apply_defaults()
 
         graph = self.create_empty_graph((type(fn) if isinstance(fn, Module) else fn).__qualname__)

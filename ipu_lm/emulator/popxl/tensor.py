@@ -312,6 +312,10 @@ class Variable(_HostBacked):
     _shards = 1
 
     @property
+    def _memmap_arr(self) -> np.memmap | None:
+        return self._data if isinstance(self._data, np.memmap) else None
+
+    @property
     def replica_grouping(self) -> ReplicaGrouping:
         return self._replica_grouping
 

@@ -205,9 +205,44 @@ def test_a_tensor_parallel_sum_skips_the_side_said_to_agree(evaluate, identical,
         graph = popxl.gir().create_graph(
             lambda x: custom("replicated_all_reduce_TP", x, "add", group, *identical), x
         )
-        return *ops.call(graph, x), *ops.call(autodiff(graph).graph, x)
+        backward, ir = autodiff(graph).graph, popxl.gir()._pb_ir
+        ir.setPatterns(_ir.patterns.Patterns(level))
+        for each in ir.getAllGraphs():
+            ir.applyPreAliasPatterns(each)
+        return *ops.call(graph, x), *ops.call(backward, x)
 
+    level = _ir.patterns.PatternsLevel.Default
     assert [each.tolist() for each in evaluate(build, pair(1, 2), replicas=2)] == [result, gradient]
+    level = _ir.patterns.PatternsLevel.Minimal
+    if any(identical):
+        with pytest.raises(popart_exception, match="only after apply_pre_alias_patterns"):
+            evaluate(build, pair(1, 2), replicas=2)
+
+
+def test_an_exchange_may_load_one_entry_of_a_buffer_while_it_stores_another(evaluate):
+    def build(x, source, target):
+        buffer = popxl.remote_buffer((2,), popxl.float32, entries=2)
+        ops.remote_store(buffer, 0, x)
+        doubled = ops.io_tile_copy(x * 2)
+        with popxl.transforms.io_tile_exchange():
+            loaded = ops.remote_load(buffer, source)
+            ops.remote_store(buffer, target, doubled)
+        return loaded
+
+    assert evaluate(build, pair(1, 2), np.int32(0), np.int32(1), numIOTiles=32).tolist() == [1, 2]
+    with pytest.raises(popart_exception, match="Two transfers of one exchange use entry 0"):
+        evaluate(build, pair(1, 2), np.int32(0), np.int32(0), numIOTiles=32)
+
+
+def test_adam_keeps_and_corrects_a_float16_first_moment_in_float16(evaluate):
+    def build(gradient, square, weight):
+        step, mean = ops.init((), popxl.float32), ops.init((2,), popxl.float16)
+        ops.var_updates.accumulate_moving_average_(mean, gradient, 0.9)
+        return ops.var_updates.adam_updater(mean, square, weight, step, 1.0, 0.9, 0.0, 0.0)
+
+    gradient, tenth = pair(0.4967, -0.2342), np.float16(0.1)
+    update = evaluate(build, gradient, pair(1, 1), pair(0, 0))
+    np.testing.assert_array_equal(update, gradient.astype(np.float16) * tenth / tenth)
 
 
 def test_the_fused_loss_flattens_its_labels_and_the_plain_one_does_not(evaluate):

@@ -37,7 +37,7 @@ class PatternsLevel(Enum):
 
 
 class Patterns(NamedTuple):
-    """A choice of rewrites. None of them changes a result, so the emulator applies none."""
+    """A choice of PopART's rewrites."""
 
     level: PatternsLevel
 

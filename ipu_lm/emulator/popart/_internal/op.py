@@ -78,7 +78,7 @@ class Op(Handle):
         """Copy the operation. Until each is replaced, its tensors are the original's."""
         clone = copy.copy(self._target)
         clone.outputs, clone.after = list(clone.outputs), []
-        clone.context = ExecutionContext.Normal
+        clone.context, clone.exchange = ExecutionContext.Normal, None
         clone.join(graph._target)
         return clone.handle
 

@@ -43,12 +43,16 @@ def _hashed(ir: Ir) -> Iterator[Any]:
         yield variable, variable.replica_grouping, variable._remote
     for graph in ir._graphs_in_use():
         yield graph, graph.inputs, graph.outputs
-        known = set(graph.constants)
+        known: set[Any] = set(graph.constants)
         for op in graph._ops:
             if op.kind.rstrip("_") in _FOLDED and known.issuperset(op.inputs):
                 known.update(op.outputs)
                 continue
-            settings = {k: v for k, v in vars(op).items() if k not in ("line", "gradients", "id")}
+            settings = {
+                k: v
+                for k, v in vars(op).items()
+                if k not in ("line", "gradients", "id", "exchange")
+            }
             settings["after"] = [earlier.index for earlier in op.after]
             yield sorted(settings.items())
 

@@ -83,6 +83,9 @@ def _check_op(op: Op) -> None:
     for tensor in (*op.inputs, *op.outputs):
         if tensor.dtype in _HOST_ONLY:
             raise refusal(f"An IPU cannot hold {tensor}: use 32 bits.", line=tensor._line)
+    if op.awaits_pattern:
+        problem = "An all-reduce of identical inputs compiles only after apply_pre_alias_patterns."
+        raise refusal(problem, line=op.line)
     if isinstance(op, Call) and len(op.inputs) != len(op.callees[0].inputs):
         raise refusal(f"{op.callees[0].name} gained inputs after this call.", line=op.line)
 

@@ -30,6 +30,8 @@ class Device:
         self.replicas = list(program.ir._own_replicas)
         self.on_chip: dict[Tensor, Cell] = {}
         self.remote: dict[tuple[RemoteBuffer, int, int], torch.Tensor] = {}  # By entry, replica.
+        # The entries that the current exchange has used, and whether it wrote them.
+        self.exchanged: dict[tuple[RemoteBuffer, int, int], bool] = {}
         self._program = program
         self._constants: dict[Graph, list[tuple[int, torch.Tensor]]] = {
             graph: [(c._slot, from_host(c._data)) for c in graph.constants]

@@ -75,6 +75,8 @@ class Op:
     # In place of `gradients`: adds the operations that turn the output's gradient into the input's.
     reverse: Callable[[Tensor], Tensor] | None = None
     erased = False
+    awaits_pattern = False  # It compiles only once PopART's default patterns have replaced it.
+    exchange: int | None = None  # The id of the first transfer of its `io_tile_exchange`.
 
     def __init__(self, kind: str, inputs: Sequence[Tensor]) -> None:
         self.graph = gcg()
@@ -235,7 +237,23 @@ class Transfer(Op):
         self.claim([t for t in self.inputs if not isinstance(t, Constant)])
 
     def execute(self, device: Device, cells: list[Cell]) -> Sequence[Cell]:
+        if self.exchange is not None:
+            self._check_exchange(device, cells)
         return self.kernel(device, *cells)
+
+    def _check_exchange(self, device: Device, cells: list[Cell]) -> None:
+        """Remote transfers that run together may share a buffer, but not an entry that changes."""
+        if self.exchange == self.id:
+            device.exchanged.clear()
+        buffer, _, writes = self.accesses[0]
+        for replica, offset in zip(device.replicas, cells[-1].read()):
+            address = (buffer, int(offset), replica)
+            if address in device.exchanged and (writes or device.exchanged[address]):
+                raise Fault(
+                    f"Two transfers of one exchange use entry {int(offset)} of {buffer}, which "
+                    "one of them changes, and nothing orders them."
+                )
+            device.exchanged[address] = writes
 
 
 def compute(

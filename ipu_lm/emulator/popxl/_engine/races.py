@@ -87,6 +87,8 @@ def _check_pair(memory: Any, first: _Use, second: _Use) -> None:
         return
     if isinstance(memory, Tensor):
         overlap = bool((_reach(first.part, memory) & _reach(second.part, memory)).any())
+    elif first.op.exchange is not None and first.op.exchange == second.op.exchange:
+        overlap = first.part is not None and first.part == second.part  # Or else when it runs.
     else:
         overlap = None in (first.part, second.part) or first.part == second.part
     if overlap:

@@ -9,6 +9,7 @@ import torch
 
 from ...unsupported import missing_names
 from .._engine.op import Kernel, compute, update
+from ..dtypes import float16
 from ..errors import refusal
 from ..tensor import Tensor
 from ._rules import (
@@ -23,6 +24,10 @@ from ._rules import (
 )
 from .indexing import checked
 from .scaled_add import weighted_sum as _weighted_sum
+
+
+def _to_half(number: float) -> float:
+    return torch.tensor(number).half().item()
 
 
 def _accumulate(kind: str, formula: Kernel, t: Tensor, X: Tensor, f: Factor) -> Tensor:
@@ -58,8 +63,14 @@ def accumulate_mean_(t: Tensor, X: Tensor, step: Factor) -> Tensor:
 
 def accumulate_moving_average_(t: Tensor, X: Tensor, f: Factor) -> Tensor:
     """t = f * t + (1 - f) * X"""
-    kind = "accumulate_moving_average_"
-    return _accumulate(kind, lambda a, x, k: _weighted_sum(a, x, k, 1 - k), t, X, f)
+    is_half = t.dtype is float16
+
+    def formula(average: torch.Tensor, x: torch.Tensor, k: float) -> torch.Tensor:
+        if is_half:  # The SDK narrows the sample and both factors first.
+            return _weighted_sum(average, x.half().float(), _to_half(k), _to_half(1 - k))
+        return _weighted_sum(average, x, k, 1 - k)
+
+    return _accumulate("accumulate_moving_average_", formula, t, X, f)
 
 
 def accumulate_moving_average_square_(t: Tensor, X: Tensor, f: Factor) -> Tensor:
@@ -131,13 +142,17 @@ def _updater(
         if betas[0] is None or betas[1] is None:
             raise refusal("Bias correction needs beta1 and beta2.", ValueError)
         tensors.append(update(f"{kind} (time_step += 1)", lambda step: step + 1, [time_step]))
-    corrected = time_step is not None
+    corrected, half_mean = time_step is not None, moments[0].dtype is float16
 
     def formula(m: torch.Tensor, v: torch.Tensor, *rest: Any) -> torch.Tensor:
         *others, decay, beta1, beta2, eps = rest
         step = others[-1].item() if corrected else math.inf
         scale = v if kind == "adamax_updater" else (v / (1 - beta2**step)).sqrt_()
-        term = (m / (1 - beta1**step)).div_(scale + eps)
+        if half_mean:  # The SDK corrects the first moment in that moment's own type.
+            mean = (m / _to_half(1 - beta1**step)).half().float()
+        else:
+            mean = m / (1 - beta1**step)
+        term = mean.div_(scale + eps)
         return term.add_(others[0], alpha=decay) if decays else term
 
     given = (weight_decay, *(betas if corrected else (None, None)), epsilon)

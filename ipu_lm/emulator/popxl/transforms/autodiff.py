@@ -97,7 +97,10 @@ class _Backward:
             if isinstance(op, Call) and op.callees[0] not in self._known:
                 callee = op.callees[0]
                 if not callee._differentiable_as_callee:
-                    problem = f"{callee.name} needs its own entry in called_graphs_grad_info."
+                    problem = (
+                        f"{callee.name} is marked as unsafe to autodiff, so it needs an entry in "
+                        "called_graphs_grad_info."
+                    )
                     raise refusal(problem, line=op.line)
                 provided = [t for t in dict.fromkeys(callee.outputs) if t.dtype.is_floating_point]
                 self._known[callee] = _Backward(callee, self._known).build(provided, None)

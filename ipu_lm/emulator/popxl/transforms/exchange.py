@@ -29,6 +29,9 @@ def io_tile_exchange(verify_overlap: bool = True) -> Iterator[None]:
     with io_tiles(), in_sequence(False):
         yield
     added = [op for op in ops[first:] if op.kind != "init"]
+    remote = [op for op in added if op.kind.startswith("remote_")]
+    for op in remote:
+        op.exchange = remote[0].id
     if verify_overlap and len(added) > 1:
         for op in added:
             depends = any(t._producer in added for t in op.inputs)

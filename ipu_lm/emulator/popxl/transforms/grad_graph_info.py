@@ -58,8 +58,8 @@ class GradGraphInfo:
 
     _forward: Graph
     _backward: Graph
-    _inputs: tuple[ExpectedConnection, ...]
-    _outputs: tuple[ExpectedConnection, ...]
+    _expected_inputs: tuple[ExpectedConnection, ...]
+    _expected_outputs: tuple[ExpectedConnection, ...]
 
     def __init__(self) -> None:
         raise refusal("A GradGraphInfo comes from autodiff.", TypeError)
@@ -70,7 +70,7 @@ class GradGraphInfo:
     ) -> GradGraphInfo:
         info = object.__new__(cls)
         info._forward, info._backward = forward, backward
-        info._inputs, info._outputs = map(tuple, connections)
+        info._expected_inputs, info._expected_outputs = map(tuple, connections)
         return info
 
     @classmethod
@@ -92,19 +92,19 @@ class GradGraphInfo:
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
-        return tuple(connection.fwd_tensor for connection in self._inputs)
+        return tuple(connection.fwd_tensor for connection in self._expected_inputs)
 
     @property
     def outputs(self) -> tuple[Tensor, ...]:
-        return tuple(connection.fwd_tensor for connection in self._outputs)
+        return tuple(connection.fwd_tensor for connection in self._expected_outputs)
 
     @property
     def expected_inputs(self) -> tuple[ExpectedConnection, ...]:
-        return self._inputs
+        return self._expected_inputs
 
     @property
     def expected_outputs(self) -> tuple[ExpectedConnection, ...]:
-        return self._outputs
+        return self._expected_outputs
 
     def inputs_dict(self, fwd_call_info: CallSiteInfo) -> dict[Tensor, Tensor]:
         """Connect the gradient graph's activation inputs to one call of the forward graph."""
@@ -112,7 +112,7 @@ class GradGraphInfo:
             raise refusal(f"That is not a call of {self._forward}.", TypeError)
         return {
             parameter: fwd_call_info.graph_to_parent(connection.fwd_tensor)
-            for parameter, connection in zip(self._backward.inputs, self._inputs)
+            for parameter, connection in zip(self._backward.inputs, self._expected_inputs)
             if connection.connection_type is ExpectedConnectionType.Fwd
         }
 
