@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from typing import Any, Iterator
 
 import torch
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 
 
@@ -16,6 +18,19 @@ def meta_init() -> Iterator[None]:
     To draw random values there, torch would import its whole compiler.
     """
     with torch.device("meta"), _WithoutInitialisers():
+        yield
+
+
+@contextmanager
+def meta_parameters() -> Iterator[None]:
+    """Put parameters alone on the meta device, for a model whose buffers hold constants."""
+
+    def without_data(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+        if parameter.is_meta:  # It is being tied.
+            return parameter
+        return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    with register_module_parameter_registration_hook(without_data), _WithoutInitialisers():
         yield
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left, insort
-from typing import Any, Iterable, Sequence
+from typing import Any, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -103,6 +103,14 @@ def token_streams(
             for name, values in zip(names, (ids, types, np.arange(len(ids)), segment)):
                 streams[name][row, start:end] = values
     return streams
+
+
+def select_streams(
+    streams: Mapping[str, np.ndarray], names: Iterable[str]
+) -> dict[str, np.ndarray]:
+    """Keep the streams that a graph names. With one example a row, segment ids are its mask."""
+    known = {**streams, "attention_mask": streams["segment_ids"]}
+    return {name: known[name] for name in names if name in known}
 
 
 def slot_stream(rows: Sequence[Any], slots: int, dtype: type = np.int32) -> np.ndarray:

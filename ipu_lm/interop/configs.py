@@ -43,6 +43,14 @@ _BAIDU_REQUIRED = {
 }
 
 
+def is_built_in(config: Mapping[str, Any]) -> bool:
+    """Whether a config.json is for the built-in encoder. `read_config` may still refuse it."""
+    family = FAMILIES.get(str(config.get("model_type")))
+    if family is None or config.get("is_decoder"):
+        return False
+    return str(config.get(family.settings["activation"], "gelu")) in _ACTIVATIONS
+
+
 def family_named(name: Any, source: str) -> Family:
     if not isinstance(name, str) or name not in FAMILIES:
         problem = "there is no model_type" if name is None else f"model_type is {name!r}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Iterator, Mapping
@@ -48,9 +49,16 @@ def export_model(
         **write_config(kind, encoder),
         **(extra_config or {}),
     }
-    with storage.staged_folder(Path(folder), _OWN_FILES) as staging:
+    with model_folder(Path(folder), tokenizer) as staging:
         _write_weights(staging, kind, encoder, weights)
         (staging / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+
+
+@contextmanager
+def model_folder(folder: Path, tokenizer: Any) -> Iterator[Path]:
+    """Yield a folder to write a model in, which gains the tokenizer and then replaces `folder`."""
+    with storage.staged_folder(folder, _OWN_FILES) as staging:
+        yield staging
         try:
             if tokenizer is not None:
                 tokenizer.save_pretrained(str(staging))
@@ -61,7 +69,7 @@ def export_model(
 def _equivalent(
     family: Family, encoder: EncoderConfig, weights: Mapping[str, Tensor]
 ) -> tuple[Family, EncoderConfig, Mapping[str, Tensor]]:
-    """Google's and Baidu's configs allow forms that Transformers lacks. This one computes alike."""
+    """Turn forms of Google's and Baidu's that Transformers lacks into one that computes alike."""
     width, changed = encoder.embedding_size or encoder.hidden_size, {}
     names = list(weights)
     if encoder.embedding_size or encoder.layer_groups:

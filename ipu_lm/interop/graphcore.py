@@ -22,7 +22,7 @@ from graphs.encoder import Embeddings, EncoderLayer
 from ipu_lm.core import storage
 from ipu_lm.core.errors import UserError, describe
 from ipu_lm.core.state import LazyTensors
-from ipu_lm.interop.initial import head_part, new_head_parameters
+from ipu_lm.interop.initial import new_head_parameters
 
 _MODULES = {
     "embeddings.word": "embeddings.word",
@@ -109,7 +109,7 @@ class NpzTensors(LazyTensors):
 def read_weights(
     stored: NpzTensors, graph: Graph, fresh: Mapping[str, Tensor], source: str
 ) -> tuple[Mapping[str, Tensor], list[str]]:
-    """Lazy weights, and the parts of the head that the checkpoint lacks and `fresh` supplies."""
+    """Lazy weights, and the head's names that the checkpoint lacks and `fresh` supplies."""
     shapes = {name: tuple(parameter.shape) for name, parameter in graph.named_parameters()}
     new_names = new_head_parameters(graph, lambda name: _their_name(name) in stored)
     loaded = [name for name in shapes if name not in new_names]
@@ -134,7 +134,7 @@ def read_weights(
         tensor = stored[theirs[name]]
         return (tensor.t() if _is_transposed(name) else tensor)[: shapes[name][0]].contiguous()
 
-    return LazyTensors(shapes, convert), list(dict.fromkeys(map(head_part, new_names)))
+    return LazyTensors(shapes, convert), new_names
 
 
 def check_writable(folder: Path) -> None:
@@ -217,7 +217,7 @@ def _check_named(parameters: Sequence[str], source: str) -> None:
 def _differences(graph: Graph) -> Iterator[str]:
     embeddings, layers = graph.stages[0], graph.stages[1:-1]
     if not isinstance(embeddings, Embeddings):
-        yield "is not a Transformer encoder"
+        yield "does not run on the built-in encoder"
         return
     token_types = 0 if embeddings.token_type is None else embeddings.token_type.num_embeddings
     if token_types != 2:

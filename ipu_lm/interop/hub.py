@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import os
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Callable
 
@@ -32,6 +33,14 @@ class ModelFiles:
         self._hub_problem: str | None = None
         if os.path.isfile(path):
             raise UserError(f"{self.name} is a file: give the folder that holds the model")
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        """The content of config.json."""
+        path = self.find("config.json")
+        if path is None:
+            raise self.missing("config.json")
+        return read_json(path)
 
     def find(self, filename: str) -> Path | None:
         """The file's place on disk, or None if the model has no such file."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import math
 import re
-from typing import Callable, Mapping
+from typing import Callable, Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -47,17 +47,24 @@ def random_weights(
     return LazyTensors(shapes, draw)
 
 
-def head_part(parameter: str) -> str:
-    """The head's own module that holds a parameter, such as `head.pooler`."""
-    return ".".join(parameter.split(".")[:2])
-
-
 def new_head_parameters(graph: Graph, is_stored: Callable[[str], bool]) -> list[str]:
     """List the parameters that may start at random: the head's parts with nothing stored."""
-    prefix = f"{graph.stage_names[-1]}."
-    head = [name for name, _ in graph.named_parameters() if name.startswith(prefix)]
-    stored = {head_part(name) for name in head if is_stored(name)}
-    return [name for name in head if head_part(name) not in stored]
+    *earlier, last = (graph.stage_parameters(i).values() for i in range(len(graph.stages)))
+    own = set(last).difference(*earlier)
+    head = [name for name, _ in graph.named_parameters() if name in own]
+    stored = {_head_part(name) for name in head if is_stored(name)}
+    return [name for name in head if _head_part(name) not in stored]
+
+
+def describe_new_head(new_names: Iterable[str]) -> str:
+    """Return the end of the log's line on where a run's weights come from."""
+    parts = ", ".join(dict.fromkeys(map(_head_part, new_names)))
+    return f"; the head is new and starts at random in {parts}" if parts else ""
+
+
+def _head_part(parameter: str) -> str:
+    """Return the head's own module that holds a parameter, such as `head.pooler`."""
+    return ".".join(parameter.split(".")[:-1][:2])
 
 
 def _is_norm(module: nn.Module) -> bool:

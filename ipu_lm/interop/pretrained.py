@@ -23,13 +23,10 @@ from ipu_lm.interop.initial import new_head_parameters, random_weights
 from ipu_lm.interop.tokenizer import find_vocabulary, read_tokenizer
 
 
-def open_pretrained(name_or_folder: str | Path) -> Pretrained:
+def open_pretrained(model: str | Path | ModelFiles) -> Pretrained:
     """Read a model's config.json, and nothing else yet."""
-    files = ModelFiles(name_or_folder)
-    path = files.find("config.json")
-    if path is None:
-        raise files.missing("config.json")
-    config, source = read_json(path), f"config.json of {files.name}"
+    files = model if isinstance(model, ModelFiles) else ModelFiles(model)
+    config, source = files.config, f"config.json of {files.name}"
     family = family_named(config.get("model_type"), source)
     return Pretrained(family.name, read_config(family, config, source), config, files)
 

@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import Any, Mapping, Sequence
 
 from ipu_lm.core.errors import UserError, describe
+from ipu_lm.interop.families import FAMILIES
 from ipu_lm.interop.hub import ModelFiles, read_json, within_limit
 
 # The first of these that a model has decides its tokenizer.
-_VOCABULARIES = ("tokenizer.json", "vocab.txt", "spiece.model", "vocab.json")
+_SELF_CONTAINED = ("tokenizer.json", "vocab.txt", "spiece.model", "vocab.json")
+_VOCABULARIES = (*_SELF_CONTAINED, "spm.model", "sentencepiece.bpe.model")
 _SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 TOKENIZER_FILES = (*_VOCABULARIES, "merges.txt", *_SETTINGS)
 _USUAL_CLASSES = {"spiece.model": "AlbertTokenizerFast", "vocab.json": "RobertaTokenizerFast"}
@@ -27,7 +29,9 @@ def load_tokenizer(name_or_path: str | Path) -> Any:
     if not path.is_file():
         return read_tokenizer(ModelFiles(name_or_path))
     kinds = {".model": "spiece.model", ".json": "tokenizer.json"}
-    kind = path.name if path.name in _VOCABULARIES else kinds.get(path.suffix.lower(), "vocab.txt")
+    kind = (
+        path.name if path.name in _SELF_CONTAINED else kinds.get(path.suffix.lower(), "vocab.txt")
+    )
     # Beside a file with its usual name, the other files belong to it.
     others = (*_SETTINGS, "merges.txt") if path.name == kind else ()
     beside = {name: path.with_name(name) for name in others if path.with_name(name).is_file()}
@@ -67,9 +71,11 @@ def _load(kind: str, paths: Mapping[str, Path], name: str) -> Any:
     casing = {key: value for key, value in _casing(kind, vocabulary).items() if key not in settings}
     import transformers
 
-    says_its_kind = "tokenizer_class" in settings or (
-        kind == "tokenizer.json" and "config.json" in paths
-    )
+    says_its_kind = "tokenizer_class" in settings
+    if "config.json" in paths:
+        family = str(read_json(paths["config.json"]).get("model_type"))
+        is_other_family = family not in FAMILIES and family in transformers.CONFIG_MAPPING
+        says_its_kind = says_its_kind or kind == "tokenizer.json" or is_other_family
     loader = "AutoTokenizer" if says_its_kind else _USUAL_CLASSES.get(kind, "BertTokenizerFast")
     with tempfile.TemporaryDirectory() as folder:
         try:
@@ -106,7 +112,7 @@ def _casing(kind: str, vocabulary: Path) -> Mapping[str, Any]:
         return {"do_lower_case": not has_capitals(read_wordpieces(vocabulary))}
     if kind == "spiece.model":
         return {"do_lower_case": not has_capitals(read_sentencepieces(vocabulary))}
-    normalizer = read_json(vocabulary).get("normalizer")
+    normalizer = read_json(vocabulary).get("normalizer") if kind.endswith(".json") else None
     if not isinstance(normalizer, dict) or normalizer.get("type") != "BertNormalizer":
         return {}
     names = {"do_lower_case": "lowercase", "strip_accents": "strip_accents"}

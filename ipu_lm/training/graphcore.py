@@ -15,7 +15,7 @@ from ipu_lm.core.console import logger
 from ipu_lm.core.errors import UserError, describe
 from ipu_lm.core.state import State
 from ipu_lm.interop import graphcore
-from ipu_lm.interop.initial import random_weights
+from ipu_lm.interop.initial import describe_new_head, random_weights
 from ipu_lm.program.target import Target
 from ipu_lm.training.logs import DEFAULT_PROJECT, Tracker, is_logged_in, is_offline
 from ipu_lm.training.run_folder import RunFolder
@@ -43,9 +43,8 @@ def load_weights(source: str, graph: Graph, seed: int) -> Mapping[str, Tensor]:
         problem = "it has no model/*.npz" if os.path.exists(path) else "there is no such folder"
         raise UserError(f"{flag}: {problem}")
     stored = graphcore.NpzTensors(files)
-    weights, new_parts = graphcore.read_weights(stored, graph, random_weights(graph, seed), flag)
-    new = f"; the head is new and starts at random in {', '.join(new_parts)}" if new_parts else ""
-    logger.info(f"Starting from {source}, in Graphcore's format{new}")
+    weights, new_names = graphcore.read_weights(stored, graph, random_weights(graph, seed), flag)
+    logger.info(f"Starting from {source}, in Graphcore's format{describe_new_head(new_names)}")
     logger.info("That format records no heads, GELU or norm epsilon; those are this run's")
     return weights
 

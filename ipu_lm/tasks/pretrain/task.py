@@ -13,7 +13,8 @@ from ipu_lm.core.console import logger
 from ipu_lm.core.errors import UserError
 from ipu_lm.core.meta_init import meta_init
 from ipu_lm.data.feed import Feed, StepBatch
-from ipu_lm.tasks.encoder_model import EncoderModel, EncoderTask
+from ipu_lm.tasks.built_in_encoder import BuiltInEncoder
+from ipu_lm.tasks.encoder_model import EncoderTask
 from ipu_lm.tasks.pretrain.data import corpus, synthetic
 from ipu_lm.tasks.pretrain.data.records import Vocabulary
 from ipu_lm.tasks.pretrain.data.shards import find_files
@@ -60,6 +61,8 @@ class PretrainTask(EncoderTask):
         "training data too, since without one a slice of the corpus is held out"
     )
 
+    model: BuiltInEncoder
+
     def __init__(self, settings: PretrainSettings) -> None:
         super().__init__(settings)
         self._length, actions = settings.model.sequence_length, settings.actions
@@ -74,7 +77,7 @@ class PretrainTask(EncoderTask):
         mines_lexicon = masking.masking_strategy == "skep" and not masking.lexicon
         if settings.validation.validation_file and not (settings.actions.do_train or mines_lexicon):
             data = replace(data, dataset=None)  # so that the preset's isn't fetched for nothing
-        self._data, self.model = data, EncoderModel(settings.model, vocabulary)
+        self._data, self.model = data, BuiltInEncoder(settings.model, vocabulary)
         self.model.uses_tokenizer = lambda: self._has_tokenizer
         config, tasks = self.model.config, corpus.sentence_tasks(data, masking)
         if 0 < config.task_types < len(tasks):

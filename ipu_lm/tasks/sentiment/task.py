@@ -119,6 +119,9 @@ class SentimentTask(InternalTask):
         )
         return Accuracy(self.model, *self._encoded(self._split[1]))
 
+    def check_graph(self) -> None:
+        self.model.check_graph()
+
     def initial_weights(self, source: str | None) -> Mapping[str, Tensor]:
         return self.model.weights(self._settings.training.seed, source)
 

@@ -5,19 +5,14 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any, Iterable
 
-from graphs import Graph
-from graphs.encoder import EncoderConfig
-from graphs.span import span_graph
 from ipu_lm.core.console import logger
 from ipu_lm.core.errors import UserError
-from ipu_lm.core.meta_init import meta_init
 from ipu_lm.data.files import check_text
-from ipu_lm.interop.pretrained import open_pretrained
-from ipu_lm.tasks.encoder_model import check_length, longest_sequence
+from ipu_lm.tasks.captured_encoder import open_trained
 from ipu_lm.tasks.squad.decoding import AnswerDecoder, AnswerSpan
 from ipu_lm.tasks.squad.questions import Question
 from ipu_lm.tasks.squad.settings import SquadSettings
-from ipu_lm.tasks.squad.task import LOGITS, SquadTask, decode_windows, slots_in_row
+from ipu_lm.tasks.squad.task import HEAD, LOGITS, SquadTask, build_graph, decode_windows
 from ipu_lm.tasks.squad.windows import make_windows
 from ipu_lm.tasks.trained import find_model, settings_of
 from ipu_lm.training.checkpoints import Checkpoint, check_shapes
@@ -44,20 +39,24 @@ class QuestionAnswerer:
         source = find_model(model)
         if isinstance(source, Checkpoint):
             encoder = SquadTask(settings_of(source, SquadSettings, "squad")).model
-            graph = self._graph(encoder.config, sequence_length)
+        else:
+            encoder = open_trained(source, HEAD)
+        longest = encoder.longest_sequence or _USUAL_LENGTH
+        self._length = sequence_length or min(_USUAL_LENGTH, longest)
+        self._graph = graph = build_graph(encoder, self._length)
+        if isinstance(source, Checkpoint):
             encoder.check_checkpoint(graph, source, str(source.path))
             check_shapes(source.state, graph)
-            self._weights, self._tokenizer = source.state.weights, encoder.tokenizer
+            self._weights = source.state.weights
         else:
-            pretrained = open_pretrained(source)
-            graph = self._graph(pretrained.encoder, sequence_length)
-            self._weights, untrained = pretrained.weights(graph, seed=0)
+            self._weights, untrained = encoder.read_weights(graph, None)
             if untrained:
                 raise UserError(
                     f"{model} has not been trained to answer questions; fine-tune it first, with "
                     f"ipu-lm squad --hf_model {model}"
                 )
-            self._tokenizer = pretrained.tokenizer()
+        encoder.check_graph(graph)
+        self._tokenizer = encoder.tokenizer
         self._allow_no_answer = allow_no_answer
         self._predictor = Predictor.of(graph, LOGITS, execution)
 
@@ -66,7 +65,7 @@ class QuestionAnswerer:
         return self.answer_all([(question, passage)])[0]
 
     def answer_all(self, pairs: Iterable[tuple[str, str]]) -> list[AnswerSpan]:
-        """An answer for each question and passage. They are packed, so this is the quicker way."""
+        """Answer each question from its passage, which is quicker than one at a time."""
         questions = [_question(number, pair) for number, pair in enumerate(pairs, 1)]
         if not questions:
             return []
@@ -75,14 +74,8 @@ class QuestionAnswerer:
             logger.warning(f"Questions cut to fit the model: {windows.truncated_questions}")
         decoder = AnswerDecoder(questions, windows, allow_no_answer=self._allow_no_answer)
         with self._predictor.using(self._weights):
-            decode_windows(self._predictor, windows, decoder)
+            decode_windows(self._predictor, self._graph, windows, decoder)
         return decoder.answers()
-
-    def _graph(self, config: EncoderConfig, length: int | None) -> Graph:
-        self._length = length or min(_USUAL_LENGTH, longest_sequence(config))
-        check_length(config, self._length)
-        with meta_init():
-            return span_graph(config, self._length, slots_in_row(self._length))
 
 
 def _question(number: int, pair: tuple[str, str]) -> Question:

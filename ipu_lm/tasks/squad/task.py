@@ -9,13 +9,13 @@ from typing import Literal, Mapping, Sequence
 
 import numpy as np
 
-from graphs.span import span_graph
+from graphs import Graph
 from ipu_lm.core.console import logger
-from ipu_lm.core.meta_init import meta_init
 from ipu_lm.data.feed import Feed, PackedFeed, Rows
-from ipu_lm.data.packing import pack_rows
+from ipu_lm.data.packing import pack_rows, select_streams
+from ipu_lm.tasks.captured_encoder import open_encoder
 from ipu_lm.tasks.commands import check_files
-from ipu_lm.tasks.encoder_model import EncoderModel, EncoderTask
+from ipu_lm.tasks.encoder_model import EncoderModel, EncoderTask, slots_of
 from ipu_lm.tasks.squad import metric, synthetic
 from ipu_lm.tasks.squad.decoding import AnswerDecoder
 from ipu_lm.tasks.squad.questions import (
@@ -30,21 +30,26 @@ from ipu_lm.training.task import Infer, Monitor, Scores
 
 _MOST_UNKNOWN = 0.1  # beyond this share, the model is probably for other text
 
+HEAD = "QuestionAnswering"
 LOGITS = ("start_logits", "end_logits")
 # A row has one slot for this many tokens. Few real windows are shorter.
 _TOKENS_PER_SLOT = 24
 
 
-def slots_in_row(row_length: int) -> int:
-    return max(1, row_length // _TOKENS_PER_SLOT)
+def build_graph(model: EncoderModel, length: int) -> Graph:
+    return model.span_graph(length, max(1, length // _TOKENS_PER_SLOT))
 
 
-def decode_windows(infer: Infer, windows: Windows, decoder: AnswerDecoder) -> None:
+def _streams(graph: Graph, windows: Windows, rows: Rows, weight: float) -> dict[str, np.ndarray]:
+    streams = fill_rows(windows, rows, slots=slots_of(graph), label_weight=weight)
+    return select_streams(streams, graph.inputs)
+
+
+def decode_windows(infer: Infer, graph: Graph, windows: Windows, decoder: AnswerDecoder) -> None:
     """Pack the windows, and give the decoder their logits."""
-    slots = slots_in_row(windows.sequence_length)
     for rows, outputs in infer(
-        pack_rows(windows.lengths, windows.sequence_length, slots),
-        lambda rows: fill_rows(windows, rows, slots=slots, label_weight=0.0),
+        pack_rows(windows.lengths, windows.sequence_length, slots_of(graph)),
+        lambda rows: _streams(graph, windows, rows, weight=0.0),
     ):
         decoder.add(rows, outputs["start_logits"], outputs["end_logits"])
 
@@ -53,6 +58,7 @@ def decode_windows(infer: Infer, windows: Windows, decoder: AnswerDecoder) -> No
 class SquadEvaluation:
     """The validation questions, which are answered and scored as SQuAD defines."""
 
+    graph: Graph
     questions: Sequence[Question]
     windows: Windows
     is_demo: bool = False
@@ -61,7 +67,7 @@ class SquadEvaluation:
     def score(self, infer: Infer, step: int) -> Scores:
         allow_no_answer = has_unanswerable(self.questions)
         decoder = AnswerDecoder(self.questions, self.windows, allow_no_answer=allow_no_answer)
-        decode_windows(infer, self.windows, decoder)
+        decode_windows(infer, self.graph, self.windows, decoder)
         predictions = decoder.predictions()
         return Scores(
             metric.score(
@@ -105,25 +111,18 @@ class SquadTask(EncoderTask):
         )
         self._is_synthetic = settings.data.dataset == "synthetic"
         vocabulary = synthetic.vocabulary() if self._is_synthetic else None
-        self.model = EncoderModel(settings.model, vocabulary)
+        self.model = open_encoder(settings.model, HEAD, vocabulary)
         self._length = settings.model.sequence_length
-        self._slots = slots_in_row(self._length)
-        with meta_init():
-            self.graph = span_graph(self.model.config, self._length, self._slots)
+        self.graph = build_graph(self.model, self._length)
 
     def feed(self) -> PackedFeed:
         _, (windows, fingerprint, _) = self._read("train", self._settings.data.train_file)
-
-        def fill(rows: Rows) -> dict[str, np.ndarray]:
-            label_weight = 1 / sum(map(len, rows))
-            return fill_rows(windows, rows, slots=self._slots, label_weight=label_weight)
-
         return PackedFeed(
             windows.lengths,
-            fill,
+            lambda rows: _streams(self.graph, windows, rows, weight=1 / sum(map(len, rows))),
             fingerprint,
             self._length,
-            self._slots,
+            slots_of(self.graph),
             self._settings.training.global_batch_size,
             self._settings.training.seed,
         )
@@ -140,7 +139,7 @@ class SquadTask(EncoderTask):
         path = self._settings.validation.validation_file
         questions, (windows, _, _) = self._read("validation", path)
         is_demo = self._is_synthetic and path is None
-        return SquadEvaluation(questions, windows, is_demo)
+        return SquadEvaluation(self.graph, questions, windows, is_demo)
 
     def _read(
         self, split: Literal["train", "validation"], path: str | None
