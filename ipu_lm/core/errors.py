@@ -32,7 +32,7 @@ class Stopped(KeyboardInterrupt):
         self.exit_status = 128 + signal_number if signal_number else 0
 
 
-def describe(error: Exception) -> str:
+def describe(error: BaseException) -> str:
     """The cause of another library's error, in one line."""
     text = getattr(error, "strerror", None) or str(error)
     return text.strip().partition("\n")[0] or type(error).__name__

@@ -63,8 +63,11 @@ class TransformersModel:
         model.config.use_cache = False  # A cache would carry state from block to block.
         return model
 
-    def load(self) -> tuple[Any, list[str]]:
-        """Return the model in float32, and the names of the tensors that its files lack."""
+    def load(self, strict: bool = False) -> tuple[Any, list[str]]:
+        """Return the model in float32, and the names of the tensors that its files lack.
+
+        Unless `strict`, a stored tensor of another shape, as in another head, is passed over.
+        """
         stored = {
             name: tensor.float() if tensor.is_floating_point() else tensor
             for name, tensor in open_weight_files(self.files).items()
@@ -78,7 +81,7 @@ class TransformersModel:
                 ignore_mismatched_sizes=True,  # so that they are reported, not just logged
                 output_loading_info=True,
             )
-        for key in sorted(report["mismatched_keys"]):
+        for key in sorted(report["mismatched_keys"]) if strict else ():
             name = key if isinstance(key, str) else key[0]  # It depends on the release.
             raise UserError(
                 f"The tensor {name} of {self.files.name} does not have the shape that the model "
@@ -131,7 +134,7 @@ def _transformers_call(failure: str) -> Iterator[None]:
             torch.default_generator.manual_seed(0)
             yield
     except Exception as error:  # Each family checks its settings in its own way.
-        raise UserError(f"{failure}: {describe(error)}") from error
+        raise UserError(f"{failure}: {describe(error.__cause__ or error)}") from error
     finally:
         logging.set_verbosity(verbosity)
         if had_bars:

@@ -17,7 +17,9 @@ from graphs import Graph
 from graphs.capture.checking import short_rows, verify
 from graphs.capture.graph import CapturedGraph
 from graphs.capture.recording import CaptureError
+from graphs.capture.rehearsal import rehearse
 from graphs.captured_heads import captured_classifier, captured_span_graph, with_labels
+from ipu_lm.backends.custom import SUBSTITUTES
 from ipu_lm.core.console import logger
 from ipu_lm.core.errors import UserError
 from ipu_lm.data.packing import select_streams, token_streams
@@ -104,7 +106,7 @@ class CapturedEncoder(EncoderModel):
         self._config.id2label = dict(enumerate(labels))
         return self._capture(captured_classifier, length)
 
-    def check_graph(self, graph: Graph) -> None:
+    def check_graph(self, graph: Graph, backend: str | None = None) -> None:
         """Compare the stages with the model as Transformers loads it, on a few short rows."""
         assert isinstance(graph, CapturedGraph)
         model, _ = self._source.load()
@@ -114,10 +116,13 @@ class CapturedEncoder(EncoderModel):
         examples = with_labels(examples, *graph.inputs.keys() - examples.keys() - {"label_weights"})
         try:
             verify(filled, examples)
+            short = short_rows(filled, examples)
+            if backend in SUBSTITUTES:  # It runs a recording, which must have the same gradients.
+                copy = filled.copy_with(lambda name, tensor: tensor)
+                rehearse(filled, copy, short, [slice(None)], lambda module: False)
         except CaptureError as error:
             raise self._refusal(error) from error
         with torch.no_grad():
-            short = short_rows(filled, examples)
             own, theirs = (graph.call_model(each.eval(), short) for each in (filled.model, model))
         if not torch.allclose(own["loss"], theirs["loss"], rtol=1e-4, atol=1e-5):
             raise self._refusal("its files hold state besides weights, which changes its results")
@@ -137,7 +142,7 @@ class CapturedEncoder(EncoderModel):
             if find_vocabulary(source.files):
                 self._check_tokenizer(read_tokenizer(source.files), f"--load {other}", "it")
             source.config = self._config
-        model, missing = source.load()
+        model, missing = source.load(strict=True)
         weights = {name: model.get_parameter(name).detach() for name, _ in graph.named_parameters()}
         new_names = new_head_parameters(graph, lambda name: name not in missing)
         for name in weights.keys() & set(missing) - set(new_names):

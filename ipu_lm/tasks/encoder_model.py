@@ -17,6 +17,7 @@ from ipu_lm.core.errors import UserError
 from ipu_lm.core.state import LazyTensors, State
 from ipu_lm.interop.initial import describe_new_head, new_head_parameters, random_weights
 from ipu_lm.interop.tokenizer import load_tokenizer
+from ipu_lm.program.target import Target
 from ipu_lm.tasks.model_settings import ModelSettings
 from ipu_lm.training.checkpoints import Checkpoint, check_shapes
 from ipu_lm.training.task import InternalTask
@@ -33,8 +34,8 @@ class EncoderTask(InternalTask):
         self.model_settings = tuple(vars(settings.model))
         self.has_chosen_weights = "hf_model" in settings.actions.given
 
-    def check_graph(self) -> None:
-        self.model.check_graph(self.graph)
+    def check_on(self, target: Target) -> None:
+        self.model.check_graph(self.graph, target.backend)
 
     def initial_weights(self, source: str | None) -> Mapping[str, Tensor]:
         return self.model.weights(self.graph, self._settings.training.seed, source)
@@ -73,8 +74,8 @@ class EncoderModel(ABC):
     def classifier_graph(self, length: int, slots: int, labels: Sequence[str]) -> Graph:
         """Build the graph that classifies texts, with slots as in `span_graph`."""
 
-    def check_graph(self, graph: Graph) -> None:  # noqa: B027 - the built-in graphs need no check
-        """Refuse a graph that doesn't compute what its model does. This may read weights."""
+    def check_graph(self, graph: Graph, backend: str | None = None) -> None:  # noqa: B027
+        """Refuse a graph that wouldn't compute what its model does, or train so on `backend`."""
 
     @abstractmethod
     def read_weights(

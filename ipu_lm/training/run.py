@@ -118,7 +118,6 @@ class _Run:
         if folder and settings.output.save:
             self._saver = graphcore.Saver(settings.output, task.graph, target, folder)
         self._start = find_start(task, settings, folder)
-        task.check_graph()
         self._evaluation = task.evaluation() if actions.do_eval else None
         self._trainer, monitor = None, None
         if actions.do_train:

@@ -133,9 +133,6 @@ class InternalTask(Task):
     def check_on(self, target: Target) -> None:
         """Refuse a model that this target would not compute as plain torch does."""
 
-    def check_graph(self) -> None:
-        """Make the checks that read weights, which `--plan` does without."""
-
     def rate(self) -> Callable[[int], float] | None:
         """The learning rate after a number of steps, if the rate settings don't decide it."""
         return None

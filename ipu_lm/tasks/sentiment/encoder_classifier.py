@@ -70,9 +70,6 @@ class EncoderClassifier:
         streams["first_positions"] = slot_stream(firsts, self.slots)
         return select_streams(streams, self.graph.inputs)
 
-    def check_graph(self) -> None:
-        self.encoder.check_graph(self.graph)
-
     def weights(self, seed: int, source: str | None) -> Mapping[str, Tensor]:
         theirs = _saved_labels(ModelFiles(source).config if source else self.encoder.saved_config)
         if theirs and Labels(self.labels).contradicts(theirs):

@@ -48,9 +48,6 @@ class LstmModel:
         lengths = np.array([len(ids) for ids in words], np.int32)
         return {"word_ids": slot_stream(words, self.length), "lengths": lengths}
 
-    def check_graph(self) -> None:
-        """The graph is the model, so there is nothing to compare."""
-
     def export(self, folder: Path, weights: Mapping[str, Tensor]) -> None:
         tensors = {name: tensor.contiguous() for name, tensor in weights.items()}
         config = {"model_type": _MODEL_TYPE, "labels": self.labels, "keep": self.keep}

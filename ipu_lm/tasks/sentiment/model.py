@@ -30,9 +30,6 @@ class TextModel(Protocol):
     def fill(self, texts: Texts, rows: Rows) -> dict[str, np.ndarray]:
         """The input streams, but for those of the labels."""
 
-    def check_graph(self) -> None:
-        """Refuse a graph that doesn't compute what its model does."""
-
     def weights(self, seed: int, source: str | None) -> Mapping[str, Tensor]:
         """Those of the model `source`, or without one, those to start from."""
 

@@ -44,7 +44,8 @@ class Classifier:
             is_lstm = is_saved_lstm(Path(source))
             self._model = SavedLstm(Path(source)) if is_lstm else EncoderClassifier.saved(source)
             self._weights = self._model.weights(0, None)
-        self._model.check_graph()
+        if isinstance(self._model, EncoderClassifier):
+            self._model.encoder.check_graph(self._model.graph)
         self.labels = self._model.labels
         self._predictor = Predictor.of(self._model.graph, ["logits"], execution)
 

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ipu_lm.core.errors import UserError
 from ipu_lm.data.feed import PackedFeed
+from ipu_lm.program.target import Target
 from ipu_lm.tasks.commands import check_files
 from ipu_lm.tasks.sentiment import synthetic
 from ipu_lm.tasks.sentiment.encoder_classifier import EncoderClassifier
@@ -119,8 +120,9 @@ class SentimentTask(InternalTask):
         )
         return Accuracy(self.model, *self._encoded(self._split[1]))
 
-    def check_graph(self) -> None:
-        self.model.check_graph()
+    def check_on(self, target: Target) -> None:
+        if isinstance(self.model, EncoderClassifier):
+            self.model.encoder.check_graph(self.graph, target.backend)
 
     def initial_weights(self, source: str | None) -> Mapping[str, Tensor]:
         return self.model.weights(self._settings.training.seed, source)
