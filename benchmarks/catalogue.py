@@ -32,6 +32,7 @@ BENCHMARKS = {
     "sentiment_scores": Benchmark("sentiment.md", 20),
     "planner_memory": Benchmark("planning.md", 8),
     "planner_placements": Benchmark("planning.md", 1),
+    "planner_vocabulary": Benchmark("planning.md", 4),
     "popxl_build": Benchmark("popxl.md", 1),
     "checkpoint_cost": Benchmark("checkpoints.md", 1),
     "kill_resume": Benchmark("runs.md", 3),

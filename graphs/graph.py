@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import numbers
 from dataclasses import dataclass
-from typing import Any, Callable, Collection, Iterator, Mapping, Sequence, Tuple, Union
+from typing import Any, Callable, Collection, Hashable, Iterator, Mapping, Sequence, Tuple, Union
 
 import numpy as np
 import torch
@@ -191,6 +191,16 @@ class Graph(nn.Module):
                     f"among the input streams: {', '.join(self.inputs)}"
                 )
         return tuple(streams)
+
+
+def stage_structure(stage: nn.Module, previous: Boundary | None) -> Hashable:
+    """A key that is equal for calls of stages that differ only in their tensors' values."""
+    options = tuple(
+        (type(module), *(item for item in vars(module).items() if np.isscalar(item[1])))
+        for module in stage.modules()
+    )
+    tensors = (*stage.parameters(), *flatten_boundary(previous))
+    return options, tuple((each.shape, each.dtype, each.requires_grad) for each in tensors)
 
 
 def _check_dict(argument: str, given: Any, kind: type) -> None:

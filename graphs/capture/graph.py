@@ -65,7 +65,7 @@ class CapturedGraph(Graph):
             vars(self)[registry] = vars(model)[registry]
         self.training = model.training
         narrowed = (t for n, t in self.named_parameters() if n not in self.float32_parameters)
-        precision = _Precision(next(filter(torch.is_floating_point, narrowed), None))
+        precision = Precision(next(filter(torch.is_floating_point, narrowed), None))
         for stage in self.stages:
             stage.training, stage.precision = model.training, precision
 
@@ -122,7 +122,7 @@ class CapturedGraph(Graph):
 
 
 @dataclass(frozen=True)
-class _Precision:
+class Precision:
     """Shows the precision of a back end's copy of a graph, by the type of one parameter."""
 
     parameter: Tensor | None
@@ -132,17 +132,14 @@ class _Precision:
         return torch.float32 if self.parameter is None else self.parameter.dtype
 
 
-class CapturedStage(nn.Module):
-    """Replays one part of a model. It is given every stream, since their shapes matter."""
+class ReplayingStage(nn.Module):
+    """A stage that replays recordings, and holds the modules and tensors that they use."""
 
     def __init__(
-        self, graph: CapturedGraph, model: nn.Module, index: int, parts: Sequence[Recording]
+        self, parts: Sequence[Recording], model: nn.Module, tensors: Mapping[str, Tensor]
     ) -> None:
         super().__init__()
-        self._blueprint, self._index = graph.blueprint, index
-        self.outputs = dict(graph.outputs) if index == len(graph.stage_names) - 1 else None
         self._own_names: dict[str, str] = {}
-        tensors = dict(model.named_parameters(), **dict(model.named_buffers()))
         for part in parts:
             for node in part.nodes:
                 if node.kind == "module":
@@ -152,7 +149,7 @@ class CapturedStage(nn.Module):
                         register = getattr(self, f"register_{source.kind}")
                         self._adopt(source.target, tensors[source.target], register)
         borrow_parameters(self, {id(parameter) for parameter in model.parameters()})
-        self.precision = _Precision(None)
+        self.precision = Precision(None)
         steps = [
             (n.kind == "module" or n.name, n.shape) for n in parts[0].nodes if n.args or n.kwargs
         ]
@@ -167,6 +164,34 @@ class CapturedStage(nn.Module):
                 name += "_"
             register(name, value)
             self._own_names[path] = name
+
+    def replay(self, part: Recording, inputs: Mapping[str, Tensor], device: torch.device) -> Any:
+        values: dict[Node, Any] = {}
+        for node in part.nodes:
+            if node.kind == "input":
+                values[node] = inputs[node.target]
+            elif node.kind == "constant":
+                values[node] = node.value.to(device)
+            elif node.kind == "module":
+                values[node] = call(node, getattr(self, self._own_names[node.target]), values)
+            elif node.kind == "call":
+                values[node] = call(node.on(device), node.target, values)
+            elif node.target in self._own_names:
+                values[node] = getattr(self, self._own_names[node.target])
+        return map_leaves(values.get, part.outputs, Node)
+
+
+class CapturedStage(ReplayingStage):
+    """Replays one part of a model. It is given every stream, since their shapes matter."""
+
+    def __init__(
+        self, graph: CapturedGraph, model: nn.Module, index: int, parts: Sequence[Recording]
+    ) -> None:
+        super().__init__(
+            parts, model, dict(model.named_parameters(), **dict(model.named_buffers()))
+        )
+        self._blueprint, self._index = graph.blueprint, index
+        self.outputs = dict(graph.outputs) if index == len(graph.stage_names) - 1 else None
 
     def replaced(self, model: nn.Module) -> list[str]:
         """The modules and parameters of this stage in whose place `model` now has others."""
@@ -195,21 +220,6 @@ class CapturedStage(nn.Module):
         if isinstance(results.get("loss"), list):
             results["loss"] = losses.row_losses(results["loss"], len(first))
         return {name: pad_to(results[name], self.outputs[name].shape) for name in results}
-
-    def replay(self, part: Recording, inputs: Mapping[str, Tensor], device: torch.device) -> Any:
-        values: dict[Node, Any] = {}
-        for node in part.nodes:
-            if node.kind == "input":
-                values[node] = inputs[node.target]
-            elif node.kind == "constant":
-                values[node] = node.value.to(device)
-            elif node.kind == "module":
-                values[node] = call(node, getattr(self, self._own_names[node.target]), values)
-            elif node.kind == "call":
-                values[node] = call(node.on(device), node.target, values)
-            elif node.target in self._own_names:
-                values[node] = getattr(self, self._own_names[node.target])
-        return map_leaves(values.get, part.outputs, Node)
 
 
 def _output_streams(outputs: Mapping[str, Any]) -> dict[str, Stream]:

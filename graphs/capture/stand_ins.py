@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Mapping
+import math
+from contextlib import suppress
+from typing import Any, Callable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -19,6 +21,9 @@ _PRODUCTS = {
     aten.addmm.default: 1,
     aten.baddbmm.default: 1,
 }
+_DROPOUT_STEPS = (aten.bernoulli_.float, aten.div_.Scalar)  # that make its mask in place
+# With fewer elements, computing takes less time than importing the meta kernels.
+_LARGE = 2**22
 
 
 def stand_ins(model: nn.Module, dtype: torch.dtype) -> Callable[[str, Tensor], Tensor]:
@@ -45,14 +50,20 @@ def stand_ins(model: nn.Module, dtype: torch.dtype) -> Callable[[str, Tensor], T
 def run_operation(
     operation: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], only_shape: bool
 ) -> Any:
-    """Run an aten operation. With `only_shape`, a product gives zeros."""
+    """Run an aten operation. With `only_shape`, a product or a large computation gives zeros."""
     if only_shape and operation in _PRODUCTS:
         left, right = args[_PRODUCTS[operation] :][:2]
         if left.dtype == right.dtype and left.shape[-1] == right.shape[-2]:
-            return left.new_zeros(*left.shape[:-1], right.shape[-1])
+            shape = (*left.shape[:-1], right.shape[-1])
+            return (
+                _zeros(shape, left.dtype) if math.prod(shape) >= _LARGE else left.new_zeros(shape)
+            )
     if only_shape and operation is aten.convolution.default:
         no_rows = run_operation(operation, (args[0][:0], *args[1:]), kwargs, False)
         return no_rows.new_zeros(len(args[0]), *no_rows.shape[1:])
+    if only_shape and _is_large(operation, args):
+        with suppress(RuntimeError):  # such as for want of a meta kernel
+            return _shapes_alone(operation, args, kwargs)
     try:
         return operation(*args, **kwargs)
     except RuntimeError as error:
@@ -67,3 +78,32 @@ def run_operation(
     if torch.float32 in types and not operation.__name__.startswith("native_"):
         return result
     return map_leaves(lambda t: t.half() if t.dtype == torch.float32 else t, result, Tensor)
+
+
+def _is_large(operation: Any, args: tuple[Any, ...]) -> bool:
+    """Whether an operation works through many floats, and neither views nor changes a tensor."""
+    aliases = any(each.alias_info for each in operation._schema.returns)
+    if (aliases or "unsafe_" in operation.__name__) and operation not in _DROPOUT_STEPS:
+        return False
+    return any(t.is_floating_point() and t.numel() >= _LARGE for t in leaves(args, Tensor))
+
+
+def _shapes_alone(operation: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+    if torch.Tag.nondeterministic_seeded in operation.tags:
+        torch.rand((), device="cpu")  # A recording tells what is random by the generator's state.
+    if operation in _DROPOUT_STEPS:
+        return args[0]
+    args, options = map_leaves(
+        lambda t: torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta"),
+        (args, {name: value for name, value in kwargs.items() if name != "device"}),
+        Tensor,
+    )
+    result = operation(*args, **options)
+    return map_leaves(lambda t: _zeros(t.shape, t.dtype, t.stride()), result, Tensor)
+
+
+def _zeros(shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] = ()) -> Tensor:
+    """Zeros whose pages the system maps only if they are written to."""
+    size = torch.empty(0, dtype=dtype).element_size()
+    memory = torch.from_numpy(np.zeros(math.prod(shape) * size, np.uint8)).untyped_storage()
+    return torch.empty(0, dtype=dtype, device="cpu").set_(memory, 0, tuple(shape), strides)

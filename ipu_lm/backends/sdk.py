@@ -25,6 +25,9 @@ IPU_MEMORY_RULES = MemoryRules(
     shards_state=True,
     prefetches=False,
     keeps_dropout_mask=False,  # An IPU redraws it from its seed.
+    widens=True,
+    fuses_attention=False,
+    fuses_attention_dropout=False,
     tensor_overhead=0.0,
     # An assumption: only the compiler knows what code, exchange buffers and uneven tiles take.
     device_overhead=0.15,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections import ChainMap
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
@@ -13,14 +14,15 @@ import torch
 from torch import Tensor
 
 from graphs import Graph
+from graphs.capture.sliced_graph import SlicedGraph
 from ipu_lm.backends import heap
 from ipu_lm.backends.executor import Executor, Outputs, Step
 from ipu_lm.backends.timeline import recording
 from ipu_lm.core import distributed
 from ipu_lm.core.errors import UnsupportedStage, UserError
 from ipu_lm.core.state import LazyTensors, State
-from ipu_lm.program.optimizer import Optimizer
-from ipu_lm.program.planner import plan_program
+from ipu_lm.program.optimizer import MOMENTS, Optimizer
+from ipu_lm.program.planner import plan_program, with_slices
 from ipu_lm.program.program import Program
 from ipu_lm.program.settings import ExecutionSettings
 from ipu_lm.program.target import BackendSpec, Target
@@ -44,8 +46,16 @@ class Session:
             weights=self._checked_weights(state.weights),
             moments=self._checked_moments(state.moments),
         )
+        runs = with_slices(graph, program.vocabulary_slices, program.outputs, program.optimizer)
+        self._runs = runs  # the graph itself, unless its vocabulary is sliced
+        self._slices = _Slices(runs.slices if isinstance(runs, SlicedGraph) else {})
+        split = dataclasses.replace(
+            state,
+            weights=self._slices.split(state.weights),
+            moments=self._slices.split(state.moments),
+        )
         try:
-            self.executor: Executor = target.spec.make_executor(graph, program, target, state)
+            self.executor: Executor = target.spec.make_executor(runs, program, target, split)
         except UnsupportedStage as error:
             able = target.spec.alternatives(lambda other: self._would_compile(other, state))
             *others, last = (spec.name for spec in able)
@@ -100,12 +110,14 @@ class Session:
 
         Under `torchrun` every process must call this, and gets copies of the others' tensors.
         """
-        own = self.executor.read_state()
-        weights, moments = self._state_shapes()
+        own, join = self.executor.read_state(), self._slices.join
+        weights, moments = self._state_layout(self._runs)
         return dataclasses.replace(
             own,
-            weights=distributed.all_gather_tensors(own.weights, weights),
-            moments=distributed.all_gather_tensors(own.moments, moments) if with_moments else {},
+            weights=join(distributed.all_gather_tensors(own.weights, weights)),
+            moments=join(
+                distributed.all_gather_tensors(own.moments, moments if with_moments else {})
+            ),
         )
 
     @contextmanager
@@ -114,19 +126,19 @@ class Session:
 
         Every process must enter. All but rank 0 get the counters alone.
         """
-        own = self.executor.read_state()
-        weights, moments = self._state_shapes()
+        own, join = self.executor.read_state(), self._slices.join
+        weights, moments = self._state_layout(self._runs)
         both: Mapping[str, Tensor] = ChainMap(own.weights, own.moments)  # type: ignore[arg-type]
         with distributed.serving_tensors(both, {**weights, **moments}) as tensors:
             weights, moments = (weights, moments) if tensors else ({}, {})
             yield dataclasses.replace(
                 own,
-                weights=LazyTensors(weights, tensors.__getitem__),
-                moments=LazyTensors(moments, tensors.__getitem__),
+                weights=join(LazyTensors(weights, tensors.__getitem__)),
+                moments=join(LazyTensors(moments, tensors.__getitem__)),
             )
 
     def write_weights(self, weights: Mapping[str, Tensor]) -> None:
-        self.executor.write_weights(self._checked_weights(weights))
+        self.executor.write_weights(self._slices.split(self._checked_weights(weights)))
 
     def close(self) -> None:
         self.executor.close()
@@ -168,22 +180,22 @@ class Session:
             return False
         return True
 
-    def _state_shapes(self) -> tuple[dict[str, torch.Size], dict[str, torch.Size]]:
-        """The shapes of the weights and of the moments, by their keys in a State."""
-        parameters = dict(self.graph.named_parameters())
+    def _state_layout(self, graph: Graph) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """The parameter that each weight and each moment belongs to, by their keys in a State."""
+        parameters: dict[str, Tensor] = dict(graph.named_parameters())
         moments = {
-            f"{moment}/{name}": parameter.shape
+            f"{moment}/{name}": parameter
             for name, parameter in parameters.items()
             for moment in self.program.moments
             if parameter.requires_grad
         }
-        return {name: parameter.shape for name, parameter in parameters.items()}, moments
+        return parameters, moments
 
     def _checked_weights(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        return _checked_tensors(weights, self._state_shapes()[0])
+        return _checked_tensors(weights, self._state_layout(self.graph)[0])
 
     def _checked_moments(self, moments: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        return _checked_tensors(moments, self._state_shapes()[1]) if moments else {}
+        return _checked_tensors(moments, self._state_layout(self.graph)[1]) if moments else {}
 
     def _checked_step(self, inputs: Mapping[str, Any]) -> Step:
         expected = [*self.graph.inputs, *(["learning_rate"] if self.program.training else [])]
@@ -210,8 +222,41 @@ class Session:
         return np.ascontiguousarray(array, dtype)
 
 
+class _Slices:
+    """Converts weights or moments between a graph's names and those of its sliced tables."""
+
+    def __init__(self, slices: Mapping[str, Sequence[str]]) -> None:
+        prefixes = ("", *(f"{moment}/" for moment in MOMENTS))
+        self._parts = {
+            prefix + table: [prefix + part for part in parts]
+            for table, parts in slices.items()
+            for prefix in prefixes
+        }
+        self._tables = {part: table for table, parts in self._parts.items() for part in parts}
+
+    def split(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """A table is read once, if its slices are read in a row."""
+        read_table = functools.lru_cache(maxsize=1)(tensors.__getitem__)
+
+        def read(name: str) -> Tensor:
+            if name not in self._tables:
+                return tensors[name]
+            parts = self._parts[self._tables[name]]
+            return read_table(self._tables[name]).tensor_split(len(parts))[parts.index(name)]
+
+        return LazyTensors((p for name in tensors for p in self._parts.get(name, [name])), read)
+
+    def join(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        def read(name: str) -> Tensor:
+            if name not in self._parts:
+                return tensors[name]
+            return torch.cat([tensors[part] for part in self._parts[name]])
+
+        return LazyTensors((self._tables.get(name, name) for name in tensors), read)
+
+
 def _checked_tensors(
-    tensors: Mapping[str, Tensor], expected: Mapping[str, torch.Size]
+    tensors: Mapping[str, Tensor], expected: Mapping[str, Tensor]
 ) -> Mapping[str, Tensor]:
     """Just those expected, in their given order. A lazy tensor shows its shape only when read."""
     given = set(tensors)
@@ -219,7 +264,7 @@ def _checked_tensors(
         raise ValueError(f"the state lacks {len(missing)} tensor(s), such as {missing[0]}")
 
     def read(name: str) -> Tensor:
-        tensor, shape = tensors[name], expected[name]
+        tensor, shape = tensors[name], expected[name].shape
         if tensor.shape != shape:
             raise ValueError(f"{name}: expected the shape {list(shape)}, got {list(tensor.shape)}")
         return tensor

@@ -21,7 +21,6 @@ from ipu_lm.core.state import LazyTensors
 from ipu_lm.core.watchdog import Watchdog, defer_to_first_process, lost_contact
 
 Value = TypeVar("Value")
-Shapes = Mapping[str, Sequence[int]]
 
 _TIME_TO_JOIN = timedelta(minutes=5)
 # A peer may be slow for any length of time. It is the watchdog that notices a dead one.
@@ -156,12 +155,14 @@ def gather(value: Value) -> list[Value]:
     return values
 
 
-def all_gather_tensors(own: Mapping[str, Tensor], shapes: Shapes) -> Mapping[str, Tensor]:
-    """Complete each process's float32 tensors with copies of those that only others hold."""
-    holders, received = _holders(own, shapes), {}
+def all_gather_tensors(
+    own: Mapping[str, Tensor], like: Mapping[str, Tensor]
+) -> Mapping[str, Tensor]:
+    """Complete each process's tensors, which are `like` these, with copies of the rest."""
+    holders, received = _holders(own, like), {}
     for name, ranks in holders.items():
         if len(ranks) < world_size():
-            tensor = own[name] if rank() == ranks[0] else _room_for(shapes[name])
+            tensor = own[name] if rank() == ranks[0] else _room_for(like[name])
             with peer_errors():
                 dist.broadcast(tensor, ranks[0], everyone())
             if name not in own:
@@ -170,18 +171,20 @@ def all_gather_tensors(own: Mapping[str, Tensor], shapes: Shapes) -> Mapping[str
 
 
 @contextmanager
-def serving_tensors(own: Mapping[str, Tensor], shapes: Shapes) -> Iterator[Mapping[str, Tensor]]:
-    """Let rank 0 read everyone's float32 tensors, one at a time and in any order.
+def serving_tensors(
+    own: Mapping[str, Tensor], like: Mapping[str, Tensor]
+) -> Iterator[Mapping[str, Tensor]]:
+    """Let rank 0 read everyone's tensors, one at a time and in any order.
 
     The others answer its requests until it leaves the block. They then enter it with no tensors.
     """
-    holders = _holders(own, shapes)
+    holders = _holders(own, like)
 
     def fetch(name: str) -> Tensor:
         if name in own:
             return own[name]
         broadcast(name)
-        tensor = _room_for(shapes[name])
+        tensor = _room_for(like[name])
         with peer_errors():
             dist.recv(tensor, holders[name][0], everyone())
         return tensor
@@ -199,13 +202,14 @@ def serving_tensors(own: Mapping[str, Tensor], shapes: Shapes) -> Iterator[Mappi
     yield {}
 
 
-def _holders(own: Mapping[str, Tensor], shapes: Shapes) -> dict[str, list[int]]:
+def _holders(own: Mapping[str, Tensor], like: Mapping[str, Tensor]) -> dict[str, list[int]]:
     held = gather(set(own))
-    return {name: [each for each, names in enumerate(held) if name in names] for name in shapes}
+    return {name: [each for each, names in enumerate(held) if name in names] for name in like}
 
 
-def _room_for(shape: Sequence[int]) -> Tensor:
-    return torch.empty(tuple(shape), dtype=torch.float32)
+def _room_for(like: Tensor) -> Tensor:
+    """A State's floats are float32, whatever the parameter's own type."""
+    return torch.empty(like.shape, dtype=torch.float32 if like.is_floating_point() else like.dtype)
 
 
 def everyone() -> Any:

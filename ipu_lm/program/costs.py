@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import bisect
+import functools
 import itertools
 import math
+from collections import Counter
 from dataclasses import dataclass
-from typing import Any, Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Callable, Hashable, Iterable, Mapping, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from graphs import Graph
+from graphs.capture.recording import leaves, map_leaves
+from graphs.capture.sliced_graph import SlicedGraph
+from graphs.capture.stand_ins import run_operation, stand_ins
+from graphs.capture.watching import OperationCalls
+from graphs.graph import Graph, stage_structure
 from ipu_lm.program.program import Block, Layout
 
 BACKWARD_COST = 2  # in forward passes: one product for the input's gradient, one for the weight's
@@ -20,19 +26,24 @@ BACKWARD_COST = 2  # in forward passes: one product for the input's gradient, on
 _OPERATIONS_PER_ELEMENT = 32
 # The products of matrices, each with the position of its left operand.
 _PRODUCTS = {"matmul": 0, "mm": 0, "bmm": 0, "mv": 0, "addmm": 1, "baddbmm": 1, "addmv": 1}
+# What may overflow float16, so that a back end computes it and what follows in float32.
+_WIDENING = {"pow", "square", "exp", "log", "sqrt", "rsqrt", "sum", "mean", "var", "cumsum"}
 
 
 @dataclass(frozen=True)
 class Cost:
     """One row's forward pass through a stage. Sizes count floating-point elements."""
 
-    flops: int  # in products of matrices
-    written: int  # by all operations
-    largest: int  # result of any one operation
-    saved: int  # for the backward pass, apart from dropout
-    dropped: int  # that pass through dropout
-    output: int  # handed to the next stage
-    other_output: int  # in bytes: the integers and bools that are handed on too
+    flops: int = 0  # in products of matrices
+    written: int = 0  # by all operations
+    largest: int = 0  # result of any one operation
+    saved: int = 0  # for the backward pass, apart from dropout
+    widened: int = 0  # those of `saved` that come from a power or a sum, with no product since
+    dropped: int = 0  # that pass through dropout
+    scores: int = 0  # in calls of attention that keep none here, but may on another back end
+    logits: int = 0  # that pass through a log-softmax
+    output: int = 0  # handed to the next stage
+    other_output: int = 0  # in bytes: the integers and bools that are handed on too
 
     @property
     def work(self) -> int:
@@ -50,11 +61,18 @@ class Parameters:
 
 
 class GraphCosts:
-    """The cost and the parameters of each stage. The graph may be on the meta device."""
+    """The cost and the parameters of each stage. The graph may be on the meta device.
 
-    def __init__(self, graph: Graph) -> None:
-        self.names = graph.stage_names
-        self.stages = _measure_stages(graph)
+    `measured` holds what is known of stages already, and gains this graph's.
+    """
+
+    def __init__(self, graph: Graph, measured: dict[Hashable, Any] | None = None) -> None:
+        self.graph, self.names = graph, graph.stage_names
+        self.stages = _measure_stages(graph, {} if measured is None else measured)
+        is_sliced = isinstance(graph, SlicedGraph)
+        self.slices: int = graph.count if is_sliced else 1
+        # Each stage's index before any was cut into slices.
+        self.origins: Sequence[int] = graph.origins if is_sliced else range(len(self.names))
         self.reads = [tuple(graph.stage_parameters(i).values()) for i in range(len(self.names))]
         self.recurrent = any(isinstance(module, nn.RNNBase) for module in graph.modules())
         self._tensors = dict(graph.named_parameters())
@@ -64,7 +82,12 @@ class GraphCosts:
     @property
     def layers(self) -> int:
         """The stages between the embeddings and the head."""
-        return max(0, len(self.names) - 2)
+        return max(0, self.origins[-1] - 1)
+
+    def with_slices(self, sizes: Sequence[int]) -> list[int]:
+        """Convert the sizes of consecutive blocks from the stages of the unsliced graph to ours."""
+        stops = [bisect.bisect_left(self.origins, stop) for stop in itertools.accumulate(sizes)]
+        return [stop - start for start, stop in zip([0, *stops], stops)]
 
     @property
     def first_trained(self) -> int:
@@ -83,7 +106,9 @@ class GraphCosts:
             untaken[device].difference_update(updates)
             first, last = self.names[stages[0]], self.names[stages[-1]]
             name = first if size == 1 else f"{first}..{last}"
-            blocks.append(Block(name, stages, device, parameters, updates))
+            begun = [self.origins[i] for i in stages if i and self.origins[i - 1] < self.origins[i]]
+            layers = sum(origin <= self.layers for origin in begun)
+            blocks.append(Block(name, stages, device, parameters, updates, layers))
         return tuple(blocks)
 
     def names_read(self, stages: Iterable[int]) -> set[str]:
@@ -111,85 +136,82 @@ class GraphCosts:
 
 
 @torch.inference_mode(False)
-def _measure_stages(graph: Graph) -> list[Cost]:
-    # Meta tensors would do too, but their kernels take seconds to import. Here all parameters view
-    # one array, whose pages the system never maps, since nothing writes to them.
-    largest = max((tensor.numel() for tensor in graph.parameters()), default=0)
-    zeros = torch.from_numpy(np.zeros(largest, np.float32))
-
-    def stand_in(name: str, tensor: Tensor) -> Tensor:
-        dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
-        if name in parameters:
-            return zeros[: tensor.numel()].view(tensor.shape).to(dtype)
-        if tensor.is_meta:
-            return torch.zeros(tensor.shape, dtype=dtype)
-        return tensor.to("cpu", dtype, copy=True)
-
-    parameters = dict(graph.named_parameters())
-    measured: dict[Hashable, tuple[Cost, Any]] = {}
+def _measure_stages(graph: Graph, measured: dict[Hashable, Any]) -> list[Cost]:
     costs, result = [], None
     with torch.device("cpu"), torch.random.fork_rng(devices=[]):
-        model = graph.copy_with(stand_in).eval()
+        model = graph.copy_with(stand_ins(graph, torch.float32)).eval()
+        weights = {_address(tensor) for tensor in model.parameters()}
         row = {name: torch.zeros(1, *s.shape, dtype=s.dtype) for name, s in graph.inputs.items()}
         for index, stage in enumerate(model.stages):
-            given = [(each.shape, each.dtype, each.requires_grad) for each in _tensors_in(result)]
-            key = (_structure(stage), *given)
+            key = stage_structure(stage, result)
             if key not in measured:
-                meter = _Meter(_address(zeros))
-                measured[key] = meter.measure(model.run_stage, index, result, row)
+                with torch.enable_grad():  # A stage may change its input in place.
+                    previous = map_leaves(Tensor.clone, result, Tensor)
+                measured[key] = _Meter(weights).measure(model.run_stage, index, previous, row)
             cost, result = measured[key]
             costs.append(cost)
     return costs
 
 
-def _structure(stage: nn.Module) -> Hashable:
-    """Equal for stages that differ only in their weights' values."""
-    options = tuple(
-        (type(module), *(item for item in vars(module).items() if np.isscalar(item[1])))
-        for module in stage.modules()
-    )
-    return options, tuple((tensor.shape, tensor.requires_grad) for tensor in stage.parameters())
-
-
 class _Meter(TorchFunctionMode):
     """Watches the torch calls of one stage."""
 
-    def __init__(self, weights_address: int) -> None:
+    def __init__(self, weight_addresses: set[int]) -> None:
         super().__init__()
-        self._weights_address = weights_address
+        self._weight_addresses = weight_addresses
         self._saved: dict[int, Tensor] = {}
-        self._flops = self._written = self._largest = self._dropped = 0
+        self._wide: dict[int, Tensor] = {}  # kept, so that no other tensor takes an address
+        self._counts: Counter[str] = Counter()
 
     def measure(self, run: Callable[..., Any], *arguments: Any) -> tuple[Cost, Any]:
         saving = torch.autograd.graph.saved_tensors_hooks(self._save, lambda tensor: tensor)
-        with torch.enable_grad(), saving, self:
+        only_shapes = OperationCalls(functools.partial(run_operation, only_shape=True))
+        with torch.enable_grad(), saving, only_shapes, self:
             result = run(*arguments)
-        saved = sum(_storage_elements(tensor) for tensor in self._saved.values())
-        outputs = list(_tensors_in(result))
-        floats = sum(each.numel() for each in outputs if each.is_floating_point())
-        others = sum(t.numel() * t.element_size() for t in outputs if not t.is_floating_point())
+        counts = self._counts
+        for address, tensor in self._saved.items():
+            counts["saved"] += _storage_elements(tensor)
+            if address in self._wide:
+                counts["widened"] += _storage_elements(tensor)
+        for tensor in leaves(result, Tensor):
+            if tensor.is_floating_point():
+                counts["output"] += tensor.numel()
+            else:
+                counts["other_output"] += tensor.numel() * tensor.element_size()
         self._saved.clear()
-        cost = Cost(self._flops, self._written, self._largest, saved, self._dropped, floats, others)
-        return cost, result
+        self._wide.clear()
+        # Without its history, which would keep every activation alive.
+        result = map_leaves(lambda t: t.detach().requires_grad_(t.requires_grad), result, Tensor)
+        return Cost(**counts), result
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
-        kwargs = kwargs or {}
+        kwargs, counts, saved_before = kwargs or {}, self._counts, len(self._saved)
         result = func(*args, **kwargs)
-        outputs = list(_tensors_in(result))
-        inputs = list(_tensors_in([args, kwargs]))
+        inputs = leaves([args, kwargs], Tensor)
         # An operator's overload, such as `addmm.default`, counts as the function of that name.
         name = getattr(func, "__name__", "").partition(".")[0].strip("_")
         if name == "dropout" and kwargs.get("p", 1):
-            self._dropped += inputs[0].numel()
+            counts["dropped"] += inputs[0].numel()
+        if name in ("cross_entropy", "log_softmax"):
+            counts["logits"] += inputs[0].numel()
+        if scores := _scores(name, args, inputs):
+            saved = list(self._saved.values())[saved_before:]
+            if any(each.grad_fn and "Softmax" in each.grad_fn.name() for each in saved):
+                counts["largest"] = max(counts["largest"], scores)
+            else:
+                counts["scores"] += scores
         known = {_address(tensor) for tensor in inputs}
-        for output in outputs:
-            if _address(output) not in known:
-                self._written += output.numel()
-                self._largest = max(self._largest, output.numel())
-        if outputs and _address(outputs[0]) not in known:
-            self._flops += self._product_flops(name, args, inputs, outputs[0])
+        made = [tensor for tensor in leaves(result, Tensor) if _address(tensor) not in known]
+        flops = self._product_flops(name, args, inputs, made[0]) if made else 0
+        counts["flops"] += flops
+        is_wide = name in _WIDENING or not (flops or "norm" in name or known.isdisjoint(self._wide))
+        for tensor in made:
+            counts["written"] += tensor.numel()
+            counts["largest"] = max(counts["largest"], tensor.numel())
+            if is_wide and tensor.requires_grad:
+                self._wide[_address(tensor)] = tensor
         return result
 
     def _product_flops(self, name: str, args: Any, inputs: list[Tensor], output: Tensor) -> int:
@@ -198,10 +220,8 @@ class _Meter(TorchFunctionMode):
             return 2 * output.numel() * inputs[_PRODUCTS[name]].shape[-1]
         if name == "einsum" and isinstance(args[0], str) and len(inputs) > 1:
             return 2 * output.numel() * _summed_size(args[0], inputs)
-        if name.startswith("scaled_dot_product"):
-            query, key, value = inputs[:3]
-            scores = math.prod(query.shape[:-1]) * key.shape[-2]
-            return 2 * scores * (query.shape[-1] + value.shape[-1])
+        if name == "scaled_dot_product_attention":
+            return 2 * _scores(name, args, inputs) * (inputs[0].shape[-1] + inputs[2].shape[-1])
         if name.startswith("conv") and len(inputs) > 1:
             transposed = "transpose" in name or (name == "convolution" and args[6])
             return (
@@ -211,15 +231,24 @@ class _Meter(TorchFunctionMode):
             return 2 * output.numel() * inputs[0].shape[-1]
         if name.startswith(("lstm", "gru", "rnn", "multi_head")):
             # Each matrix meets each position once.
-            weights = [t for t in inputs if t.ndim == 2 and _address(t) == self._weights_address]
+            weights = [t for t in inputs if t.ndim == 2 and _address(t) in self._weight_addresses]
             attention = 4 * output.numel() * len(inputs[1]) if name.startswith("multi_head") else 0
             return attention + 2 * math.prod(output.shape[:-1]) * sum(map(Tensor.numel, weights))
         return 0
 
     def _save(self, tensor: Tensor) -> Tensor:
-        if _address(tensor) != self._weights_address:
+        if _address(tensor) not in self._weight_addresses:
             self._saved[_address(tensor)] = tensor
         return tensor.detach()
+
+
+def _scores(name: str, args: Any, inputs: Sequence[Tensor]) -> int:
+    """The pairs of a query and a key in a call of attention."""
+    if name == "scaled_dot_product_attention":
+        return math.prod(inputs[0].shape[:-1]) * inputs[1].shape[-2]
+    if name == "multi_head_attention_forward":
+        return math.prod(inputs[0].shape[:-1]) * args[4] * len(inputs[1])
+    return 0
 
 
 def _summed_size(equation: str, operands: Sequence[Tensor]) -> int:
@@ -240,11 +269,3 @@ def _address(tensor: Tensor) -> int:
 def _storage_elements(tensor: Tensor) -> int:
     """A view keeps its whole storage alive. Other types count by their share of a float's bytes."""
     return tensor.untyped_storage().nbytes() // 4
-
-
-def _tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, (Mapping, tuple, list)):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors_in(item)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import itertools
 import math
@@ -22,11 +21,16 @@ from ipu_lm.program.target import BackendSpec, Target
 class Request:
     """A graph's costs with all else that decides its layout. With no optimiser it only infers."""
 
-    costs: GraphCosts
+    costs_with: Callable[[int], GraphCosts]  # so many slices of its vocabulary
     target: Target
     settings: ExecutionSettings
     rows: int
     optimizer: Optimizer | None
+    slices: int = 1
+
+    @property
+    def costs(self) -> GraphCosts:
+        return self.costs_with(self.slices)
 
     def layout(
         self, sizes: Sequence[int], devices: Sequence[int], batch: Batch, **choices: Any
@@ -34,10 +38,12 @@ class Request:
         """The layout whose blocks have `sizes` stages and lie on `devices`."""
         first_trained = self.costs.first_trained if self.optimizer else len(self.costs.stages)
         blocks = self.costs.blocks(sizes, devices)
-        return Layout(blocks, batch, self.optimizer, first_trained, **choices)
+        return Layout(
+            blocks, batch, self.optimizer, first_trained, vocabulary_slices=self.slices, **choices
+        )
 
     def memory(self, layout: Layout) -> MemoryModel:
-        return MemoryModel(self.costs, self.target, layout)
+        return MemoryModel(self.costs_with(layout.vocabulary_slices), self.target, layout)
 
     def layer_counts(self, setting: str) -> tuple[int, ...] | None:
         """The layers in each part under `layers_per_phase` or `layers_per_ipu`; None for auto."""
@@ -118,16 +124,22 @@ def phase_layouts(request: Request) -> Iterator[Layout]:
 
 def _phase_sizes(request: Request, only_finest: bool) -> list[Sequence[int]]:
     stages, layers = len(request.costs.stages), request.costs.layers
+
+    def around(counts: Sequence[int]) -> list[int]:
+        """The embeddings and the head are phases of their own, as is each of their slices."""
+        first, *middle, last = request.costs.with_slices([1, *counts, 1])
+        return [*[1] * first, *middle, *[1] * last]
+
     counts = request.layer_counts("layers_per_phase")
     if counts is not None:
         if layers and 0 in counts:
             raise UserError(f"{flag('layers_per_phase', counts)} has an empty phase; use 1 or more")
-        return [[stages] if len(counts) == 1 else [1, *counts, 1]]
+        return [[stages] if len(counts) == 1 else around(counts)]
     finest = [1] * stages
     if only_finest:
         return [finest]
     sizes = sorted({math.ceil(layers / phases) for phases in range(2, layers + 1)}, reverse=True)
-    return [[stages], *([1, *in_groups(layers, size), 1] for size in sizes if size > 1), finest]
+    return [[stages], *(around(in_groups(layers, size)) for size in sizes if size > 1), finest]
 
 
 def pipeline_layouts(request: Request) -> list[Layout]:
@@ -147,49 +159,68 @@ def pipeline_layouts(request: Request) -> list[Layout]:
     return sorted(layouts, key=lambda layout: _duration(request, layout))
 
 
-def _head_returns(request: Request, devices: int) -> bool:
-    """Where a weight must stay on one device, a tied head runs where the embeddings are."""
-    reads = request.costs.reads
-    is_tied = not set(reads[0]).isdisjoint(reads[-1])
-    return request.target.spec.ties_on_one_device and devices > 1 and is_tied
+def _returning(request: Request, devices: int) -> dict[int, int]:
+    """Where a weight must stay on one device, a tied head runs where the embeddings are.
+
+    Each of that head's stages is given with the stage of the embeddings whose device it takes.
+    """
+    costs = request.costs
+    if not request.target.spec.ties_on_one_device or devices == 1:
+        return {}
+    embeddings = range(costs.origins.count(0))
+    head = range(costs.origins.index(costs.origins[-1]), len(costs.stages))
+    if costs.names_read(embeddings).isdisjoint(costs.names_read(head)):
+        return {}
+    sharers = (
+        next((i for i in embeddings if costs.names_read([i]) & costs.names_read([stage])), 0)
+        for stage in head
+    )
+    return dict(zip(head, itertools.accumulate(sharers, max)))
 
 
 def _given_sizes(request: Request, counts: Sequence[int]) -> list[int]:
     """The number of stages on each device, leaving out a head that returns to the first."""
     sizes = list(counts)
     sizes[0] += 1
-    if len(request.costs.stages) > 1 and not _head_returns(request, len(counts)):
+    if request.costs.origins[-1] > 0 and not _returning(request, len(counts)):
         sizes[-1] += 1
     if 0 in sizes:
         raise UserError(
             f"{flag('layers_per_ipu', counts)} leaves device {sizes.index(0)} with nothing to run; "
             "give it a layer, or use auto"
         )
-    return sizes
+    return request.costs.with_slices(sizes)
+
+
+def _pipeline(request: Request, sizes: Sequence[int], recompute: bool, offload: str) -> Layout:
+    """The pipeline with so many stages on each device, followed by any head that returns."""
+    places = [device for device, size in enumerate(sizes) for _ in range(size)]
+    places += [places[stage] for stage in _returning(request, len(sizes)).values()]
+    devices, lengths = zip(*((device, len([*run])) for device, run in itertools.groupby(places)))
+    order: str = request.settings.pipeline_order
+    fewest = 1
+    if request.target.spec.lockstep:
+        # Such a pipeline is compiled only if a step can fill it.
+        order, fewest = "lockstep", 2 * len(devices) - 1 if request.optimizer else len(devices)
+    batch = request.batch(len(sizes), fewest)
+    return request.layout(
+        lengths, devices, batch, order=order, recompute=recompute, offload=offload
+    )
 
 
 def _variants(request: Request, sizes: Sequence[int]) -> Iterator[Layout]:
     """A split with each choice of recomputation and of where the optimiser state lives."""
-    settings, spec, devices = request.settings, request.target.spec, len(sizes)
-    placement = list(range(devices))
-    if _head_returns(request, devices):
-        sizes, placement = [*sizes, 1], [*placement, 0]
+    settings, spec = request.settings, request.target.spec
     if spec.reads("available_memory_proportion"):
-        _check_memory_proportions(request, devices)
-    order: str = settings.pipeline_order
-    fewest, recomputes = 1, [False, True]
-    if spec.lockstep:
-        order, recomputes = "lockstep", [True]
-        # Such a pipeline is compiled only if a step can fill it.
-        fewest = 2 * len(sizes) - 1 if request.optimizer else len(sizes)
+        _check_memory_proportions(request, len(sizes))
+    recomputes = [True] if spec.lockstep else [False, True]
     offloads = spec.schedules["pipelined"] if settings.offload == "auto" else (settings.offload,)
     if settings.recompute != "auto":
         recomputes = [settings.recompute]
     if not request.optimizer:
         recomputes, offloads = [False], ("none",)
-    layout = request.layout(sizes, placement, request.batch(devices, fewest), order=order)
     for recompute, offload in itertools.product(recomputes, offloads):
-        yield dataclasses.replace(layout, recompute=recompute, offload=offload)
+        yield _pipeline(request, sizes, recompute, offload)
 
 
 def _check_memory_proportions(request: Request, devices: int) -> None:
@@ -250,11 +281,15 @@ def _depths(request: Request) -> list[int]:
 def _balanced_layouts(request: Request) -> Iterator[Layout]:
     found = False
     for depth in _depths(request):
-        stages = len(request.costs.stages) - _head_returns(request, depth)
+        stages = len(request.costs.stages) - len(_returning(request, depth))
         if depth > stages:
             continue
-        for variant in _variants(request, [1] * (depth - 1) + [stages - depth + 1]):
+        sizes = [stages - depth + 1] + [1] * (depth - 1)
+        for variant in _variants(request, sizes):
             layout = _balanced(request, variant)
+            if layout and len(layout.blocks) != len(variant.blocks):
+                # The head returns to more devices than was assumed, so each block holds more.
+                layout = _balanced(request, layout)
             if layout:
                 found = True
                 yield layout
@@ -274,30 +309,31 @@ def _balanced_layouts(request: Request) -> Iterator[Layout]:
 def _balanced(request: Request, layout: Layout) -> Layout | None:
     """Move the cuts so that the busiest device has least to do, among the splits that fit."""
     memory, devices = request.memory(layout), layout.depth
-    returning = {i: block.stages for i, block in enumerate(layout.blocks) if i >= devices}
-
-    def blocks_on(device: int, stages: range) -> dict[int, range]:
-        return {device: stages, **(returning if device == 0 else {})}
+    returning = _returning(request, devices)
 
     @functools.lru_cache(maxsize=None)
-    def spreads_weights(is_first: bool, stages: range) -> bool:
-        return bool(_split_weights(request, [stages, *(returning.values() if is_first else ())]))
+    def with_returning(stages: range) -> list[range]:
+        head = [stage for stage, sharer in returning.items() if sharer in stages]
+        return [stages, range(head[0], head[-1] + 1)] if head else [stages]
+
+    @functools.lru_cache(maxsize=None)
+    def spreads_weights(stages: range) -> bool:
+        return bool(_split_weights(request, with_returning(stages)))
 
     def burden(device: int, stages: range) -> tuple[float, int]:
-        blocks = blocks_on(device, stages)
-        if spreads_weights(device == 0, stages):
+        last = max(devices, min(devices + device, len(layout.blocks) - 1))
+        blocks = dict(zip((device, last), with_returning(stages)))
+        if spreads_weights(stages):
             return math.inf, 0
         # In a lone process, moving a cut moves nothing out of its memory.
         alone = request.target.plays_all_devices
         excess = 0 if alone else memory.pipeline_device("", blocks).excess
         return excess, request.costs.step_work(layout, blocks)
 
-    excess, cuts = _best_cuts(layout.blocks[devices - 1].stages.stop, devices, burden)
+    excess, cuts = _best_cuts(len(request.costs.stages) - len(returning), devices, burden)
     if excess == math.inf:
         return None
-    sizes = [len(stages) for stages in (*cuts, *returning.values())]
-    placement = [block.device for block in layout.blocks]
-    return dataclasses.replace(layout, blocks=request.costs.blocks(sizes, placement))
+    return _pipeline(request, list(map(len, cuts)), layout.recompute, layout.offload)
 
 
 def _best_cuts(

@@ -58,6 +58,11 @@ class MemoryModel:
         self._element = _FLOAT32 if target.precision == "float32" else 2
         self._rows = layout.batch.micro_batch_size
         self._shards = layout.batch.replicas if self._rules.shards_state else 1
+        modules = costs.graph.stages
+        self._checkpointed = [getattr(stage, "checkpointed", True) for stage in modules]
+        # A head computes its losses in float32.
+        in_float32 = [*(getattr(stage, "in_float32", False) for stage in modules[:-1]), True]
+        self._elements = [_FLOAT32 if is_wide else self._element for is_wide in in_float32]
         self._saved = [self._saved_bytes(stage) for stage in range(len(costs.stages))]
         self._scratch = [self._scratch_bytes(stage) for stage in range(len(costs.stages))]
 
@@ -106,7 +111,10 @@ class MemoryModel:
         if not layout.recomputes(block):
             return in_flight * (self._boundary(stages.start) + sum(saved)), 0
         if layout.order == "lockstep":
-            return in_flight * sum(self._boundary(stage) for stage in stages), max(saved)
+            # Stages with no checkpoint between them are recomputed together.
+            joined = [stage for stage in stages[:-1] if not self._checkpointed[stage]]
+            kept = sum(self._boundary(stage) for stage in stages if stage - 1 not in joined)
+            return in_flight * kept, max(saved) + sum(self._saved[stage] for stage in joined)
         return in_flight * self._boundary(layout.differentiated(stages).start), sum(saved)
 
     def _phased(self) -> Iterator[Usage]:
@@ -179,25 +187,34 @@ class MemoryModel:
     def _saved_bytes(self, stage: int) -> int:
         if stage < self._layout.first_trained:
             return 0
-        cost, element = self._costs.stages[stage], self._element_in(stage)
+        cost, element = self._costs.stages[stage], self._elements[stage]
         mask = 1 if self._rules.keeps_dropout_mask else 0
         copy = element if self._rules.keeps_dropout_result else 0
         overhead = self._rules.saved_overhead if element != _FLOAT32 else 0
-        saved = int(cost.saved * element * (1 + overhead))
-        return (saved + cost.dropped * (mask + copy)) * self._rows
+        scores = self._scores(stage)
+        dropped = cost.dropped + scores if cost.dropped else 0
+        saved = int((cost.saved * (1 + overhead) + scores) * element)
+        if self._rules.widens:
+            saved += cost.widened * (_FLOAT32 - element)
+        saved += cost.logits * self._rules.log_softmax_copies * _FLOAT32
+        return (saved + dropped * (mask + copy)) * self._rows
+
+    def _scores(self, stage: int) -> int:
+        """Count the attention scores that exist whole. With any dropout, these have it too."""
+        cost, rules = self._costs.stages[stage], self._rules
+        is_fused = rules.fuses_attention_dropout if cost.dropped else rules.fuses_attention
+        return 0 if is_fused else cost.scores
 
     def _scratch_bytes(self, stage: int) -> int:
         """The largest operation's operand and result, and a weight's gradient in the making."""
-        operands = 2 * self._costs.stages[stage].largest * self._element_in(stage) * self._rows
+        largest = max(self._costs.stages[stage].largest, self._scores(stage))
+        operands = 2 * largest * self._elements[stage] * self._rows
         operands += self._boundary(stage)
         adds_in_place = self._rules.accumulates_in_place and self._element == _FLOAT32
-        if adds_in_place or not self._layout.training:
+        # A slice of a table is not in a module that has such a kernel.
+        if (adds_in_place and self._costs.slices == 1) or not self._layout.training:
             return operands
         return operands + self._costs.parameters(range(stage, stage + 1)).largest * self._element
-
-    def _element_in(self, stage: int) -> int:
-        """A head computes its losses in float32."""
-        return _FLOAT32 if stage == len(self._costs.stages) - 1 else self._element
 
     def _device_name(self, device: int) -> str:
         name = self._target.spec.device

@@ -107,7 +107,7 @@ class Plan:
         summary = [
             ["Target", str(self.target)],
             ["Schedule", self._schedule()],
-            ["Split", flag(SPLITS[self.program.schedule], self.program.split)],
+            ["Split", self._split()],
             ["Batch", f"{batch}{calls}"],
             ["Devices", self._devices()],
         ]
@@ -137,6 +137,15 @@ class Plan:
             if "ram" in spec.schedules["pipelined"]:
                 parts.append(f"optimiser state {'off' if program.offload == 'ram' else 'on'} chip")
         return ", ".join(parts)
+
+    def _split(self) -> str:
+        program = self.program
+        split = flag(SPLITS[program.schedule], program.split)
+        if program.vocabulary_slices == 1:
+            return split
+        # Counts of layers cannot say where each slice goes.
+        split = flag("pipeline_stages", program.depth) if program.order else split
+        return f"{split} {flag('vocabulary_slices', program.vocabulary_slices)}"
 
     def _devices(self) -> str:
         each, replicas = self.program.depth, self.program.batch.replicas

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, Callable, Iterator, Mapping, Sequence
+import functools
+from typing import Any, Callable, Hashable, Iterator, Mapping, Sequence
 
 from graphs import Graph
+from graphs.capture.recording import CaptureError
+from graphs.capture.sliced_graph import SlicedGraph, vocabulary_size
 from ipu_lm.core.errors import UserError
 from ipu_lm.program.checker import check_program
 from ipu_lm.program.costs import GraphCosts
@@ -19,6 +22,10 @@ from ipu_lm.program.settings import SPLITS, ExecutionSettings
 from ipu_lm.program.target import NAMED_SYSTEMS, BackendSpec, Target
 
 Changes = Mapping[str, Any]
+
+_SLICES = (4, 8, 16, 32, 64)  # what `auto` tries
+_LAMB = "LAMB scales each table's step as a whole"
+_SMALL_VOCABULARY = 4096  # A table of fewer rows is no larger than a layer's matrices.
 
 
 def plan_program(
@@ -56,7 +63,13 @@ def make_plan(
     """
     if optimizer:
         target.spec.check_optimizer(optimizer)
-    request = Request(GraphCosts(graph), target, settings, rows, optimizer)
+    measured: dict[Hashable, Any] = {}
+
+    @functools.lru_cache(maxsize=None)
+    def costs_with(slices: int) -> GraphCosts:
+        return GraphCosts(with_slices(graph, slices, outputs, optimizer), measured)
+
+    request = Request(costs_with, target, settings, rows, optimizer)
     layout, fits = _choose_layout(request)
     dynamic = DynamicScaling(
         settings.incr_every_n_steps,
@@ -71,8 +84,28 @@ def make_plan(
         loss_scaling=settings.loss_scaling,
         dynamic_scaling=dynamic if settings.dynamic_loss_scaling else None,
     )
-    check_program(program, graph)
-    return Plan(program, target, request.costs, None if fits else _explain_misfit(request, layout))
+    costs = costs_with(layout.vocabulary_slices)
+    check_program(program, costs.graph)
+    return Plan(program, target, costs, None if fits else _explain_misfit(request, layout))
+
+
+def with_slices(
+    graph: Graph, slices: int, outputs: Sequence[str], optimizer: Optimizer | None
+) -> Graph:
+    """The graph that runs when a program cuts its vocabulary into so many slices."""
+    if slices == 1:
+        return graph
+    asked = flag("vocabulary_slices", slices)
+    if slices > vocabulary_size(graph):
+        raise UserError(f"{asked} needs an nn.Embedding with at least as many rows; use auto")
+    if optimizer and optimizer.name == "lamb":
+        raise UserError(f"{asked} would change what is learned: {_LAMB}; use auto")
+    try:
+        return SlicedGraph(
+            graph, slices, dict.fromkeys([*outputs, *(["loss"] if optimizer else [])])
+        )
+    except CaptureError as error:
+        raise UserError(f"{asked} cannot cut {error.place}, as {error.reason}; use auto") from error
 
 
 def check_rates(
@@ -145,14 +178,34 @@ def _check_execution(target: Target, settings: ExecutionSettings) -> None:
 def _choose_layout(request: Request) -> tuple[Layout, bool]:
     """The fastest layout that fits, or else the one that comes nearest; and whether it fits."""
     _check_execution(request.target, request.settings)
+    asked = request.settings.vocabulary_slices
+    excess, layout = _nearest(dataclasses.replace(request, slices=1 if asked == "auto" else asked))
+    for slices in _SLICES if asked == "auto" and _has_large_vocabulary(request) else ():
+        if not excess:
+            break
+        try:
+            less, sliced = _nearest(dataclasses.replace(request, slices=slices))
+        except UserError:
+            break
+        if less >= excess:  # Something else is too large.
+            break
+        excess, layout = less, sliced
+    return layout, not excess
+
+
+def _has_large_vocabulary(request: Request) -> bool:
+    return vocabulary_size(request.costs.graph) > _SMALL_VOCABULARY
+
+
+def _nearest(request: Request) -> tuple[int, Layout]:
+    """The first layout that fits or else the nearest, after the bytes by which it overflows."""
     pipelined = request.settings.schedule_on(request.target.backend) == "pipelined"
     misfits = []
     for layout in pipeline_layouts(request) if pipelined else phase_layouts(request):
-        excess = request.memory(layout).worst().excess
-        if not excess:
-            return layout, True
-        misfits.append((excess, layout))
-    return min(misfits, key=lambda misfit: misfit[0])[1], False
+        misfits.append((request.memory(layout).worst().excess, layout))
+        if not misfits[-1][0]:
+            break
+    return min(misfits, key=lambda misfit: misfit[0])
 
 
 def _explain_misfit(request: Request, layout: Layout) -> str:
@@ -163,6 +216,8 @@ def _explain_misfit(request: Request, layout: Layout) -> str:
         f"but has {format_bytes(worst.total - worst.excess)}"
     )
     changes = _remedy(request, layout)
+    if request.optimizer and request.optimizer.name == "lamb" and _has_large_vocabulary(request):
+        problem += f" (the vocabulary is not sliced, since {_LAMB})"
     if not changes:
         return f"{problem}; no execution setting helps, so use shorter rows or a smaller model"
     return f"{problem}; it would fit with {' '.join(flag(*change) for change in changes.items())}"
@@ -171,7 +226,8 @@ def _explain_misfit(request: Request, layout: Layout) -> str:
 def _remedy(request: Request, layout: Layout) -> Changes:
     """One step if any is enough, or else as few of them together as will do."""
     # Otherwise, making the split automatic could also change the schedule that it implied.
-    settings = dataclasses.replace(request.settings, schedule=layout.schedule)
+    named: Changes = {"schedule": layout.schedule}
+    settings = dataclasses.replace(request.settings, **named)
     request = dataclasses.replace(request, settings=settings)
     steps = list(_steps(request, layout))
     for step in steps:
@@ -194,7 +250,7 @@ def _steps(request: Request, layout: Layout) -> Iterator[Changes]:
     spec = target.spec
     for_pipelines = ("layers_per_ipu", "pipeline_stages", "recompute")
     loosened = for_pipelines if layout.order else ("layers_per_phase", "offload")
-    for setting in (*loosened, "data_parallel"):
+    for setting in (*loosened, "vocabulary_slices", "data_parallel"):
         if getattr(settings, setting) != "auto":
             yield {setting: "auto"}
     if (
@@ -257,6 +313,7 @@ def _spelled_out(request: Request, changes: Changes) -> Changes:
     values = {
         SPLITS[layout.schedule]: layout.split,
         "pipeline_stages": layout.depth,
+        "vocabulary_slices": layout.vocabulary_slices,
         "recompute": layout.recompute,
         "data_parallel": layout.batch.replicas,
         **({} if layout.offload == "none" else {"offload": layout.offload}),

@@ -27,6 +27,7 @@ class Block:
     device: int
     parameters: tuple[str, ...]
     updates: tuple[str, ...]
+    layers: int = 0  # how many of the stages between the embeddings and the head it has
 
 
 @dataclass(frozen=True)
@@ -139,6 +140,7 @@ class Layout:
     offload: str = "none"
     order: str | None = None  # of a pipeline; see `PipelineOrder`
     recompute: bool = False  # whether a pipeline recomputes
+    vocabulary_slices: int = 1  # With more, the blocks are those of a `SlicedGraph`.
 
     @property
     def schedule(self) -> str:
@@ -185,8 +187,7 @@ class Layout:
 
     def layer_counts(self) -> tuple[int, ...]:
         """This split as `layers_per_ipu` or `layers_per_phase` would give it."""
-        layers = range(1, self.blocks[-1].stages.stop - 1)
-        counts = [sum(stage in layers for stage in block.stages) for block in self.blocks]
+        counts = [block.layers for block in self.blocks]
         return tuple(counts[: self.depth] if self.order else filter(None, counts))
 
     @property

@@ -63,6 +63,11 @@ class ExecutionSettings:
     pipeline_stages: Union[Auto, int] = option(
         "auto", "devices in each replica's pipeline; implies pipelined", minimum=1, idle=[_PHASED]
     )
+    vocabulary_slices: Union[Auto, int] = option(
+        "auto",
+        "parts that the embedding and its head are cut into; auto cuts only to fit",
+        minimum=1,
+    )
     pipeline_order: Literal["1f1b", "afab"] = option(
         "1f1b",
         "one forward then one backward, or all forward then all backward",

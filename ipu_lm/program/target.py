@@ -34,6 +34,10 @@ class MemoryRules:
     keeps_dropout_result: bool = True
     # What a float16 layer holds beyond the activations that torch saves, as a share of those.
     saved_overhead: float = 0.0
+    widens: bool = False  # In half precision, it computes powers, sums and what follows in float32.
+    log_softmax_copies: int = 0  # of the logits, beyond torch's
+    fuses_attention: bool = True  # `scaled_dot_product_attention` never holds all of its scores,
+    fuses_attention_dropout: bool = True  # even with dropout.
     accumulates_in_place: bool = False  # In float32, a weight's gradient needs no temporary.
     # Freed memory that an allocator holds on to, as a share of the tensors; seen with glibc.
     tensor_overhead: float = 0.10
@@ -130,10 +134,6 @@ class Target:
     @property
     def spec(self) -> BackendSpec:
         return BACKENDS[self.backend]
-
-    @property
-    def is_ipu(self) -> bool:
-        return self.spec.device == "IPU"
 
     @property
     def plays_all_devices(self) -> bool:

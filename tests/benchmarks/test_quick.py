@@ -100,6 +100,13 @@ IN_THIS_PROCESS = {
             lambda phased, unsplit: 0 < phased < 941 < unsplit,  # an IPU's memory
         ),
     ),
+    "planner_vocabulary": (
+        "",
+        figures(
+            "popxl: # slices[^\n]*fits.*estimated # MB, counted # MB.*poptorch: # slices[^\n]*fits",
+            lambda slices, estimate, peak, others: min(slices, others) > 1 and estimate >= peak > 0,
+        ),
+    ),
     "popxl_build": ("", figures("BERT-tiny: 4M parameters, # phases, # operations")),
     "checkpoint_cost": ("", figures("step-3: # GB", lambda size: size == 0.05)),
     "gelu_difference": (

@@ -88,7 +88,7 @@ def test_rows_without_labels_are_finite_in_half_precision(execution):
         for name, rows in objectives.streams([first, second]).items()
     }
     # On a CPU, torch 2.0 has no float16 kernels.
-    half = dataclasses.replace(target, precision="float16" if target.is_ipu else "bfloat16")
+    half = dataclasses.replace(target, precision=target.spec.precisions[-1])
     found = gradients(objectives.graph, streams, half, **settings)
     assert_same_tensors(found, {name: torch.zeros_like(each) for name, each in found.items()}, 0, 0)
 

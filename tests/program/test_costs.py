@@ -5,7 +5,8 @@ from torch import nn
 from graphs import Graph, Stream
 from graphs.span import span_graph
 from ipu_lm.program.costs import GraphCosts
-from tests.program.planning import BASE, squad_graph
+from ipu_lm.program.target import Target
+from tests.program.planning import BASE, described, ipus, squad_graph
 from tests.support import LENGTH, SLOTS, small_config, small_graph, tied_graph
 
 
@@ -124,3 +125,16 @@ def test_measuring_leaves_the_graph_and_the_generator_alone():
     torch.testing.assert_close(dict(graph.state_dict()), before, atol=0, rtol=0)
     assert torch.equal(torch.get_rng_state(), generator)
     assert graph.training
+
+
+def test_an_ipu_is_charged_for_the_scores_that_a_fused_attention_never_holds():
+    def attend(values, weight):
+        heads = (values @ weight).view(1, -1, 2, 4).transpose(1, 2)
+        return nn.functional.scaled_dot_product_attention(heads, heads, heads)
+
+    graph = Graph({"only": Product(attend)}, {"values": Stream((512, 8), torch.float32)}, {})
+    on_ipu, on_gpu = (
+        described(graph, target, rows=1, micro_batch_size=1).memory[0].kinds["activations"]
+        for target in (ipus("poptorch", 1, "float32"), Target("cuda"))
+    )
+    assert on_ipu - on_gpu == 2 * 512**2 * 4

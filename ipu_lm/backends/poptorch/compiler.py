@@ -140,6 +140,11 @@ def _set_up_training(poptorch: Any, options: Any, program: Program, target: Targ
     )
     # Or PopART keeps a host buffer for every accumulator, which nothing reads.
     options._Popart.set("disableGradAccumulationTensorStreams", True)
+    read = [name for block in program.blocks for name in block.parameters]
+    if len(set(read)) < len(read):
+        # Or a tied weight's gradient from the head is stashed, whole, for every micro-batch in
+        # flight. With this, each block adds its share straight to the accumulator.
+        options._Popart.set("decomposeGradSum", True)
     if not program.recompute:
         options._Popart.set("autoRecomputation", _NO_RECOMPUTATION)
 

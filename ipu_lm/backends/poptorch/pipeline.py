@@ -32,6 +32,9 @@ class Pipeline(nn.Module):
         self._stages = record_stages(
             graph, program, "poptorch", REWRITES, WHOLE_FUNCTIONS, precision
         )
+        self._checkpointed = [
+            program.recompute and getattr(stage, "checkpointed", True) for stage in graph.stages
+        ]
         self._stage_parameters = [graph.stage_parameters(i) for i in range(len(self._stages))]
         # From the graph's name for a parameter to ours, which cannot have dots.
         self.names: dict[str, str] = {}
@@ -79,7 +82,7 @@ class Pipeline(nn.Module):
             result = replay(stage, {**streams, **weights, **boundary}, device)
             if not isinstance(result, dict):
                 # PopTorch keeps a block's own input anyway.
-                keep = self._program.recompute and index != block.stages[-1]
+                keep = self._checkpointed[index] and index != block.stages[-1]
                 result = [self._hand_on(*each, keep) for each in zip(result, stage.outputs)]
         return result
 

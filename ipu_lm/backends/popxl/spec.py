@@ -35,7 +35,7 @@ POPXL = BackendSpec(
     precisions=("float32", "float16"),
     own_settings=(*IPU_SETTINGS, "io_tiles"),
     # Views are copies, norms keep float32, and a stage returns all its weights' gradients at once.
-    memory=dataclasses.replace(IPU_MEMORY_RULES, saved_overhead=0.75),
+    memory=dataclasses.replace(IPU_MEMORY_RULES, saved_overhead=0.75, log_softmax_copies=2),
     uses_processes=False,
     compiled=True,
     runs_recurrent_layers=False,

@@ -158,4 +158,5 @@ def _make_store(program: Program, target: Target) -> Store:
 
 
 def _own_copy(tensor: Tensor) -> Tensor:
-    return tensor.detach().to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+    dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
+    return tensor.detach().to(dtype, memory_format=torch.contiguous_format, copy=True)

@@ -136,7 +136,8 @@ class StepInterpreter:
         streams = {name: self._streams[name][rows].clone() for name in filter(None, read)}
         seed = (self._counters.seed, self._counters.step, rows.start)
         previous = map_boundary(Tensor.clone, previous)
-        return run_stages(model, stages, previous, streams, self._processor.generator, seed)
+        with self._tensors.precision:
+            return run_stages(model, stages, previous, streams, self._processor.generator, seed)
 
     def _differentiate(self, block: int, previous: Any, micro_batch: int | None) -> tuple[Any, Any]:
         """Run a block's trained stages for a backward pass. Return their input and their result."""
@@ -154,7 +155,7 @@ class StepInterpreter:
         key = boundary_key("activations", block, micro_batch)
         stages = self._program.blocks[block].stages
         trained = self._program.differentiated(stages)
-        result = self._boundaries.get(key) if block > 0 else None
+        result: Any = self._boundaries.get(key) if block > 0 else None
         if forward.keep or not trained:
             self._boundaries.discard(key)
         if trained.start > stages.start:
@@ -185,7 +186,7 @@ class StepInterpreter:
             previous, result = self._kept.pop((block, micro_batch))
         if self._is_last(block):
             result = result["loss"]
-            gradients = (torch.full_like(result, self._backward_scale),)
+            gradients: Any = (torch.full_like(result, self._backward_scale),)
         else:
             gradients = self._boundaries.take(boundary_key("gradients", block, micro_batch))
         roots = [
@@ -194,7 +195,8 @@ class StepInterpreter:
             if tensor.requires_grad and gradient is not None
         ]
         if roots:
-            backward_pass(*zip(*roots))
+            tensors, gradients = zip(*roots)
+            backward_pass(tensors, gradients)
             self._tensors.collect_gradients(block)
         if self._program.runs_backward(block - 1):
             passed = tuple(tensor.grad for tensor in flatten_boundary(previous))

@@ -36,7 +36,12 @@ CPU = BackendSpec(
     is_at_hand=lambda: True,
     own_settings=("dynamic_loss_scaling",),
     # Its attention kernel applies the dropout mask again, and its linear layer adds into `.grad`.
-    memory=MemoryRules(separate=False, keeps_dropout_result=False, accumulates_in_place=True),
+    memory=MemoryRules(
+        separate=False,
+        keeps_dropout_result=False,
+        fuses_attention_dropout=False,
+        accumulates_in_place=True,
+    ),
 )
 CUDA = BackendSpec(
     name="cuda",

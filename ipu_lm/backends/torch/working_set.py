@@ -3,18 +3,27 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections import defaultdict
+from contextlib import nullcontext
 from typing import Any, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
+from graphs.capture.recording import leaves, map_leaves
 from graphs.graph import Boundary, Graph, map_boundary
 from ipu_lm.backends.torch.kernels import substitute_kernels
 from ipu_lm.backends.torch.store import Store
 from ipu_lm.program.instructions import Kind
 from ipu_lm.program.program import Program
+
+_NEEDS_ONE_TYPE = re.compile(
+    r"(bi)?linear|_*r?matmul_*|b?mm|(add|badd)b?mm|mv|einsum|conv.*|(layer|group|batch|instance)_norm"
+    r"|lstm|gru|rnn_.*|prelu|lerp|scaled_dot_product_attention|multi_head_attention_forward"
+)
 
 
 class WorkingSet:
@@ -28,12 +37,19 @@ class WorkingSet:
         self.store, self._blocks, self._dtype = store, program.blocks, dtype
         self._moments = program.moments
         self._shapes = {name: tensor.shape for name, tensor in graph.named_parameters()}
+        self._kept_in_float32 = graph.float32_parameters
         self._loaded: dict[str, Tensor] = {}
         self._holders: dict[str, set[int]] = defaultdict(set)
         self._stored_gradients: set[str] = set()
         self.model = graph.copy_with(self._placeholder).train(program.training)
         substitute_kernels(self.model, store.processor.kernels)
         self._parameters = dict(self.model.named_parameters())
+        has_float32 = graph.float32_parameters or any(
+            map(Tensor.is_floating_point, graph.buffers())
+        )
+        is_mixed = has_float32 and dtype != torch.float32
+        # What stages run in, so that their float32 tensors can meet those in half precision.
+        self.precision = _MatchedOperands(dtype) if is_mixed else nullcontext()
 
     def __getitem__(self, key: str) -> Tensor:
         return self._loaded[key]
@@ -77,17 +93,15 @@ class WorkingSet:
         for name in self._blocks[block].parameters:
             parameter = self._parameters[name]
             if parameter.numel() == 0:
-                parameter.data = self._loaded[f"weights/{name}"].to(self._dtype)
-            if self._dtype == torch.float32:
+                parameter.data = self._loaded[f"weights/{name}"].to(parameter.dtype)
+            if parameter.dtype == torch.float32:
                 parameter.grad = self._loaded.get(f"gradients/{name}")
 
     def collect_gradients(self, block: int) -> None:
         """Move half-precision gradients into the float32 accumulators."""
-        if self._dtype == torch.float32:
-            return
         for name in self._blocks[block].parameters:
             parameter = self._parameters[name]
-            if parameter.grad is not None:
+            if parameter.dtype != torch.float32 and parameter.grad is not None:
                 self._loaded[f"gradients/{name}"].add_(parameter.grad)
                 parameter.grad = None
 
@@ -114,10 +128,41 @@ class WorkingSet:
             parameter.data = parameter.new_empty(0)
 
     def _placeholder(self, name: str, tensor: Tensor) -> Tensor:
-        dtype = self._dtype if tensor.is_floating_point() else tensor.dtype
-        if name in self._shapes:
-            return torch.empty(0, dtype=dtype, device=self.store.processor.device)
-        return tensor.to(self.store.processor.device, dtype, copy=True)
+        """Buffers, such as rotary frequencies, would lose too much in half precision."""
+        device, is_parameter = self.store.processor.device, name in self._shapes
+        narrow = is_parameter and name not in self._kept_in_float32
+        dtype = self._dtype if narrow else torch.float32
+        dtype = dtype if tensor.is_floating_point() else tensor.dtype
+        if is_parameter:
+            return torch.empty(0, dtype=dtype, device=device)
+        return tensor.to(device, dtype, copy=True)
+
+
+class _MatchedOperands(TorchFunctionMode):
+    """Gives one type to the operands of a function that torch would refuse with two.
+
+    That is its weight's type, or else `half`. Unlike autocast, it changes no call that would work.
+    """
+
+    def __init__(self, half: torch.dtype) -> None:
+        super().__init__()
+        self._half = half
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "").partition(".")[0]
+        if not _NEEDS_ONE_TYPE.fullmatch(name):
+            return func(*args, **kwargs)
+        floats = [each for each in leaves((args, kwargs), Tensor) if each.is_floating_point()]
+        if len({each.dtype for each in floats}) < 2:
+            return func(*args, **kwargs)
+        dtype = next((each.dtype for each in floats if isinstance(each, nn.Parameter)), self._half)
+        # Running statistics are buffers, and keep their precision.
+        wide = torch.float32 if "batch_norm" in name else dtype
+        args, kwargs = map_leaves(
+            lambda each: each.to(wide) if each.is_floating_point() else each, (args, kwargs), Tensor
+        )
+        result = func(*args, **kwargs)
+        return result if wide == dtype else result.to(dtype)
 
 
 class RealTokens:

@@ -19,7 +19,8 @@ from ipu_lm.core.errors import Stopped, UserError
 from ipu_lm.core.state import LazyTensors, State
 from ipu_lm.program.target import Target
 from tests import support
-from tests.backends.torch.stages import tuple_graph
+from tests.backends.torch.stages import Shuffle, around, tuple_graph
+from tests.program.language_models import language_model
 from tests.support import assert_same_tensors, random_steps, small_graph, tied_graph, train
 
 shared_graph = functools.partial(tied_graph, share_layers=True)
@@ -183,6 +184,8 @@ CASES = {
         "stages, shared layers": matches_unsplit(shared_graph, **TWO_STAGES),
         "stages, one frozen": matches_unsplit(frozen_first_stage, layers_per_ipu=(0, 3)),
         "tuples": matches_unsplit(tuple_graph, pipeline_stages=2, recompute=True),
+        "slices in both": matches_unsplit(language_model, pipeline_stages=2, vocabulary_slices=5),
+        "an integer parameter": matches_unsplit(lambda: around(Shuffle()), layers_per_ipu=(0, 1)),
         "replicas": matches_unsplit(small_graph, **TWO_REPLICAS),
         "replicas, phases on disk": matches_unsplit(
             tied_graph, **TWO_REPLICAS, layers_per_phase=1, offload="disk"

@@ -58,7 +58,18 @@ def tuple_graph():
     return Graph(stages, INPUTS, LOSS)
 
 
+class Shuffle(nn.Module):
+    def __init__(self):
+        super().__init__()
+        # Too large for float32 to tell apart.
+        self.order = nn.Parameter(2**40 + torch.randperm(WIDTH), requires_grad=False)
+
+    def forward(self, hidden):
+        return hidden[..., self.order - 2**40]
+
+
 def around(*middle):
     """A lookup and a head, with these stages between them."""
+    torch.manual_seed(0)
     stages = {f"middle{index}": stage for index, stage in enumerate(middle)}
     return Graph({"lookup": Lookup(), **stages, "head": Head()}, INPUTS, LOSS)

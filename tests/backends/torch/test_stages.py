@@ -7,8 +7,9 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from ipu_lm.program.target import Target
 from tests import support
-from tests.backends.torch.stages import WIDTH, around, tuple_graph
+from tests.backends.torch.stages import WIDTH, Shuffle, around, tuple_graph
 from tests.support import assert_same_tensors, random_rows
 
 EXECUTIONS = [
@@ -81,3 +82,42 @@ def test_frozen_leading_stages_run_once_and_never_backward(execution):
     runs.clear()
     assert_same_tensors(support.step_gradients(session, rows), expected)
     assert (runs[False, False], runs[False, True]) == (3, 0)  # once for each micro-batch
+
+
+@on_every_schedule
+def test_a_frozen_integer_parameter_keeps_its_values(execution):
+    assert_plain_gradients(around(Shuffle(), Shuffle()), execution)
+
+
+class Waves(nn.Module):
+    """In half precision its frequencies would give other phases altogether."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("frequencies", torch.linspace(1000.3, 2000.7, WIDTH))
+        self.register_buffer("mixing", torch.eye(WIDTH).roll(1, 0))
+        self.norm = nn.BatchNorm1d(WIDTH).requires_grad_(False).eval()
+        self.norm.running_mean.fill_(0.5)
+
+    def forward(self, hidden):
+        mixed = self.norm((hidden @ self.mixing).mT).mT
+        return mixed + (self.frequencies * 3).sin()
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_float_buffers_keep_their_precision_and_a_frozen_norm_its_mode(precision):
+    graph = around(Waves())
+    rows = random_rows(graph, 5)
+    graph(**{name: torch.tensor(rows[name]) for name in rows})["loss"].sum().backward()
+    expected = {name: each.grad for name, each in graph.named_parameters() if each.requires_grad}
+    found = support.gradients(graph, rows, Target(precision=precision), layers_per_ipu=(0, 1))
+    assert_same_tensors(found, expected, atol=0.02, rtol=0.03)
+
+
+def test_a_parameter_kept_in_float32_is_not_rounded():
+    graph = around(Layer(lambda linear, hidden: linear(hidden) - 4096))
+    graph.middle0.linear.bias.data.fill_(4097)  # bfloat16 has no such number
+    graph.float32_parameters = frozenset({"middle0.linear.weight", "middle0.linear.bias"})
+    rows = random_rows(graph, 5)
+    found = support.gradients(graph, rows, Target(precision="bfloat16"))
+    assert_same_tensors(found, support.unsplit_gradients(graph, rows), atol=0.02, rtol=0.03)

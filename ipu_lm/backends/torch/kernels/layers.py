@@ -75,7 +75,8 @@ class _Embedding(torch.autograd.Function):
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return (_Linear.apply if _has_accumulator(weight) else functional.linear)(inputs, weight, bias)
+    accumulates = _has_accumulator(weight) and inputs.dtype == weight.dtype
+    return (_Linear.apply if accumulates else functional.linear)(inputs, weight, bias)
 
 
 class AccumulatingLinear(nn.Linear):
