@@ -171,6 +171,8 @@ class PopxlExecutor(Executor):
     def _stream_data(self, name: str, steps: Sequence[Step]) -> list[np.ndarray]:
         batch = self._program.batch
         if name != SEED:
+            for step in steps:
+                _check_32_bits(name, step.streams[name])
             return [step.padded(name, batch.rows) for step in steps]
         # A seed for each micro-batch, from the run's seed and the step alone, so a resumed run
         # draws what the first would have.
@@ -195,3 +197,8 @@ class PopxlExecutor(Executor):
             }
             rows.append([controls[name] for name in CONTROLS])
         return rows
+
+
+def _check_32_bits(name: str, values: np.ndarray) -> None:
+    if values.dtype == np.int64 and (values != values.astype(np.int32)).any():
+        raise UserError(f"the input {name!r} has integers beyond 32 bits, which an IPU cannot hold")

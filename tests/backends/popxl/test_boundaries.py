@@ -126,3 +126,9 @@ def test_a_refusal_names_the_back_ends_that_can_run_the_graph(
     graph = Graph({"only": Applies(function)}, *streams)
     with pytest.raises(UserError, match=rf"\. Use --backend {advice}$"):
         make_session(graph, Target(backend, 4, emulated=True))
+
+
+def test_an_input_beyond_32_bits_is_refused():
+    with make_session(tuple_graph(), ipus(), rows=8, optimizer=None) as session:
+        with pytest.raises(UserError, match="'ids' has integers beyond 32 bits"):
+            session.run({"ids": ROWS["ids"] + 2**32})

@@ -154,6 +154,9 @@ CASES = {
     "writes in place": written_in_place,
     "no_grad": partly_without_gradient,
     "assignment by index": assigned_by_index,
+    "a float16 mean sums in float32": lambda x, w, ids: (
+        x * (ids * 0 + 20000).half().mean(-1).float()[:, None, None] / 20000
+    ),
     "alpha and beta": lambda x, w, ids: (
         torch.add(x, w[0], alpha=2).sub(x, alpha=3)
         + torch.addmm(w[1], x[0], w, beta=0.5, alpha=2)

@@ -59,11 +59,11 @@ def divide(
     """An IPU's quotient of integers is rounded towards zero."""
     left, right = _typed(low, input, other)
     if not low.is_float(low.dtype):
-        return (left - remainder(low, left, right) if rounding_mode == "floor" else left) / right
+        return (left - remainder(low, left, other) if rounding_mode == "floor" else left) / right
     if rounding_mode is None:
         return left / right
     # Through the remainder, as torch does, since the quotient may round up to a whole number.
-    rest = remainder(low, left, right) if rounding_mode == "floor" else fmod(low, left, right)
+    rest = remainder(low, left, other) if rounding_mode == "floor" else fmod(low, left, other)
     return low.ops.floor((left - rest) / right + low.tensor(0.5, low.dtype))
 
 
@@ -76,7 +76,7 @@ def floor_divide(low: Lowering, input: Operand, other: Operand) -> DeviceTensor:
 def fmod(low: Lowering, input: Operand, other: Operand) -> DeviceTensor:
     """PopXL's has no gradient for the divisor, so the second term, which is zero, supplies it."""
     left, right = _typed(low, input, other)
-    if not low.is_float(low.dtype):
+    if not (low.is_float(low.dtype) and low.on_device(other)):
         return low.ops.fmod(left, right)
     fixed = low.detached(right)
     rest = low.ops.fmod(left, fixed)
@@ -87,7 +87,7 @@ def fmod(low: Lowering, input: Operand, other: Operand) -> DeviceTensor:
 def remainder(low: Lowering, input: Operand, other: Operand) -> DeviceTensor:
     """This takes the divisor's sign, where `fmod` takes the dividend's."""
     rest, right = fmod(low, input, other), low.tensor(other, low.dtype)
-    signs_differ = ~equal(low, less(low, rest, 0), less(low, right, 0))
+    signs_differ = ~equal(low, less(low, rest, 0), less(low, other, 0))
     return low.ops.where(signs_differ & not_equal(low, rest, 0), rest + right, rest)
 
 
@@ -233,8 +233,17 @@ def convert(low: Lowering, input: DeviceTensor, **options: Any) -> DeviceTensor:
 
 
 @rule("dropout")
-def dropout(low: Lowering, input: Operand, p: float = 0.5, *_: Any, **options: Any) -> Any:
-    """Dropout that is off has left nothing in the recording."""
+def dropout(
+    low: Lowering,
+    input: Operand,
+    p: float = 0.5,
+    training: bool = True,
+    inplace: bool = False,
+    train: bool = True,
+) -> DeviceTensor:
+    """`torch.dropout` calls its switch `train`."""
+    if not (p and training and train):
+        return low.tensor(input)
     if p == 1:
         return multiply(low, input, 0)
     return low.ops.dropout(low.tensor(input), low.next_seed(), p)

@@ -19,7 +19,9 @@ def _reduction(name: str, popxl_name: str) -> None:
     def lower(
         low: Lowering, input: Operand, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
     ) -> DeviceTensor:
-        tensor = _as_numbers(low, low.tensor(input, low.dtype))
+        # PopXL sums in its operand's type, and torch in float32.
+        widens = name != "amax" and low.is_float(low.dtype)
+        tensor = _as_numbers(low, low.tensor(input, low.popxl.float32 if widens else low.dtype))
         if tensor.rank:
             named = range(tensor.rank) if dim is None or not np.size(dim) else np.ravel(dim)
             axes = sorted(int(axis) % tensor.rank for axis in named)
