@@ -129,6 +129,6 @@ def test_a_refusal_names_the_back_ends_that_can_run_the_graph(
 
 
 def test_an_input_beyond_32_bits_is_refused():
-    with make_session(tuple_graph(), ipus(), rows=8, optimizer=None) as session:
-        with pytest.raises(UserError, match="'ids' has integers beyond 32 bits"):
-            session.run({"ids": ROWS["ids"] + 2**32})
+    session = make_session(tuple_graph(), ipus(), rows=8, optimizer=None)
+    with session, pytest.raises(UserError, match="'ids' has integers beyond 32 bits"):
+        session.run({"ids": ROWS["ids"] + 2**32})
