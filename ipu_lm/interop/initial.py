@@ -74,7 +74,7 @@ def _is_norm(module: nn.Module) -> bool:
 def _adds_one_to_gain(norm: nn.Module, shape: torch.Size) -> bool:
     """Tell a norm that scales by `1 + weight`, as Gemma's does, by running it on zero weights."""
     tensors = [*norm.named_parameters(), *norm.named_buffers()]
-    zeros = {name: torch.zeros_like(tensor, device="cpu") for name, tensor in tensors}
+    zeros = {name: torch.zeros(own.shape, dtype=own.dtype, device="cpu") for name, own in tensors}
     values = torch.arange(2.0 * shape.numel(), device="cpu").reshape(2, *shape)
     try:
         return bool(torch.func.functional_call(norm, zeros, (values,)).abs().sum() > 0)

@@ -96,8 +96,10 @@ def _load(kind: str, paths: Mapping[str, Path], name: str) -> Any:
         )
     # Transformers quietly appends special tokens that a vocabulary lacks.
     model = tokenizer.backend_tokenizer.model
+    added = read_json(vocabulary).get("added_tokens", []) if kind == "tokenizer.json" else []
+    own_added = {entry["content"] for entry in added}
     for token in (tokenizer.unk_token, tokenizer.cls_token, tokenizer.sep_token):
-        if token and model.token_to_id(token) is None:
+        if token and token not in own_added and model.token_to_id(token) is None:
             raise UserError(f"{vocabulary}: the vocabulary has no {token} token")
     return tokenizer
 

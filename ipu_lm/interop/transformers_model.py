@@ -81,13 +81,19 @@ class TransformersModel:
                 ignore_mismatched_sizes=True,  # so that they are reported, not just logged
                 output_loading_info=True,
             )
-        for key in sorted(report["mismatched_keys"]) if strict else ():
-            name = key if isinstance(key, str) else key[0]  # It depends on the release.
+        tensors = model.state_dict()
+
+        def own_name(reported: Any) -> str:
+            """Some releases add the shapes, and some spell a name as the files do."""
+            name = reported if isinstance(reported, str) else reported[0]
+            return name if name in tensors else f"{model.base_model_prefix}.{name}"
+
+        if strict and (name := min(map(own_name, report["mismatched_keys"]), default=None)):
             raise UserError(
                 f"The tensor {name} of {self.files.name} does not have the shape that the model "
-                f"needs, {list(model.state_dict()[name].shape)}"
+                f"needs, {list(tensors[name].shape)}"
             )
-        return model, list(report["missing_keys"])
+        return model, [own_name(key) for key in report["missing_keys"]]
 
     def export(
         self,

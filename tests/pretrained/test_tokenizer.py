@@ -118,3 +118,15 @@ def test_a_file_that_is_no_sentencepiece_model(tmp_path):
     (tmp_path / "words.model").write_text("cat\ndog\n")
     with pytest.raises(UserError, match=r"words\.model: not a SentencePiece model"):
         load_tokenizer(tmp_path / "words.model")
+
+
+def test_special_tokens_may_be_added_tokens_of_the_file(tmp_path):
+    from tokenizers import Tokenizer, models
+
+    backend = Tokenizer(models.BPE({"a": 0, "b": 1}, []))
+    special = {"unk_token": "[UNK]", "cls_token": "[CLS]", "sep_token": "[SEP]"}
+    backend.add_special_tokens(list(special.values()))
+    backend.save(str(tmp_path / "tokenizer.json"))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", **special}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    assert load_tokenizer(tmp_path).cls_token_id == 3
