@@ -1,4 +1,4 @@
-"""The private functions of PopTorch that optimum-graphcore imports."""
+"""The private functions of PopTorch that optimum-graphcore and Graphcore's tests import."""
 
 from __future__ import annotations
 
@@ -10,11 +10,14 @@ from .ops import isRunningOnIpu
 
 __all__ = [
     "createPoptorchError",
+    "isDispatchTracing",
     "isRunningOnIpu",
     "rewrapModelIfNecessary",
     "unwrapModelIfNecessary",
 ]
 __getattr__ = module_getattr("poptorch._impl")
+
+isDispatchTracing = isRunningOnIpu
 
 
 def unwrapModelIfNecessary(model: torch.nn.Module) -> None:

@@ -131,6 +131,8 @@ def dynamic_update(
 
 def _positions(start: torch.Tensor, size: int, function: str) -> torch.Tensor:
     _check_tensor(start, function)
+    if (tracer := active_tracer()) and tracer.training:
+        raise not_emulated(f"{function} in a training model")  # Graphcore's tests say it fails.
     if start.is_floating_point() or start.numel() != 1:
         raise refusal(f"{function} starts at one integer, not {start.dtype} {list(start.shape)}.")
     if not isinstance(size, int) or size < 1:

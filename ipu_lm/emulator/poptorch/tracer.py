@@ -15,7 +15,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from . import operators
-from .errors import refusal, user_line
+from .errors import Error, refusal, user_line
 from .graph import Graph, Node, TensorType, Value, leaves
 from .kernels import kernel_for
 from .precision import device_dtype, kernel_dtype, to_device
@@ -143,7 +143,7 @@ class Tracer(TorchDispatchMode):
                 "Register it as a buffer."
             )
         node = self._node(name, kernel_for(func), args, kwargs)
-        result = node.compute(self._values)
+        result = self._example_result(node)
         if not all(isinstance(leaf, torch.Tensor) for leaf in leaves(result)):
             return result
         if name == "gather" and self._loses_an_axis(args[0], args[1], args[2]):
@@ -173,6 +173,17 @@ class Tracer(TorchDispatchMode):
             return False
         is_matrix = sum(size > 1 for size in source.shape) == 2 and source.shape[dim] > 1
         return is_matrix and binding.base.handle.numel() == index.shape[dim] == 1 < index.numel()
+
+    def _example_result(self, node: Node) -> Any:
+        """The SDK compiles without reading its inputs, so a bad index is refused only in a run."""
+        try:
+            return node.compute(self._values)
+        except Error:
+            varying = (n for n in node.operands if n not in self.graph.constants)
+            zeros = {number: torch.zeros_like(self._values[number]) for number in varying}
+            with contextlib.suppress(Error):
+                return node.compute({**self._values, **zeros})
+            raise
 
     def _node(self, name: str, kernel: Callable[..., Any], args: Any, kwargs: Any) -> Node:
         keywords = {key: self._argument(value) for key, value in kwargs.items()}

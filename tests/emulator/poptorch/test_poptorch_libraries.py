@@ -126,6 +126,12 @@ def test_a_dynamic_slice_that_an_ipu_cannot_take_is_refused(on_ipu, function, me
         on_ipu(function, TABLE, torch.tensor([1]))
 
 
+def test_compiling_does_not_read_its_inputs(module):
+    model = poptorch.inferenceModel(module(lambda _, x, i: poptorch.dynamic_slice(x, 1, i, 1, 1)))
+    model.compile(TABLE, torch.tensor([20]))
+    assert model(TABLE, torch.tensor([2])).tolist() == [[2], [10]]
+
+
 def test_only_the_named_buffers_are_uploaded(module):
     model = module(lambda m, x: x + m.named + m.other)
     model.register_buffer("named", torch.zeros(1))
