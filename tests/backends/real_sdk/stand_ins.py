@@ -8,8 +8,9 @@ from torch.utils._pytree import tree_map
 
 from ipu_lm.program.target import IpuOptions
 
-# PopART's stand-in remarks on these, but the compiler takes them.
-HARMLESS_NOTES = ("unused input", "all-constant op", "remote buffer of odd halves")
+# PopART's stand-in remarks on these, but its source has nothing against them. It would fold other
+# operations on constants, whose values the executable cache then misses.
+HARMLESS_NOTES = ("unused input", "all-constant op Greater", "remote buffer of odd halves")
 # PopTorch's tracer deals with these itself, so its table of handlers lacks them.
 TRACERS_OWN = {"_to_copy", "alias", "empty"}
 # Where the tracer widens an index, just to infer the result's type (TypeInferenceHandler.cpp).
