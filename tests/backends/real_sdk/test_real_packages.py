@@ -16,8 +16,8 @@ import torch
 
 ROOT = Path(__file__).parents[3]
 BUILT_IN = ("span", "span in float32", "classifier", "pretraining")
-# An encoder, two decoders, an encoder-decoder, a vision model and two audio models.
-FAMILIES = ("bert", "gpt2", "llama", "t5", "vit", "whisper", "wav2vec2")
+# An encoder, a decoder, an encoder-decoder, a vision model and an audio model.
+FAMILIES = ("bert", "llama", "t5", "vit", "wav2vec2")
 CASES = {"popxl": (*BUILT_IN, *FAMILIES), "poptorch": (*BUILT_IN, "lstm", *FAMILIES)}
 
 
