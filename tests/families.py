@@ -1,4 +1,4 @@
-"""Shrunken Transformers models with rows of unequal length, and their own gradients."""
+"""Shrunken Transformers models with rows of unequal length, and a check of their gradients."""
 
 import numpy as np
 import pytest
@@ -170,15 +170,6 @@ def padded(model, rows):
         else:
             batch[name] = torch.stack(tensors)
     return batch
-
-
-def own_loss_and_gradients(model, rows):
-    """Plain Transformers on all the rows at once."""
-    loss = model.train()(**padded(model, rows)).loss
-    backward_pass(loss)
-    gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
-    model.zero_grad()
-    return loss.item(), gradients
 
 
 def assert_trains_like_the_model(family, model=None, **execution):

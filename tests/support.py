@@ -16,7 +16,6 @@ from ipu_lm.program.planner import plan_program
 from ipu_lm.program.settings import ExecutionSettings
 from ipu_lm.program.target import Target
 from ipu_lm.testing.executions import KEEPS_GRADIENTS, step_gradients
-from ipu_lm.testing.executions import unsplit_gradients as unsplit_gradients
 
 LENGTH, SLOTS, VOCABULARY = 16, 3, 37
 CPU = Target()
@@ -160,3 +159,16 @@ def gradients(graph, inputs, target=CPU, **arguments):
 def assert_same_tensors(actual, expected, atol=1e-5, rtol=1e-4):
     """Parameter by parameter; a failure names the first that differs."""
     torch.testing.assert_close(dict(actual), dict(expected), atol=atol, rtol=rtol)
+
+
+def unsplit_gradients(graph, streams):
+    """Plain torch on the whole step."""
+    model = copy.deepcopy(graph).train()
+    with torch.enable_grad():
+        outputs = model(**{name: torch.as_tensor(streams[name]) for name in graph.inputs})
+        outputs["loss"].sum().backward()
+    return {
+        name: torch.zeros_like(tensor) if tensor.grad is None else tensor.grad
+        for name, tensor in model.named_parameters()
+        if tensor.requires_grad
+    }

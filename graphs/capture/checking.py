@@ -64,7 +64,11 @@ def _short_step(graph: CapturedGraph, examples: Streams) -> tuple[Streams, Outco
 
 
 def _compare(graph: CapturedGraph, streams: Streams, expected: Outcome) -> None:
-    difference = _split_step(graph, streams, expected).difference(expected)
+    try:
+        difference = _split_step(graph, streams, expected).difference(expected)
+    except RuntimeError as error:
+        reason = f"its stages fail where the model doesn't, so its blocks may share state ({error})"
+        raise CaptureError(type(graph.model).__name__, reason) from error
     if not difference:
         return
     first = {name: stream[:1] for name, stream in streams.items()}

@@ -15,7 +15,9 @@ from graphs.capture.recording import CaptureError, leaves
 from graphs.copying import frozen_norms
 from graphs.graph import backward_pass
 
-_TOLERANCE = 2e-3
+_OUTPUT_TOLERANCE = 5e-4
+# Rounding can tip a unit over a ReLU's edge, which changes a few elements of a gradient by much.
+_GRADIENT_TOLERANCE = 5e-3
 # A gradient that is really zero is rounding noise of the others' size.
 _NOISE = 1e-5
 _SKETCH = 1024
@@ -31,17 +33,13 @@ class Outcome:
     def difference(self, expected: Outcome) -> str | None:
         """What differs first, in words. Gradients are taken going back from the loss."""
         for name, output in expected.outputs.items():
-            if _differs(self.outputs[name], output, 1e-6):
+            if _differs(self.outputs[name], output, _OUTPUT_TOLERANCE, 1e-6):
                 return f"its {name}"
-        name = self.first_other_gradient(expected)
-        return name and f"the gradient of {name}"
-
-    def first_other_gradient(self, expected: Outcome) -> str | None:
         noise = _NOISE * max(map(largest, expected.gradients.values()), default=0.0)
         for name in (*expected.gradients, *self.gradients):
             own, other = (each.gradients.get(name, torch.zeros(())) for each in (self, expected))
-            if _differs(own, other, noise):
-                return name
+            if _differs(own, other, _GRADIENT_TOLERANCE, noise):
+                return f"the gradient of {name}"
         return None
 
 
@@ -49,10 +47,14 @@ def largest(tensor: Tensor) -> float:
     return float(tensor.abs().max()) if tensor.numel() else 0.0
 
 
-def _differs(actual: Tensor, expected: Tensor, noise: float) -> bool:
-    actual, expected = torch.broadcast_tensors(actual.float(), expected.float())
-    allowed = _TOLERANCE * largest(expected[expected.isfinite()]) + noise
-    return not torch.allclose(actual, expected, rtol=0, atol=allowed, equal_nan=True)
+def _differs(actual: Tensor, expected: Tensor, tolerance: float, noise: float) -> bool:
+    """Compare by the root of the mean square. Infinities and masks' huge values must be equal."""
+    actual, expected = torch.broadcast_tensors(actual.double(), expected.double())
+    usual = expected.abs() < 1e20
+    if not torch.allclose(actual[~usual], expected[~usual], equal_nan=True):
+        return True
+    allowed = tolerance * expected[usual].norm() + noise * usual.sum().sqrt()
+    return not (actual - expected)[usual].norm() <= allowed
 
 
 @contextmanager

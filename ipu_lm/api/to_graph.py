@@ -139,7 +139,10 @@ class _Call:
         if not {*accepted} & {*numeric}:
             raise UserError(f"the model takes {accepted}, but the data has {list(example)}")
         # A cache of keys and values would carry state from block to block.
-        options = {"use_cache": False} if "use_cache" in accepted else {}
+        is_configured = getattr(getattr(model, "config", None), "use_cache", False)
+        takes_options = inspect.getfullargspec(inspect.unwrap(model.forward)).varkw
+        has_cache = "use_cache" in accepted or (is_configured and takes_options)
+        options = {"use_cache": False} if has_cache else {}
         taken = tuple(name for name in accepted if name in numeric)
         return cls(taken, loss, _loss_streams(asked, numeric, taken), names, options)
 

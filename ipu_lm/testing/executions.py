@@ -1,18 +1,19 @@
-"""The ways in which this machine can run a graph, and the gradients that each gives."""
+"""The ways in which this machine can run a graph, and whether IPU back ends can compile it."""
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, Iterator, Mapping, Sequence
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from graphs import Graph
+from ipu_lm.api import contract
+from ipu_lm.api.adapter import check_graph, for_inference, for_training
+from ipu_lm.backends.custom import IPU_BACKENDS
 from ipu_lm.backends.discovery import open_target
 from ipu_lm.backends.session import Session
 from ipu_lm.config.resolve import execution_settings
@@ -26,6 +27,7 @@ from ipu_lm.program.target import BACKENDS, BackendSpec, Target
 # After one update, its first moment is the gradient itself, on every back end.
 KEEPS_GRADIENTS = Optimizer(beta1=0.0, gradient_clipping=0.0)
 
+_ROWS = 2
 _COMMON = {"precision": "float32", "micro_batch_size": 2, "executable_cache_dir": None}
 
 
@@ -70,19 +72,6 @@ def step_gradients(session: Session, streams: Mapping[str, np.ndarray]) -> dict[
         }
 
 
-def unsplit_gradients(graph: Graph, streams: Mapping[str, np.ndarray]) -> dict[str, Tensor]:
-    """Plain torch on the whole step."""
-    model = copy.deepcopy(graph).train()
-    with torch.enable_grad():
-        outputs = model(**{name: torch.as_tensor(streams[name]) for name in graph.inputs})
-        outputs["loss"].sum().backward()
-    return {
-        name: torch.zeros_like(tensor) if tensor.grad is None else tensor.grad
-        for name, tensor in model.named_parameters()
-        if tensor.requires_grad
-    }
-
-
 def _variants(spec: BackendSpec) -> Iterator[dict[str, Any]]:
     """Settings that between them use each schedule and order, replicas and the furthest offload."""
     if offloads := spec.schedules.get("phased"):
@@ -106,3 +95,39 @@ def _plan(graph: Graph, target: Target, settings: ExecutionSettings, rows: int) 
         except UserError:
             pass  # It has one stage, or its stages share weights.
     return plan_program(graph, target, settings, rows=rows, optimizer=KEEPS_GRADIENTS)
+
+
+def lowering_problems(graph: Graph) -> dict[str, str]:
+    """For each of "popxl" and "poptorch" that cannot compile the graph, the stage and the cause.
+
+    It compiles for the emulator in float16: inference and, if there is a loss, training.
+    """
+    check_graph(graph)
+    problems = {}
+    for backend in IPU_BACKENDS:
+        try:
+            contract.check_shapes(graph, {})
+            model = contract.cpu_copy(graph)
+            if "loss" in graph.outputs:
+                _compile(for_training(model), backend, Optimizer())
+            _compile(for_inference(model), backend, None)
+        except UserError as error:
+            problems[backend] = str(error)
+    return problems
+
+
+def _compile(graph: Graph, backend: str, optimizer: Optimizer | None) -> None:
+    settings = execution_settings(
+        {
+            "backend": backend,
+            "emulate": True,
+            "micro_batch_size": _ROWS,
+            "executable_cache_dir": None,
+        }
+    )
+    outputs = ("loss",) if optimizer else tuple(graph.outputs)
+    with open_target(settings) as target:
+        program = plan_program(
+            graph, target, settings, rows=_ROWS, outputs=outputs, optimizer=optimizer
+        )
+        Session(graph, program, target).close()

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import ipu_lm
 from ipu_lm.testing import assert_same_gradients
 from tests.api.models import BACKENDS, WIDTH, Head, Stem, arrays, graph_of, tensors
+from tests.docs.pages import PAGES, blocks_of
 from tests.families import trained_gradients
 
 SLOW_IPU_BACKENDS = [pytest.param(name, marks=pytest.mark.slow) for name in ("popxl", "poptorch")]
@@ -137,6 +138,7 @@ MATCHED = {
     ),
     "the older weight_norm": lambda: weight_norm(nn.utils.weight_norm),
     "a frozen BatchNorm": frozen_norm,
+    "an integer parameter": integer_parameter,
     "a Function with the true gradient": lambda: between(Layers(lambda m, h: Square.apply(h))),
 }
 if hasattr(nn.utils.parametrizations, "weight_norm"):
@@ -278,7 +280,7 @@ REFUSED = {
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", ["cpu", *SLOW_IPU_BACKENDS])
 @pytest.mark.parametrize("habit", REFUSED)
 def test_what_no_back_end_could_repeat_is_refused_before_it_changes_a_weight(habit, backend):
     make, message = REFUSED[habit]
@@ -316,3 +318,27 @@ def test_assert_same_gradients_takes_the_users_own_modules_for_its_reference():
 
     with pytest.raises(AssertionError, match=r"middle\.second"):
         assert_same_gradients(graph, arrays(), backends=["cpu"])
+
+
+@pytest.mark.parametrize(
+    "execution",
+    [
+        {"backend": "cpu", "precision": "bfloat16"},
+        {**BACKENDS["popxl"], "precision": "float16"},
+        {**BACKENDS["poptorch"], "precision": "float16"},
+    ],
+    ids=lambda execution: execution["backend"],
+)
+def test_the_manuals_stages_train_in_half_precision(execution):
+    page = next(page for page in PAGES if page.name == "your-own-model.md")
+    code = next(block.text for block in blocks_of(page) if "class Stem" in block.text)
+    names = {}
+    torch.manual_seed(0)
+    exec(code.partition("print(")[0], names)
+    graph, data = names["graph"], {name: rows[:8] for name, rows in names["data"].items()}
+    graph(**data)["loss"].mean().backward()
+
+    _, actual = trained_gradients(graph, graph, data, global_batch_size=8, **execution)
+
+    for name, parameter in graph.named_parameters():
+        assert (actual[name] - parameter.grad).norm() < 0.05 * parameter.grad.norm(), name

@@ -1,5 +1,7 @@
 """`to_graph`, against the models that it is given."""
 
+import types
+
 import numpy as np
 import pytest
 import torch
@@ -92,6 +94,7 @@ def test_parameters_keep_their_names_and_an_unused_one_is_left_alone():
     assert graph.stage_names == ("table", "blocks.0", "blocks.1", "blocks.2", "head")
 
 
+@pytest.mark.slow
 def test_cuts_go_where_the_user_says():
     graph = ipu_lm.to_graph(Tagger(), TAGS, loss=tag_loss, cuts=["blocks.1"])
     assert graph.stage_names == ("table", "blocks.1", "head")
@@ -143,6 +146,7 @@ def test_a_cpu_skips_the_padding_that_a_micro_batch_shares():
     assert seen == {9, 12, 7, 3}
 
 
+@pytest.mark.slow
 def test_a_softmax_over_all_positions_keeps_its_padding_and_each_terms_own_count():
     config = build("bert").config
     model = transformers.AutoModelForQuestionAnswering.from_config(config)
@@ -155,6 +159,7 @@ def test_a_softmax_over_all_positions_keeps_its_padding_and_each_terms_own_count
     assert_step_matches(ipu_lm.to_graph(model, rows), model, rows, model(**batch).loss, **CPU)
 
 
+@pytest.mark.slow
 def test_dropout_is_on_in_training_and_off_in_prediction():
     model, rows = build("gpt2", dropout=True), examples("gpt2")
     graph = ipu_lm.to_graph(model, rows)
@@ -169,6 +174,7 @@ def test_dropout_is_on_in_training_and_off_in_prediction():
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.slow
 def test_gradient_checkpointing_changes_nothing(reentrant):
     model = build("llama")
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
@@ -185,6 +191,7 @@ def test_a_peft_model_trains_its_adapters(backend):
     families.assert_trains_like_the_model("llama", model, backend=backend, **emulate)
 
 
+@pytest.mark.slow
 def test_a_model_on_the_meta_device_is_planned_like_a_real_one():
     model, rows = build("llama"), examples("llama")
     with torch.device("meta"):
@@ -251,3 +258,29 @@ def test_a_layer_that_is_replaced_after_the_cut_is_noticed():
     model.head = nn.Linear(6, 3)
     with pytest.raises(ipu_lm.UserError, match="call to_graph again"):
         ipu_lm.train(graph, TAGS, learning_rate=0.1, **CPU)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["llama", "t5", "vit"])
+def test_a_model_in_bfloat16_is_cut_and_trains_close_to_float32(family):
+    model, rows = build(family).bfloat16(), examples(family)
+    graph = ipu_lm.to_graph(model, rows)
+
+    wide, narrow = (
+        ipu_lm.train(graph, rows, learning_rate=0, precision=precision, **CPU).losses[0]
+        for precision in ("float32", "bfloat16")
+    )
+
+    assert narrow == pytest.approx(wide, rel=0.02) and narrow != wide
+    assert model.dtype == torch.bfloat16
+
+
+def test_a_cache_that_only_the_configuration_asks_for_is_turned_off():
+    class Caching(Tagger):
+        config = types.SimpleNamespace(use_cache=True)
+
+        def forward(self, input_ids, **options):
+            assert options == {"use_cache": False}
+            return super().forward(input_ids)
+
+    assert "loss" in ipu_lm.to_graph(Caching(), TAGS, loss=tag_loss).outputs

@@ -10,7 +10,7 @@ SCHEDULES = {
 }
 
 
-@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize("schedule", ["phased", pytest.param("pipelined", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_trains_like_the_model_on_the_cpu(family, schedule):
     assert_trains_like_the_model(family, backend="cpu", **SCHEDULES[schedule])

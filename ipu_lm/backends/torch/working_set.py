@@ -44,8 +44,11 @@ class WorkingSet:
         self.model = graph.copy_with(self._placeholder).train(program.training)
         substitute_kernels(self.model, store.processor.kernels)
         self._parameters = dict(self.model.named_parameters())
+        features = (
+            graph.inputs[name] for name in {*graph.stage_streams[0]} - {graph.filler_weights}
+        )
         has_float32 = graph.float32_parameters or any(
-            map(Tensor.is_floating_point, graph.buffers())
+            each.dtype.is_floating_point for each in (*graph.buffers(), *features)
         )
         is_mixed = has_float32 and dtype != torch.float32
         # What stages run in, so that their float32 tensors can meet those in half precision.
