@@ -106,14 +106,14 @@ def train(
         monitor = Monitor(Validation(model, validation, metric), interval, FIRST_METRIC, maximises)
     rate = None if chosen.shapes_rate else given_rate
     task = _GraphTask(graph, model, feed, monitor, rate, on_step, outputs)
-    result = run(lambda: task, chosen, name=None, quicker="fewer steps")
+    result = run(lambda: task, chosen, name=None, quicker="fewer steps", logs=(LOG, VALIDATION_LOG))
+    updates, validations = result.logs
 
     def figures(line: Mapping[str, Any]) -> dict[str, float]:
         return {k: math.nan if v is None else v for k, v in line.items() if k != EARLY_STOP}
 
-    losses = [figures(line)["loss"] for line in result.record.read_log(LOG)]
-    validations = [figures(line) for line in result.record.read_log(VALIDATION_LOG)]
-    return TrainResult(losses, validations, result.step if monitor else None)
+    losses = [figures(line)["loss"] for line in updates]
+    return TrainResult(losses, list(map(figures, validations)), result.step if monitor else None)
 
 
 class _GraphTask(InternalTask):
@@ -137,15 +137,12 @@ class _GraphTask(InternalTask):
         self.training_outputs = tuple(dict.fromkeys(["loss", *outputs]))
 
     def feed(self) -> Feed:
-        if (
-            self._feed.has_loader
-            and len(set(distributed.gather(checksum(self._feed.first.values())))) > 1
-        ):
-            raise UserError(
-                "the processes' DataLoaders give different batches. ipu_lm divides each batch "
-                "between them itself, so seed them alike and use no DistributedSampler"
-            )
         return self._feed
+
+    def batch_digest(self, batch: StepBatch) -> int:
+        """A loader shuffles by its process's random numbers, which may drift apart at any time."""
+        is_shared = self._feed.has_loader and not distributed.is_alone()
+        return checksum(batch.streams.values()) if is_shared else batch.samples
 
     def check_on(self, target: Target) -> None:
         contract.check_step(self._original, self._feed.first, target.backend)
@@ -173,16 +170,42 @@ class _GraphTask(InternalTask):
             figures = update.loss, update.learning_rate, update.samples_per_second
             self._on_step(Update(update.step, *figures, update.skipped, outputs))
 
+    def stored_architecture(self) -> Mapping[str, Any]:
+        return {name: _signature(buffer) for name, buffer in self._original.named_buffers()}
+
+    def check_resumed(self, architecture: Mapping[str, Any]) -> None:
+        for name, signature in self.stored_architecture().items():
+            if not math.isclose(signature, architecture.get(name, signature), rel_tol=1e-6):
+                raise UserError(
+                    f"the buffer {name} has changed since the checkpoint, which holds only "
+                    "parameters; if it is random, call torch.manual_seed before building the graph"
+                )
+
     def stored_position(self, batch: StepBatch) -> Mapping[str, Any]:
         return self._feed.stored_position(batch)
 
     def receive_weights(self, weights: Callable[[], Mapping[str, Tensor]]) -> None:
         trained = weights()
+        for _ in trained.values():
+            pass  # Reading one may raise, and the graph must get all of them or none.
         with torch.no_grad():
             for name, parameter in self._original.named_parameters():
-                # A frozen one would come back rounded from a float16 device.
-                if parameter.requires_grad:
-                    parameter.copy_(trained[name])
+                tensor = trained[name]
+                # A frozen one comes back rounded from a half-precision device. If it differs by
+                # more, it is a checkpoint's, and the trained ones go with it.
+                if parameter.requires_grad or not _is_rounded(parameter, tensor):
+                    parameter.copy_(tensor)
 
     def export(self, folder: Path, weights: Mapping[str, Tensor], write: bool) -> None:
         """The user's modules are the export."""
+
+
+def _is_rounded(original: Tensor, copy: Tensor) -> bool:
+    precisions = torch.float32, torch.float16, torch.bfloat16
+    return any(torch.equal(original.cpu().to(each), copy.to(each)) for each in precisions)
+
+
+def _signature(tensor: Tensor) -> float:
+    """A number that tells tensors apart, but not the last bits in which machines differ."""
+    values = tensor.detach().cpu().flatten().double().nan_to_num().atan() + 2  # all above 0
+    return float(values @ torch.linspace(1, 2, len(values), dtype=torch.float64))

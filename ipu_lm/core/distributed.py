@@ -6,7 +6,9 @@ What needs the others is collective: every process makes the same calls in the s
 from __future__ import annotations
 
 import atexit
+import functools
 import importlib
+import itertools
 import os
 from contextlib import contextmanager
 from datetime import timedelta
@@ -27,6 +29,7 @@ _TIME_TO_JOIN = timedelta(minutes=5)
 _PATIENCE = timedelta(days=20)
 _groups: dict[tuple[tuple[int, ...], str, str], Any] = {}
 _instances: Any = None  # the MPI communicator of poprun's instances, while they are joined
+_group_numbers = itertools.count()
 _inside_join = False
 _owns_group = False  # A script may have made the default group itself.
 
@@ -106,14 +109,24 @@ def join_processes(backend: str) -> Iterator[None]:
 def _connect(watchdog: Watchdog) -> None:
     global _owns_group
     try:
-        # The group lasts until exit: a second one would find the first's addresses in the store.
-        if not dist.is_initialized():
-            dist.init_process_group("gloo", timeout=_TIME_TO_JOIN)
+        if not dist.is_initialized():  # The group lasts until exit, or until an error.
+            # Under the same keys, a later group would find the addresses of the one before it.
+            store = dist.PrefixStore(f"ipu-lm-{next(_group_numbers)}", _store())
+            dist.init_process_group(
+                "gloo", store=store, rank=rank(), world_size=world_size(), timeout=_TIME_TO_JOIN
+            )
             atexit.register(_disconnect)
             _owns_group = True
         watchdog.connect(_first_machine(), broadcast)
     except (RuntimeError, ValueError, OSError) as error:
         raise UserError(f"cannot join the other processes: {describe(error)}") from error
+
+
+@functools.lru_cache(maxsize=None)
+def _store() -> Any:
+    """The key-value store through which the processes find each other."""
+    store, _, _ = next(dist.rendezvous("env://", timeout=_TIME_TO_JOIN))
+    return store
 
 
 def _disconnect() -> None:

@@ -8,9 +8,8 @@ from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Callable, Mapping
+from typing import Any, Callable, Mapping, Sequence
 
-from ipu_lm.core import distributed
 from ipu_lm.core.console import format_figures, headlines, logger
 from ipu_lm.core.errors import UserError
 from ipu_lm.core.state import State
@@ -39,6 +38,7 @@ class RunResult:
     record: RunRecord
     metrics: dict[str, float] = dataclasses.field(default_factory=dict)
     step: int = 0
+    logs: Sequence[list[dict[str, Any]]] = ()  # the lines of those that `run` was asked for
 
     @property
     def folder(self) -> Path:
@@ -51,11 +51,13 @@ def run(
     settings: RunSettings,
     name: str | None,
     quicker: str = "fewer --steps",
+    logs: Sequence[str] = (),
 ) -> RunResult:
     """Do what the settings ask.
 
     `name` begins the default folder's name. With neither it nor an `output_dir`, nothing is
-    written. `quicker` is the advice to give if the run turns out to be long.
+    written. `quicker` is the advice to give if the run turns out to be long. The named `logs`
+    are read while the processes are still joined, so that each of them gets the lines.
     """
     actions, deadline = settings.actions, Deadline(settings.actions.max_hours)
     with open_run(settings) as target:
@@ -74,7 +76,8 @@ def run(
         with folder or nullcontext():
             task.check_on(target)
             prepared = _Run(task, settings, target, folder)
-            return prepared.compile() if actions.compile_only else prepared.go(deadline, quicker)
+            result = prepared.compile() if actions.compile_only else prepared.go(deadline, quicker)
+            return dataclasses.replace(result, logs=[result.record.read_log(log) for log in logs])
 
 
 def plan_without_data(task: InternalTask, settings: RunSettings, target: Target) -> Plan:
@@ -161,10 +164,7 @@ class _Run:
             if was_finished:
                 state = self._as_exported(folder, state)
             elif self._trainer and task.exports:
-                if folder.is_writer:
-                    task.export(folder.model, state.weights, True)
-                distributed.barrier()
-                logger.info(f"Model saved in {folder.model}")
+                folder.export(lambda path: task.export(path, state.weights, True))
             if self._saver:
                 self._saver.save(state, self._tracker)
             return RunResult(folder, self._evaluate(folder, state), state.step)

@@ -11,7 +11,7 @@ from collections import defaultdict
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, Collection, Iterable, Iterator, Mapping, NamedTuple
+from typing import Any, Callable, Collection, Iterable, Iterator, Mapping, NamedTuple
 
 import yaml
 from filelock import FileLock, Timeout
@@ -32,6 +32,7 @@ _CONFIG_HEADER = "# The settings of this ipu-lm run. A built-in task takes the f
 # These say what one command does, or where, and would mislead in a recipe.
 _NOT_SAVED = ("plan", "compile_only", "profile", "max_hours", "on_save", "output_dir", "given")
 _SCORE_FILES = ".scores"  # names the files that the latest evaluation wrote
+_EXPORT = ".export"  # says whether model/ was only begun, or is done
 
 
 class Best(NamedTuple):
@@ -64,7 +65,7 @@ class RunRecord:
 
         They don't if it stopped validating on the way, unless `or_so_far`.
         """
-        was_validated = step > 0 and (or_so_far or self.last_validated == step)
+        was_validated = step > 0 and (or_so_far or self.last_validated >= step)
         return was_validated and (uses_best or self.stopped_early(step))
 
     def best_or(self, last: State) -> State:
@@ -200,7 +201,18 @@ class RunFolder(RunRecord):
             last = _parsed(self._lines(LOG)[-1:])
             step = last[0]["step"] if last else total  # The user may have deleted the log.
             finished = step == total or self.stopped_early(step or 0)
+            if progress := self._lines(_EXPORT):  # which older folders lack
+                finished = progress == ["done"]
         return distributed.broadcast(finished)
+
+    def export(self, write: Callable[[Path], None]) -> None:
+        """Have rank 0 write model/. If that fails halfway, the run doesn't count as finished."""
+        self.write_text(_EXPORT, "begun")
+        if self.is_writer:
+            write(self.model)
+        self.write_text(_EXPORT, "done")
+        distributed.barrier()
+        logger.info(f"Model saved in {self.model}")
 
     def rewind(self, step: int) -> None:
         if self.is_writer:

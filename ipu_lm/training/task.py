@@ -120,7 +120,7 @@ class InternalTask(Task):
     """
 
     training_outputs: tuple[str, ...] = ("loss",)
-    exports = True  # whether a finished run has a model/ folder
+    exports = True  # whether a finished run has a model/ folder and final scores
     score_files: tuple[str, ...] = ()  # the names in its evaluation's `Scores.files`
     model_settings: Collection[str] = ()  # those that must match to score a trained run
     has_chosen_weights = False  # whether the user named the starting weights, and may score them
@@ -145,6 +145,10 @@ class InternalTask(Task):
         """What a step holds, in words."""
         return f"{batch_size} examples"
 
+    def batch_digest(self, batch: StepBatch) -> int:
+        """A number on which all processes must agree before they train on a batch."""
+        return batch.samples
+
     def describe_update(self, update: StepResult) -> dict[str, float]:
         """The task's own figures to log with an update."""
         return {}
@@ -153,8 +157,11 @@ class InternalTask(Task):
         """Act on an update that has been logged. If this raises, the run saves and ends."""
 
     def stored_architecture(self) -> Mapping[str, Any]:
-        """JSON that checkpoints keep for `loaded_weights`."""
+        """JSON that checkpoints keep for `loaded_weights` and `check_resumed`."""
         return {}
+
+    def check_resumed(self, architecture: Mapping[str, Any]) -> None:
+        """Refuse to continue a checkpoint of another model, where the settings can't tell."""
 
     def stored_position(self, batch: StepBatch) -> Mapping[str, Any]:
         """JSON from which the feed continues after its latest batch."""

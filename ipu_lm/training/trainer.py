@@ -9,12 +9,12 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from functools import partial
-from typing import Any, Callable, Generator, Sequence
+from typing import Any, Callable, Generator, Mapping, NoReturn, Sequence
 
 from ipu_lm.backends.session import Session
 from ipu_lm.core import distributed
 from ipu_lm.core.console import logger
-from ipu_lm.core.errors import Stopped, UserError
+from ipu_lm.core.errors import Stopped, UserError, describe
 from ipu_lm.core.state import State
 from ipu_lm.data.feed import StepBatch
 from ipu_lm.emulator import counters
@@ -32,6 +32,10 @@ from ipu_lm.training.task import InternalTask, StepResult
 from ipu_lm.training.validation import Validator
 
 _SECONDS_BETWEEN_CHECKPOINTS = 30 * 60
+_OTHER_BATCHES = (
+    "the processes have different batches for step {}. ipu_lm divides each batch between them "
+    "itself, so give them the same data and random numbers, and use no DistributedSampler"
+)
 
 
 def training_plan(task: InternalTask, settings: RunSettings, target: Target, rows: int) -> Plan:
@@ -73,6 +77,7 @@ class Trainer:
 
         self._guard, self._signals = DivergenceGuard(), StopSignals(saves=bool(record.path))
         self._last: StepResult | None = None
+        self._position: Mapping[str, Any] = {}  # in the data, after that update
         self._saved, self._saved_at, self._saving_seconds = start, time.monotonic(), 0.0
         self._ends_everywhere = False  # whether all processes are raising at the same point
 
@@ -94,7 +99,8 @@ class Trainer:
             logger.info(f"Training is already complete, at step {step}")
             return self._hand_over()
 
-        record.remove_scores(self._task.score_files)
+        if self._task.exports:  # Otherwise any scores in the folder are the user's.
+            record.remove_scores(self._task.score_files)
         with closing(self.compile()) as session:
             try:
                 with self._signals, reporter:
@@ -164,17 +170,21 @@ class Trainer:
         self, session: Session, numbers: range, read: Callable[[], list[StepBatch]]
     ) -> list[StepResult]:
         """Make one call to the device, unless the data has ended."""
-        began = time.perf_counter()
+        began, failure = time.perf_counter(), None
         try:
             batches = read()
-        except Exception:
-            if distributed.is_alone():  # The others may have read theirs, and be computing.
-                self._save_unless_diverged(session)
-            raise
+            rates = [self._rate(number) for number in numbers[: len(batches)]]
+            digest: Any = tuple(map(self._task.batch_digest, batches))
+        except Exception as error:
+            failure, digest = error, None
+        digests = set(distributed.gather(digest))
+        if None in digests:
+            self._end_with(session, failure)
+        if len(digests) > 1:
+            self._end_with(session, UserError(_OTHER_BATCHES.format(numbers.start + 1)))
         if not batches:
             return []
         waiting = (time.perf_counter() - began) / len(batches)
-        rates = [self._rate(number) for number in numbers[: len(batches)]]
         results = session.run_steps(
             [{**batch.streams, "learning_rate": rate} for batch, rate in zip(batches, rates)]
         )
@@ -195,7 +205,17 @@ class Trainer:
                 self._task.after_update(update)
         except BaseException as error:
             return error
+        finally:
+            if self._record.path:  # Now, since a read that fails may draw random numbers first.
+                self._position = self._task.stored_position(self._last.batch)
         return None
+
+    def _end_with(self, session: Session, failure: BaseException | None) -> NoReturn:
+        """Save what has been learned, and raise. A process with no error quotes another's."""
+        causes = distributed.gather(failure and f"{distributed.rank()} failed: {describe(failure)}")
+        self._save_unless_diverged(session)
+        self._ends_everywhere = True
+        raise failure or UserError(f"Process {next(filter(None, causes))}")
 
     def _save_or_stop(
         self,
@@ -213,11 +233,11 @@ class Trainer:
             time.monotonic() + seconds - self._saved_at >= _SECONDS_BETWEEN_CHECKPOINTS,
         )
         signal, failed, out_of_time, overdue = map(max, zip(*distributed.gather(own)))
-        if signal or failed or out_of_time or self._guard.is_stuck:
+        if failed:
+            self._end_with(session, failure)
+        if signal or out_of_time or self._guard.is_stuck:
             self._save_unless_diverged(session)
             self._ends_everywhere = True
-            if failed:
-                raise failure or UserError(f"Another process failed after step {step}")
             raise self._stopped(signal)
         interval = self._settings.output.save_steps or math.inf
         is_due = overdue or any(update.step % interval == 0 for update in updates)
@@ -246,7 +266,7 @@ class Trainer:
             "settings": identity_of(self._settings),
             "architecture": dict(self._task.stored_architecture()),
             "data": self._fingerprint,
-            "position": self._task.stored_position(last.batch),
+            "position": self._position,
             "learning_rate": last.learning_rate,
             "loss_scaling": self._settings.execution.loss_scaling,
             "wandb_id": self._record.wandb_id,
@@ -293,6 +313,8 @@ class Trainer:
     def _check_start(self, start: Start) -> None:
         """Refuse to continue a checkpoint on other data, at other rates or past the end."""
         step, stored = start.state.step, start.metadata
+        if start.checkpoint:
+            self._task.check_resumed(stored.get("architecture", {}))
         if "data" in stored and stored["data"] != self._fingerprint:
             raise UserError(
                 "The training data or its tokenizer has changed since the checkpoint; choose "

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 
+from ipu_lm.core import distributed
 from ipu_lm.core.console import format_figures, logger
 from ipu_lm.core.errors import UserError
 from ipu_lm.core.state import State
@@ -79,6 +81,8 @@ class Validator:
     def _score(self, state: State) -> Scores:
         with self._predictor.using(state.weights):
             scores = self._monitor.evaluation.score(self._predictor, state.step)
+        # Processes that disagreed about the best weights would wait for each other for ever.
+        scores = dataclasses.replace(scores, metrics=distributed.broadcast(scores.metrics))
         if self._metric == FIRST_METRIC:
             self._metric = next(iter(scores.metrics))
         if self._metric not in scores.metrics:

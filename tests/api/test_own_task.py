@@ -121,6 +121,18 @@ def test_a_monitor_may_read_other_outputs_and_score_with_numpy(in_tmp_path):
     assert len((folder / "validation.jsonl").read_text().splitlines()) == 2
 
 
+def test_an_export_that_failed_halfway_is_made_again(in_tmp_path):
+    class Faulty(Fit):
+        def export(self, folder, weights, write):
+            folder.mkdir()
+            raise KeyError("a mistake in the user's export")
+
+    with pytest.raises(KeyError):
+        task_kit.run_task(Faulty, output_dir="run", **QUIET)
+    task_kit.run_task(Fit, output_dir="run", **QUIET)
+    assert Path("run/model/slope.txt").is_file()
+
+
 def test_a_missing_method_is_named_before_training(in_tmp_path):
     class Unscored(Fit):
         evaluation = task_kit.Task.evaluation

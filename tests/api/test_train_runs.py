@@ -119,6 +119,71 @@ def test_a_bad_example_loses_no_training():
     assert os.listdir("run/checkpoints") == ["step-2"]
 
 
+class Flaky(Noisy):
+    """It fails once, halfway through the batch after it is armed."""
+
+    countdown = -1
+
+    def arm(self):
+        self.countdown = 3
+
+    def __getitem__(self, index):
+        self.countdown -= 1
+        if self.countdown == 0:
+            raise OSError("the disk hiccuped")
+        return super().__getitem__(index)
+
+
+def test_a_read_that_fails_halfway_leaves_the_random_numbers_for_the_next_try():
+    unbroken, graph, data = classifier(), classifier(), Flaky()
+    seed_everything(1)
+    expected = train(unbroken, data)
+    seed_everything(1)
+    with pytest.raises(OSError, match="hiccuped"):
+        train(graph, data, output_dir="run", on_step=at_step(1, data.arm))
+    assert train(graph, data, output_dir="run") == expected
+
+
+def test_running_out_of_rates_loses_no_training():
+    with pytest.raises(UserError, match="too few for 3 steps"):
+        train(classifier(), Stream(), learning_rate=RATES[:2], output_dir="run")
+    assert os.listdir("run/checkpoints") == ["step-2"]
+
+
+def test_a_newly_built_graph_gets_the_frozen_weights_that_the_run_trained_with():
+    first, second = classifier(), classifier()
+    nn.init.normal_(second.stages[0].linear.weight)
+    for graph in first, second:
+        graph.stages[0].requires_grad_(False)
+        train(graph, arrays(), output_dir="run")
+    assert_same_tensors(second.state_dict(), first.state_dict(), atol=0, rtol=0)
+
+
+def test_a_graph_with_other_buffers_does_not_continue_a_run():
+    graph = classifier()
+    train(graph, arrays(), output_dir="run")
+    graph.stages[0].scale = graph.stages[0].scale.flip(0)
+    with pytest.raises(UserError, match=r"stem\.scale has changed"):
+        train(graph, arrays(), output_dir="run")
+
+
+def test_weights_that_overflow_in_one_layer_reach_no_layer_of_the_graph():
+    graph = classifier()
+    graph.stages[2].linear.bias.data[:] = 3.3e38
+    before = copy.deepcopy(graph.state_dict())
+    overflowing = {"learning_rate": 3e37, "bias_correction": False}
+    with pytest.raises(UserError, match="is not finite"):
+        train(graph, arrays(), steps=1, **overflowing)
+    assert_same_tensors(graph.state_dict(), before, atol=0, rtol=0)
+
+
+def test_calling_again_leaves_the_users_own_scores_in_the_folder():
+    train(classifier(), Stream(), output_dir="run")
+    Path("run/metrics.json").write_text("mine")
+    train(classifier(), Stream(), output_dir="run")
+    assert Path("run/metrics.json").read_text() == "mine"
+
+
 def test_max_hours_stops_and_resume_from_goes_further():
     with pytest.raises(KeyboardInterrupt):
         train(with_dropout(), arrays(), output_dir="run", max_hours=1e-9)

@@ -65,6 +65,16 @@ def test_repeating_a_finished_run_keeps_its_model(again, falling_f1):
     assert exported() == before
 
 
+def test_a_finished_run_keeps_its_model_when_remaking_a_lost_checkpoint_is_stopped(falling_f1):
+    assert squad(eval_steps=2) == 0
+    before = exported()
+    shutil.rmtree("run/checkpoints/step-5")
+    os.rename("run/best/step-2", "run/checkpoints/step-2")
+    shutil.rmtree("run/checkpoints/step-4")
+    assert squad(max_hours=1e-9) == squad() == 0
+    assert exported() == before
+
+
 def test_a_run_that_stops_validating_on_the_way_exports_its_last_weights(falling_f1):
     for _ in range(2):
         assert squad(eval_steps=1, max_hours=1e-9) == 0
