@@ -20,9 +20,8 @@ import torch
 
 from graphs.encoder import EncoderConfig
 from graphs.span import span_graph
-from ipu_lm.backends.discovery import open_target
 from ipu_lm.backends.sdk import import_sdk
-from ipu_lm.backends.session import Session
+from ipu_lm.backends.session import Session, open_target
 from ipu_lm.core.errors import UserError
 from ipu_lm.core.state import State
 from ipu_lm.interop.initial import random_weights

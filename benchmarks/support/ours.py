@@ -10,8 +10,7 @@ import numpy as np
 
 from benchmarks.support.data import SQUAD
 from benchmarks.support.turns import Round
-from ipu_lm.backends.discovery import open_target
-from ipu_lm.backends.session import Session
+from ipu_lm.backends.session import Session, open_target
 from ipu_lm.core.state import State
 from ipu_lm.tasks.catalogue import find_task
 from ipu_lm.training.predictor import Predictor

@@ -7,7 +7,7 @@ from typing import Any
 from graphs import Graph
 from ipu_lm.api.adapter import check_outputs, for_training
 from ipu_lm.api.settings import graph_settings
-from ipu_lm.backends.discovery import open_target
+from ipu_lm.backends.session import open_target
 from ipu_lm.core.errors import UserError
 from ipu_lm.program.plan import Plan
 from ipu_lm.program.planner import make_plan

@@ -1,4 +1,4 @@
-"""A program made ready to run, on any back end."""
+"""Opens the back end that the settings ask for, and runs a program on it."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import functools
 from collections import ChainMap
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any, Iterator, Mapping, Sequence
+from typing import Any, ContextManager, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -25,7 +25,7 @@ from ipu_lm.program.optimizer import MOMENTS, Optimizer
 from ipu_lm.program.planner import plan_program, with_slices
 from ipu_lm.program.program import Program
 from ipu_lm.program.settings import ExecutionSettings
-from ipu_lm.program.target import BackendSpec, Target
+from ipu_lm.program.target import BACKENDS, BackendSpec, Target
 
 
 class Session:
@@ -270,3 +270,21 @@ def _checked_tensors(
         return tensor
 
     return LazyTensors((name for name in tensors if name in expected), read)
+
+
+def open_target(settings: ExecutionSettings, only_planning: bool = False) -> ContextManager[Target]:
+    """Find the devices, with no fallback. Under torchrun, processes are joined within the block."""
+    given = {"emulate": settings.emulate, "target": settings.target != "auto"}
+    needed = [setting for setting in given if given[setting]]
+    if settings.backend == "auto":
+        schedule = settings.schedule_on("auto")
+        able = (spec for spec in reversed(BACKENDS.values()) if schedule in spec.schedules)
+        # Emulating, or naming a system, needs no devices.
+        spec = next(s for s in able if (all(map(s.reads, needed)) if needed else s.is_at_hand()))
+    else:
+        spec = BACKENDS[settings.backend]
+    for setting in needed:
+        if not spec.reads(setting):
+            readers = " or ".join(name for name, other in BACKENDS.items() if other.reads(setting))
+            raise UserError(f"--{setting} goes with --backend {readers}, not {spec.name}")
+    return spec.open_target(settings, only_planning)

@@ -193,7 +193,7 @@ class MemoryModel:
         overhead = self._rules.saved_overhead if element != _FLOAT32 else 0
         scores = self._scores(stage)
         dropped = cost.dropped + scores if cost.dropped else 0
-        saved = int((cost.saved * (1 + overhead) + scores) * element)
+        saved = int((cost.saved + scores) * (1 + overhead) * element)
         if self._rules.widens:
             saved += cost.widened * (_FLOAT32 - element)
         saved += cost.logits * self._rules.log_softmax_copies * _FLOAT32

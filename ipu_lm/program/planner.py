@@ -187,7 +187,7 @@ def _choose_layout(request: Request) -> tuple[Layout, bool]:
             less, sliced = _nearest(dataclasses.replace(request, slices=slices))
         except UserError:
             break
-        if less >= excess:  # Something else is too large.
+        if less > 0.9 * excess:  # Something else is too large, since more slices gain ever less.
             break
         excess, layout = less, sliced
     return layout, not excess

@@ -14,8 +14,7 @@ from graphs import Graph
 from ipu_lm.api import contract
 from ipu_lm.api.adapter import check_graph, for_inference, for_training
 from ipu_lm.backends.custom import IPU_BACKENDS
-from ipu_lm.backends.discovery import open_target
-from ipu_lm.backends.session import Session
+from ipu_lm.backends.session import Session, open_target
 from ipu_lm.config.resolve import execution_settings
 from ipu_lm.core.errors import UserError
 from ipu_lm.program.optimizer import Optimizer

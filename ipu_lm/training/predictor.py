@@ -12,9 +12,8 @@ import numpy as np
 from torch import Tensor
 
 from graphs import Graph
-from ipu_lm.backends.discovery import open_target
 from ipu_lm.backends.executor import Outputs
-from ipu_lm.backends.session import Session
+from ipu_lm.backends.session import Session, open_target
 from ipu_lm.config.resolve import parse_keywords, settings_from
 from ipu_lm.config.schema import section_options
 from ipu_lm.core import distributed

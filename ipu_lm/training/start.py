@@ -12,7 +12,7 @@ from typing import Any, Iterator, Mapping
 
 from torch import Tensor
 
-from ipu_lm.backends.discovery import open_target
+from ipu_lm.backends.session import open_target
 from ipu_lm.config.graphcore import EVAL_WARNING
 from ipu_lm.config.schema import options_of
 from ipu_lm.core import distributed

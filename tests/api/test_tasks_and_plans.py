@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import ipu_lm
-from ipu_lm.backends.discovery import open_target
+from ipu_lm.backends.session import open_target
 from ipu_lm.cli import main
 from ipu_lm.tasks.catalogue import find_task
 from ipu_lm.training.start import report_idle_settings

@@ -103,8 +103,8 @@ IN_THIS_PROCESS = {
     "planner_vocabulary": (
         "",
         figures(
-            "popxl: # slices[^\n]*fits.*estimated # MB, counted # MB.*poptorch: # slices[^\n]*fits",
-            lambda slices, estimate, peak, others: min(slices, others) > 1 and estimate >= peak > 0,
+            "popxl: # slices[^\n]*fits.*estimated # MB, counted # MB.*poptorch[^\n]*fits",
+            lambda slices, estimate, peak: slices > 1 and estimate == pytest.approx(peak, rel=0.1),
         ),
     ),
     "popxl_build": ("", figures("BERT-tiny: 4M parameters, # phases, # operations")),
