@@ -19,7 +19,9 @@ def find_blocks(model: nn.Module) -> list[str]:
     """The names of the modules in a model's outermost lists of blocks."""
     # Transformers names its blocks' classes, which tells a block from a group of them.
     classes = {
-        name for module in model.modules() for name in getattr(module, "_no_split_modules", 0) or ()
+        name
+        for module in model.modules()
+        for name in getattr(module, "_no_split_modules", ()) or ()
     }
     return list(_blocks(model, "", classes))
 
@@ -53,7 +55,8 @@ def cut(recording: Recording, starts: Sequence[Node], rows: int) -> list[Recordi
     Each part but the last returns a tuple of tensors with rows first, and the next takes them as
     its inputs "previous 0", "previous 1" and so on.
     """
-    cuts, part, home = Counter(starts), 0, {}
+    cuts, part = Counter(starts), 0
+    home: dict[Node, int] = {}  # the part that computes each node that is handed on
     for node in recording.nodes:
         part += cuts[node]
         if not is_recomputed(node):

@@ -31,6 +31,8 @@ class CapturedGraph(Graph):
     Nothing here compares it with the model: `graphs.capture.checking.verify` does.
     """
 
+    model: nn.Module
+
     def __init__(
         self,
         model: nn.Module,
@@ -194,16 +196,11 @@ class CapturedStage(ReplayingStage):
         self.outputs = dict(graph.outputs) if index == len(graph.stage_names) - 1 else None
 
     def replaced(self, model: nn.Module) -> list[str]:
-        """The modules and parameters of this stage in whose place `model` now has others."""
-        present = dict(
-            model.named_modules(remove_duplicate=False), **dict(model.named_parameters())
-        )
-        own = {path: getattr(self, name) for path, name in self._own_names.items()}
-        return [
-            path
-            for path, value in own.items()
-            if isinstance(value, (nn.Module, nn.Parameter)) and present.get(path) is not value
-        ]
+        """The modules and tensors of this stage in whose place `model` now has others."""
+        present: dict[str, Any] = dict(model.named_modules(remove_duplicate=False))
+        present.update((*model.named_parameters(), *model.named_buffers()))
+        own = self._own_names.items()
+        return [path for path, name in own if present.get(path) is not getattr(self, name)]
 
     def part(self, streams: Mapping[str, Tensor]) -> Recording:
         shapes = {name: stream.shape for name, stream in streams.items()}

@@ -60,7 +60,8 @@ class Mean:
 
 def split_means(loss: Node, rows: int, factor: float = 1.0) -> list[Mean]:
     """Write a scalar as a sum of means. Their values may be new nodes."""
-    name, first, second = loss.name, *(*loss.args, None, None)[:2]
+    args: tuple[Any, ...] = (*loss.args, None, None)
+    name, first, second = loss.name, args[0], args[1]
     number = _number(second)
     if name in _UNCHANGED:
         return split_means(first, rows, factor)

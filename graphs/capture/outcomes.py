@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from graphs.capture import watching
 from graphs.capture.recording import CaptureError, leaves
 from graphs.copying import frozen_norms
-from graphs.graph import backward_pass
+from graphs.graph import Graph, backward_pass
 
 _OUTPUT_TOLERANCE = 5e-4
 # Rounding can tip a unit over a ReLU's edge, which changes a few elements of a gradient by much.
@@ -60,8 +60,9 @@ def _differs(actual: Tensor, expected: Tensor, tolerance: float, noise: float) -
 @contextmanager
 def lent(model: nn.Module) -> Iterator[None]:
     """Put a model in training mode, in float32 on the CPU, and afterwards put everything back."""
-    modes = {module: module.training for module in (model, *model.modules())}
-    buffers = {module: dict(module._buffers) for module in model.modules()}
+    modules = [model, *model.modules(), *(model.stages if isinstance(model, Graph) else ())]
+    modes = {module: module.training for module in modules}
+    buffers = {module: dict(module._buffers) for module in modules}
     tensors = {
         id(t): t for m in model.modules() for t in (*m._parameters.values(),) if t is not None
     }
@@ -121,10 +122,11 @@ class Step:
 
     def __enter__(self) -> Step:
         self._stack = ExitStack()
-        self._accumulators = []  # which exist only while something refers to them
+        self._accumulators: list[Any] = []  # which exist only while something refers to them
         for name, tensor in self._parameters.items():
             if tensor.requires_grad:
-                self._accumulators.append(tensor.view_as(tensor).grad_fn.next_functions[0][0])
+                view: Any = tensor.view_as(tensor)
+                self._accumulators.append(view.grad_fn.next_functions[0][0])
                 hook = self._accumulators[-1].register_hook(functools.partial(self._collect, name))
                 self._stack.callback(hook.remove)
         self._random_state = watching.python_random_state()

@@ -35,7 +35,7 @@ def pad_columns(columns: Mapping[str, Any], streams: Mapping[str, Stream]) -> di
     for name, stream in streams.items():
         if not isinstance(stream, PaddedStream):
             continue
-        if name not in columns and stream.mask_of in columns:
+        if stream.mask_of and name not in columns and stream.mask_of in columns:
             rows = columns[stream.mask_of]
             padded[name] = [np.ones(as_array(row).shape, np.int64) for row in rows]
         rows = padded.get(name)

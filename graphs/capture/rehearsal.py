@@ -48,10 +48,10 @@ def rehearse(
             plain, again = (functools.partial(each.run_stage, index) for each in (graph, copy))
             uses = copy.stage_parameters(index).values()
             expected = _run(graph, index, uses, plain, previous, streams, [slice(None)])
-            runs = {_WHEN_RUN_AGAIN: again}
+            runs: dict[str, RunStage] = {_WHEN_RUN_AGAIN: again}
             if kept_whole:
-                given = _rows_of(previous, streams, micro_batches[0])
-                runs[_WHEN_COMPILED] = _replaying(copy, index, *given, kept_whole)
+                handed, given = _rows_of(previous, streams, micro_batches[0])
+                runs[_WHEN_COMPILED] = _replaying(copy, index, handed, given, kept_whole)
             for cause, run in runs.items():
                 try:
                     actual = _run(copy, index, uses, run, previous, streams, micro_batches, True)

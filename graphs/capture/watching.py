@@ -121,5 +121,5 @@ def in_custom_function(frames: Iterable[tuple[types.FrameType, int]]) -> bool:
 
 
 def python_random_state() -> Any:
-    _, keys, *position = np.random.get_state()  # type: ignore[misc]
-    return random.getstate(), keys.tobytes(), position  # type: ignore[union-attr]
+    state: Any = np.random.get_state()
+    return random.getstate(), state[1].tobytes(), state[2:]

@@ -205,7 +205,7 @@ def _loss_streams(asked: list[str], numeric: list[str], taken: Sequence[str]) ->
     spare = [name for name in numeric if name not in (*asked, *taken)]
     unknown = [name for name in asked if name not in numeric]
     if len(spare) != 1:
-        spare = [name for name in ("labels", "label") if name in numeric][:1]
+        spare = [name for name in numeric if name in ("labels", "label")][:1]
     if len(unknown) > len(spare):
         raise UserError(f"the loss function takes {unknown[0]!r}, but the data has {numeric}")
     return tuple(dict(zip(unknown, spare)).get(name, name) for name in asked)
@@ -218,7 +218,7 @@ def _by_name(result: Any) -> dict[str, Tensor]:
         result = {f"output_{index}": item for index, item in enumerate(result)}
         result = {"loss" if getattr(t, "ndim", 1) == 0 else n: t for n, t in result.items()}
     elif not isinstance(result, Mapping):
-        result = result._asdict() if isinstance(result, tuple) else getattr(result, "__dict__", {})
+        result = result._asdict() if hasattr(result, "_fields") else getattr(result, "__dict__", {})
     return {
         name: tensor
         for name, tensor in result.items()

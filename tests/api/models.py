@@ -58,6 +58,16 @@ class Whole(nn.Module):
         return self.head(self.stem(features), label)
 
 
+class Reverse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, hidden):
+        return hidden.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
 def graph_of(**stages):
     return Graph(
         stages,

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import ipu_lm
 from ipu_lm.testing import assert_same_gradients
-from tests.api.models import BACKENDS, WIDTH, Head, Stem, arrays, graph_of, tensors
+from tests.api.models import BACKENDS, WIDTH, Head, Reverse, Stem, arrays, graph_of, tensors
 from tests.docs.pages import PAGES, blocks_of
 from tests.families import trained_gradients
 
@@ -109,16 +109,6 @@ class Square(torch.autograd.Function):
     @staticmethod
     def backward(ctx, gradient):
         return 2 * ctx.saved_tensors[0] * gradient
-
-
-class Reverse(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, hidden):
-        return hidden.clone()
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return -gradient
 
 
 MATCHED = {

@@ -12,6 +12,7 @@ from torch.nn import functional
 import ipu_lm
 from ipu_lm.testing import assert_same_gradients, lowering_problems
 from tests import families
+from tests.api.models import Reverse
 from tests.families import assert_step_matches, build, examples, padded
 
 CPU = {"backend": "cpu", "micro_batch_size": 2}
@@ -203,16 +204,6 @@ def test_a_model_on_the_meta_device_is_planned_like_a_real_one():
     )
 
     assert planned == real and "model.layers.1" in real
-
-
-class Reverse(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, hidden):
-        return hidden.clone()
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return -gradient
 
 
 @pytest.mark.parametrize(
