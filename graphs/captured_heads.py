@@ -5,6 +5,7 @@ They have the labels and the outputs of `span_graph` and `encoder_classifier`, w
 
 from __future__ import annotations
 
+import inspect
 from dataclasses import dataclass
 from typing import Any, Callable, Mapping
 
@@ -18,6 +19,7 @@ from graphs.graph import Stream
 Streams = Mapping[str, Tensor]
 
 _EXCLUDED_LOGIT = -1e9
+_TOKEN_STREAMS = ("input_ids", "attention_mask", "token_type_ids")
 
 
 def captured_span_graph(model: nn.Module, examples: Streams) -> CapturedGraph:
@@ -54,10 +56,9 @@ class _Forward:
         padding = (mask == 0) & (torch.arange(mask.shape[1], device=mask.device) > 0)
         # Some models find a text's end by its padding's id.
         ids = streams["input_ids"].masked_fill(padding, model.config.pad_token_id or 0)
-        given = {"input_ids": ids, "attention_mask": ~padding}
-        if "token_type_ids" in streams:
-            given["token_type_ids"] = streams["token_type_ids"]
-        result = model(**{name: tensor.long() for name, tensor in given.items()})
+        given = {**streams, "input_ids": ids, "attention_mask": ~padding}
+        taken = given.keys() & inspect.signature(model.forward).parameters
+        result = model(**{name: given[name].long() for name in _TOKEN_STREAMS if name in taken})
         return self.head(result, padding, streams)
 
 

@@ -58,9 +58,14 @@ class TransformersModel:
 
     def without_weights(self) -> Any:
         """Build the model with parameters on the meta device, and with its real buffers."""
+        config = copy.deepcopy(self.config)
+        config.use_cache = False  # A cache would carry state from block to block.
         with _transformers_call(f"Cannot build the model {self.files.name}"), meta_parameters():
-            model = self._class(copy.deepcopy(self.config))
-        model.config.use_cache = False  # A cache would carry state from block to block.
+            model = self._class(config)
+        for module in model.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                if buffer.is_meta:  # It was made in the shape of a parameter.
+                    setattr(module, name, torch.zeros(buffer.shape, dtype=buffer.dtype))
         return model
 
     def load(self, strict: bool = False) -> tuple[Any, list[str]]:

@@ -21,7 +21,7 @@ from graphs.capture.rehearsal import rehearse
 from graphs.captured_heads import captured_classifier, captured_span_graph, with_labels
 from ipu_lm.backends.custom import SUBSTITUTES
 from ipu_lm.core.console import logger
-from ipu_lm.core.errors import UserError
+from ipu_lm.core.errors import UserError, describe
 from ipu_lm.data.packing import select_streams, token_streams
 from ipu_lm.data.tokens import TextEncoder
 from ipu_lm.interop.configs import is_built_in
@@ -112,6 +112,10 @@ class CapturedEncoder(EncoderModel):
         model, _ = self._source.load()
         parameters = dict(model.named_parameters(remove_duplicate=False))
         filled: Any = graph.copy_with(lambda name, own: parameters.get(name, own).detach())
+        for name, own in list(filled.model.named_parameters()):
+            if own.is_meta:  # The graph leaves out those that the model never uses.
+                path, _, leaf = name.rpartition(".")
+                setattr(filled.model.get_submodule(path), leaf, parameters[name])
         examples = self._examples(graph.inputs["input_ids"].shape[0], graph.model)
         examples = with_labels(examples, *graph.inputs.keys() - examples.keys() - {"label_weights"})
         try:
@@ -120,8 +124,8 @@ class CapturedEncoder(EncoderModel):
             if backend in SUBSTITUTES:  # It runs a recording, which must have the same gradients.
                 copy = filled.copy_with(lambda name, tensor: tensor)
                 rehearse(filled, copy, short, [slice(None)], lambda module: False)
-        except CaptureError as error:
-            raise self._refusal(error) from error
+        except (CaptureError, RuntimeError) as error:
+            raise self._refusal(describe(error)) from error
         with torch.no_grad():
             own, theirs = (graph.call_model(each.eval(), short) for each in (filled.model, model))
         if not torch.allclose(own["loss"], theirs["loss"], rtol=1e-4, atol=1e-5):

@@ -130,3 +130,21 @@ def test_special_tokens_may_be_added_tokens_of_the_file(tmp_path):
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", **special}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
     assert load_tokenizer(tmp_path).cls_token_id == 3
+
+
+def test_another_familys_sentencepiece_model_opens_with_its_own_class(tmp_path):
+    import sentencepiece
+
+    text = "Who wrote the first program"
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter([text] * 9),
+        model_prefix=str(tmp_path / "spm"),
+        vocab_size=40,
+        hard_vocab_limit=False,
+        minloglevel=2,
+        **{"pad_id": 0, "bos_id": 1, "eos_id": 2, "unk_id": 3},
+        **{"pad_piece": "[PAD]", "bos_piece": "[CLS]", "eos_piece": "[SEP]", "unk_piece": "[UNK]"},
+    )
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "deberta-v2"}))
+    pieces = sentencepiece.SentencePieceProcessor(str(tmp_path / "spm.model")).encode(text)
+    assert load_tokenizer(tmp_path)(text)["input_ids"] == [1, *pieces, 2]

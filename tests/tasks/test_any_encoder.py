@@ -133,6 +133,7 @@ EMULATED = {"emulate": True, "precision": "float32", "do_eval": False}
         slow("modernbert", SPANS, {}),
         slow("modernbert", CLASSES, {"backend": "popxl", **EMULATED}),
         slow("deberta-v2", CLASSES, {}),
+        slow("ibert", CLASSES, {}),  # It has buffers in the shapes of its weights.
         slow("deberta-v2", SPANS, {"backend": "poptorch", **EMULATED}),
         slow("mpnet", SPANS, {"backend": "popxl", **EMULATED}),
         slow("electra", CLASSES, {"backend": "poptorch", **EMULATED}),
@@ -238,9 +239,11 @@ def test_a_built_in_family_stays_packed_unless_it_has_another_activation():
 
 
 def test_a_model_that_reads_its_padding_is_warned_of(capsys):
-    save_model("convbert", embedding_size=16, conv_kernel_size=3, head_ratio=1)
+    save_model("fnet")  # which also has a pooler that this head never uses
     assert train(steps=1, do_eval=False) == 0
     assert "Padding can change the results" in capsys.readouterr().out
+    pooler = load_file("run/model/model.safetensors")["fnet.pooler.dense.weight"]
+    assert pooler.equal(load_file("model/model.safetensors")["pooler.dense.weight"])
 
 
 @pytest.mark.parametrize(
