@@ -30,7 +30,8 @@ def meta_parameters() -> Iterator[None]:
             return parameter
         return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
-    with register_module_parameter_registration_hook(without_data), _WithoutInitialisers():
+    hook = register_module_parameter_registration_hook(without_data)  # type: ignore[arg-type]
+    with hook, _WithoutInitialisers():
         yield
 
 

@@ -54,7 +54,7 @@ class BuiltInEncoder(EncoderModel):
         vocabulary: Sequence[str] | None = None,
         files: ModelFiles | None = None,
     ) -> None:
-        """`vocabulary` serves random weights that name no tokenizer. `files` are `--hf_model`'s."""
+        """Open `--hf_model`, or its `files`. A new model with no tokenizer takes `vocabulary`."""
         super().__init__(settings)
         self._vocabulary = vocabulary
         if settings.hf_model and settings.model_config:

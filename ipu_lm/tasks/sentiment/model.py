@@ -31,7 +31,7 @@ class TextModel(Protocol):
         """The input streams, but for those of the labels."""
 
     def weights(self, seed: int, source: str | None) -> Mapping[str, Tensor]:
-        """Those of the model `source`, or without one, those to start from."""
+        """Return the weights of the model `source`, or without one, those to start from."""
 
     def export(self, folder: Path, weights: Mapping[str, Tensor]) -> None:
         """Write the folder that `Classifier` opens."""
