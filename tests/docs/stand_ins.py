@@ -50,7 +50,13 @@ def make_stand_ins():
 
 
 def _models():
-    from transformers import BertConfig, BertForPreTraining, BertForQuestionAnswering
+    from transformers import (
+        BertConfig,
+        BertForPreTraining,
+        BertForQuestionAnswering,
+        MPNetConfig,
+        MPNetModel,
+    )
 
     words = [*questions.vocabulary(), *texts.vocabulary(), *reviews.vocabulary()]
     tokenizer = tokenizer_from_vocabulary(words)
@@ -66,6 +72,10 @@ def _models():
         kind = BertForQuestionAnswering if "squad" in name else BertForPreTraining
         kind(config).save_pretrained(name)
         tokenizer.save_pretrained(name)
+    sizes = {"hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 16}
+    config = MPNetConfig(vocab_size=len(tokenizer), num_hidden_layers=2, **sizes)
+    for part in (MPNetModel(config), tokenizer):
+        part.save_pretrained("sentence-transformers/all-mpnet-base-v2")
 
 
 def _questions():

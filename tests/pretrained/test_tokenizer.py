@@ -142,8 +142,14 @@ def test_another_familys_sentencepiece_model_opens_with_its_own_class(tmp_path):
         vocab_size=40,
         hard_vocab_limit=False,
         minloglevel=2,
-        **{"pad_id": 0, "bos_id": 1, "eos_id": 2, "unk_id": 3},
-        **{"pad_piece": "[PAD]", "bos_piece": "[CLS]", "eos_piece": "[SEP]", "unk_piece": "[UNK]"},
+        pad_id=0,
+        bos_id=1,
+        eos_id=2,
+        unk_id=3,
+        pad_piece="[PAD]",
+        bos_piece="[CLS]",
+        eos_piece="[SEP]",
+        unk_piece="[UNK]",
     )
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "deberta-v2"}))
     pieces = sentencepiece.SentencePieceProcessor(str(tmp_path / "spm.model")).encode(text)

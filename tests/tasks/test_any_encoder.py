@@ -231,6 +231,7 @@ def test_a_plan_reads_no_weights(monkeypatch, capsys):
     assert "electra.encoder.layer.1" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_built_in_family_stays_packed_unless_it_has_another_activation():
     for activation, name in [("gelu", "head.span.bias"), ("silu", "qa_outputs.bias")]:
         save_model("bert", hidden_act=activation)
