@@ -107,7 +107,7 @@ def test_each_ipu_back_end_says_why_it_cannot_lower():
     problems = lowering_problems(with_middle(torch.lgamma))
     assert all("lgamma" in problems[name] and "middle" in problems[name] for name in problems)
     assert list(problems) == ["popxl", "poptorch"]
-    assert list(lowering_problems(with_middle(torch.erf))) == ["popxl"]
+    assert list(lowering_problems(with_middle(torch.atan))) == ["popxl"]
 
 
 class Sinc(nn.Module):

@@ -159,6 +159,8 @@ CASES = {
     "a float16 mean sums in float32": lambda x, w, ids: (
         x * (ids * 0 + LARGE).half().mean(-1).float()[:, None, None] / LARGE
     ),
+    "erf": lambda x, w, ids: (x * 2).erf() + (x - x.detach()).erf(),
+    "integers and a mask": lambda x, w, ids: x * ((ids - 2) & (ids < 3))[..., None],
     "alpha and beta": lambda x, w, ids: (
         torch.add(x, w[0], alpha=2).sub(x, alpha=3)
         + torch.addmm(w[1], x[0], w, beta=0.5, alpha=2)

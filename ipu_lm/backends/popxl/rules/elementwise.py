@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, Sequence
 
 import torch
 
@@ -15,6 +15,9 @@ from ipu_lm.backends.popxl.rules.table import Lowering, Operand, rule
 _LOWEST_LOGIT = -40.0
 # Stands for -inf in a float16 mask, where training turns a result out of range into NaN.
 _HALF_MASK = -(2.0**14)
+# Formula 7.1.26 of Abramowitz and Stegun's handbook.
+_ERF_SCALE = 0.3275911
+_ERF_SERIES = (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
 
 
 def _typed(low: Lowering, *operands: Operand) -> list[DeviceTensor]:
@@ -129,6 +132,20 @@ def sigmoid(low: Lowering, input: DeviceTensor) -> DeviceTensor:
     return low.tensor(one / (one + low.ops.exp(-logits)), low.dtype)
 
 
+@rule("erf")
+def erf(low: Lowering, input: DeviceTensor) -> DeviceTensor:
+    """PopXL has none, so this is an approximation that is as close as float32's rounding."""
+    number, wide = low.builder.float32, low.tensor(input, low.popxl.float32)
+    # Unlike `abs`, a sign that is never 0 keeps the gradient right at 0.
+    sign = low.ops.where(less(low, wide, 0), number(-1), number(1))
+    size = wide * sign
+    fraction = number(1) / (number(1) + number(_ERF_SCALE) * size)
+    series = number(0)
+    for coefficient in reversed(_ERF_SERIES):
+        series = fraction * series + fraction * number(coefficient)
+    return low.tensor(sign * (number(1) - series * low.ops.exp(-(size * size))), low.dtype)
+
+
 @rule("reciprocal")
 def reciprocal(low: Lowering, input: DeviceTensor) -> DeviceTensor:
     return power(low, input, -1)
@@ -199,11 +216,18 @@ _test("isinf")
 _test("isnan")
 
 
+def _and_with_mask(low: Lowering, kind: str, operands: Sequence[Operand]) -> DeviceTensor:
+    """Of integers, PopXL can only find the lowest bit, which is all that a mask keeps."""
+    if kind != "and" or all(low.tensor(each).dtype != low.popxl.bool for each in operands):
+        raise Unsupported("on the bits of integers")
+    return low.ops.abs(fmod(low, low.ops.mul(*_typed(low, *operands)), 2))
+
+
 def _logic(kind: str) -> None:
     @rule(f"logical_{kind}", f"bitwise_{kind}")
     def lower(low: Lowering, *operands: Operand) -> DeviceTensor:
         if low.dtype != low.popxl.bool:
-            raise Unsupported("on the bits of integers")
+            return _and_with_mask(low, kind, operands)
         return getattr(low.ops, f"logical_{kind}")(*_typed(low, *operands))
 
 
