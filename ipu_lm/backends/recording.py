@@ -148,7 +148,8 @@ def _record_stage(
             result = model.run_stage(index, boundary, inputs)
         results.append(result)
         wanted = {key: result[key] for key in outputs} if last else flatten_boundary(result)
-        if not all(isinstance(each, Tensor) for each in (wanted.values() if last else wanted)):
+        returned = wanted.values() if isinstance(wanted, dict) else wanted
+        if not all(isinstance(each, Tensor) for each in returned):
             reason = "it must return a tensor or a flat tuple of them, or last a dict of tensors"
             raise CaptureError(name, reason)
         return wanted
@@ -212,7 +213,7 @@ def _record_decomposition(
 
     examples = {
         key: torch.zeros((), dtype=source.dtype, requires_grad=source.requires_grad).expand(
-            source.shape
+            source.shape or ()
         )
         for key, source in sources.items()
     }

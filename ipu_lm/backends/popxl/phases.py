@@ -160,33 +160,46 @@ class Phase:
         return shards
 
     def _run_micro_batches(self, shared: Tensors, modified: Collection[str]) -> None:
-        """With I/O tiles, each micro-batch's inputs arrive while the one before it is computed."""
+        builder, transfers = self._builder, self._transfers
+
+        def in_turn(index: DeviceTensor, tensors: Tensors) -> None:
+            loaded = transfers.exchange(self._places(index, tensors))
+            transfers.exchange({}, self._stores(index, self._micro_batch(loaded, tensors), tensors))
+
+        if builder.io_tiles:
+            self._overlap_micro_batches(shared, modified)
+        else:
+            count = self._program.batch.micro_batches
+            builder.loop("micro_batches", count, in_turn, shared, modified=modified)
+
+    def _overlap_micro_batches(self, shared: Tensors, modified: Collection[str]) -> None:
+        """While one is computed, the I/O tiles load the next and store the one before."""
         builder, transfers = self._builder, self._transfers
         count = self._program.batch.micro_batches
 
-        def in_turn(index: DeviceTensor, tensors: Tensors) -> None:
-            loaded = transfers.receive(transfers.request(self._places(index, tensors)))
-            self._store_results(self._micro_batch(index, loaded, tensors))
+        def at(number: int) -> DeviceTensor:
+            return builder.ops.init((), builder.popxl.int32) + builder.int32(number)
 
-        def overlapped(index: DeviceTensor, tensors: Tensors) -> Tensors:
-            requested = transfers.request(self._places(index + builder.int32(1), tensors))
-            loaded = {key: tensors[f"loaded {key}"] for key in requested}
-            results = self._micro_batch(index, loaded, tensors)
-            following = transfers.receive(requested)
-            self._store_results(results)
-            return {f"loaded {key}": tensor for key, tensor in following.items()}
+        def turn(tensors: Tensors, stored: DeviceTensor, following: DeviceTensor) -> Tensors:
+            """`tensors` hold the inputs that have arrived, and the results that wait to leave."""
+            loads = {} if following is None else self._places(following, tensors)
+            stores = [] if stored is None else self._stores(stored, _part("out", tensors), tensors)
+            loading = transfers.exchange(loads, stores)
+            results = self._micro_batch(_part("in", tensors), tensors)
+            arrived = _marked("in", transfers.receive(loading))
+            return {**arrived, **_marked("out", transfers.hand_over(results))}
 
-        if not builder.io_tiles:
-            builder.loop("micro_batches", count, in_turn, shared, modified=modified)
-            return
-        zero = builder.ops.init((), builder.popxl.int32)
-        first = transfers.receive(transfers.request(self._places(zero, shared)))
-        carried = {f"loaded {key}": tensor for key, tensor in first.items()}
-        carried = builder.loop(
-            "micro_batches", count - 1, overlapped, shared, carried=carried, modified=modified
-        )
-        last = {key: carried[f"loaded {key}"] for key in first}
-        self._store_results(self._micro_batch(zero + builder.int32(count - 1), last, shared))
+        def middle(index: DeviceTensor, tensors: Tensors) -> Tensors:
+            return turn(tensors, index, index + builder.int32(2))
+
+        carried = _marked("in", transfers.receive(transfers.exchange(self._places(at(0), shared))))
+        carried = turn({**shared, **carried}, None, at(1))
+        if count > 2:
+            carried = builder.loop(
+                "micro_batches", count - 2, middle, shared, carried=carried, modified=modified
+            )
+        carried = turn({**shared, **carried}, at(count - 2), None)
+        transfers.exchange({}, self._stores(at(count - 1), _part("out", carried), shared))
 
     def _places(self, index: DeviceTensor, tensors: Tensors) -> dict[str, Place]:
         """Where a micro-batch's streams, boundary and gradients wait."""
@@ -199,26 +212,22 @@ class Phase:
             places[f"gradient of {key}"] = self._gradients(key, self._outputs[key], index)
         return places
 
-    def _store_results(self, results: Sequence[tuple[Place | str, DeviceTensor]]) -> None:
-        for place, tensor in results:
-            if isinstance(place, str):
-                self._transfers.send_output(place, tensor)
-            else:
-                self._transfers.store(place, tensor)
+    def _stores(self, index: DeviceTensor, results: Tensors, tensors: Tensors) -> list[Any]:
+        """Each of a micro-batch's results, with its place or the name of its output stream."""
+        places: dict[str, Place | str] = {f"output {name}": name for name in self._program.outputs}
+        for key, spec in self._outputs.items() if self._step.forward else ():
+            places[key] = self._activations(key, spec, index + tensors[f"write {key}"])
+        for key in self._graded_inputs if self._step.backward else ():
+            places[f"gradient of {key}"] = self._gradients(key, self._inputs[key], index)
+        return [(places[key], tensor) for key, tensor in results.items()]
 
-    def _micro_batch(
-        self, index: DeviceTensor, loaded: Tensors, tensors: Tensors
-    ) -> list[tuple[Place | str, DeviceTensor]]:
-        """Returns each result with its place, or with the name of its output stream."""
-        step = self._step
-        results: list[tuple[Place | str, DeviceTensor]] = []
+    def _micro_batch(self, loaded: Tensors, tensors: Tensors) -> Tensors:
+        """Returns the boundary or the outputs, and the gradients for the block before."""
         outputs, calls = self._forward(loaded, tensors)
-        if step.forward and self._last:
-            results += [(name, outputs[name]) for name in self._program.outputs]
-        for key, spec in self._outputs.items() if step.forward else ():
-            place = self._activations(key, spec, index + tensors[f"write {key}"])
-            results.append((place, outputs[key]))
-        if not step.backward:
+        results = {key: outputs[key] for key in self._outputs if self._step.forward}
+        for name in self._program.outputs if self._step.forward and self._last else ():
+            results[f"output {name}"] = self._transfers.as_output(name, outputs[name])
+        if not self._step.backward:
             return results
 
         gradients = {key: loaded[f"gradient of {key}"] for key in self._graded_outputs}
@@ -226,9 +235,7 @@ class Phase:
             zeros = self._builder.ops.init(outputs["loss"].shape, outputs["loss"].dtype)
             gradients["loss"] = zeros + tensors["backward_scale"]
         gradients = self._backward(calls, gradients, tensors)
-        for key in self._graded_inputs:
-            results.append((self._gradients(key, self._inputs[key], index), gradients[key]))
-        return results
+        return {**results, **{f"gradient of {key}": gradients[key] for key in self._graded_inputs}}
 
     def _forward(self, loaded: Tensors, tensors: Tensors) -> tuple[Tensors, list[Any]]:
         builder = self._builder
@@ -270,3 +277,13 @@ class Phase:
 def _count(boundaries: Sequence[Mapping[str, Spec]], key: str, spec: Spec) -> int:
     """How many of the boundaries have such a tensor, and so share a buffer for it."""
     return sum(boundary.get(key) == spec for boundary in boundaries)
+
+
+def _marked(mark: str, tensors: Tensors) -> Tensors:
+    return {f"{mark}: {key}": tensor for key, tensor in tensors.items()}
+
+
+def _part(mark: str, tensors: Tensors) -> Tensors:
+    """Those that `_marked` gave this mark, under their own names."""
+    prefix = f"{mark}: "
+    return {key[len(prefix) :]: each for key, each in tensors.items() if key.startswith(prefix)}

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, ContextManager, Mapping, Tuple
+from typing import Any, ContextManager, Mapping, Sequence, Tuple, Union
 
 from ipu_lm.backends.popxl.builder import Builder, DeviceTensor, Tensors, identifier
 from ipu_lm.backends.popxl.stages import Spec
 
 Place = Tuple[Any, DeviceTensor]  # a remote buffer and an offset
+Store = Tuple[Union[Place, str], DeviceTensor]
 
 
 class Transfers:
@@ -47,41 +48,45 @@ class Transfers:
 
         self._builder.loop("fetch_inputs", self._micro_batches, fetch, {})
 
-    def request(self, places: Mapping[str, Place]) -> Tensors:
-        """Start loading. On the I/O tiles this runs beside what is computed until `receive`."""
-        if not places:
+    def exchange(self, loads: Mapping[str, Place], stores: Sequence[Store] = ()) -> Tensors:
+        """Start these transfers. On the I/O tiles they run beside what is computed until `receive`.
+
+        Each stored tensor comes from `hand_over`, and goes to a Place or to a named output stream.
+        """
+        ops = self._ops
+        places = [*loads.values(), *(place for place, _ in stores if not isinstance(place, str))]
+        offsets = {at: self._to_io_tiles(at) for at in dict.fromkeys(at for _, at in places)}
+        if not (loads or stores):
             return {}
-        offsets = {at: self._to_io_tiles(at) for at in dict.fromkeys(p[1] for p in places.values())}
-        with self._on_io_tiles(), self._builder.one_exchange():
+        builder = self._builder
+        with builder.transforms.io_tile_exchange() if self._io_tiles else builder.one_exchange():
+            for place, tensor in stores:
+                if isinstance(place, str):
+                    ops.host_store(self.outputs[place], tensor)
+                else:
+                    ops.remote_store(place[0], offsets[place[1]], tensor)
             return {
-                name: self._ops.remote_load(buffer, offsets[at])
-                for name, (buffer, at) in places.items()
+                name: ops.remote_load(remote, offsets[at]) for name, (remote, at) in loads.items()
             }
 
-    def receive(self, requested: Tensors) -> Tensors:
+    def receive(self, loading: Tensors) -> Tensors:
         if not self._io_tiles:
-            return requested
-        return {name: self._ops.io_tile_copy(tensor) for name, tensor in requested.items()}
+            return loading
+        return {name: self._ops.io_tile_copy(tensor) for name, tensor in loading.items()}
 
-    def store(self, place: Place, tensor: DeviceTensor) -> None:
-        buffer, offset = place
-        offset, tensor = self._to_io_tiles(offset), self._to_io_tiles(tensor)
-        with self._on_io_tiles():
-            self._ops.remote_store(buffer, offset, tensor)
+    def hand_over(self, results: Tensors) -> Tensors:
+        return {name: self._to_io_tiles(tensor) for name, tensor in results.items()}
 
-    def send_output(self, name: str, tensor: DeviceTensor) -> None:
-        """Send a tensor to the host, flat. Each `poprun` instance gets every replica's."""
+    def as_output(self, name: str, tensor: DeviceTensor) -> DeviceTensor:
+        """A tensor as its stream takes it, flat. Each `poprun` instance gets every replica's."""
         builder = self._builder
         flat = builder.reshape(tensor, (tensor.nelms,))
         if builder.instances > 1:
             flat = builder.join_replicas(flat)
         if name not in self.outputs:
-            self.outputs[name] = builder.popxl.d2h_stream(
-                flat.shape, flat.dtype, identifier(f"output_{name}")
-            )
-        flat = self._to_io_tiles(flat)
-        with self._on_io_tiles():
-            self._ops.host_store(self.outputs[name], flat)
+            label = identifier(f"output_{name}")
+            self.outputs[name] = builder.popxl.d2h_stream(flat.shape, flat.dtype, label)
+        return flat
 
     def _on_io_tiles(self) -> ContextManager[Any]:
         return self._builder.popxl.io_tiles() if self._io_tiles else contextlib.nullcontext()

@@ -49,8 +49,8 @@ def test_size_is_the_same_for_any_accumulation_and_device_iterations():
     graph = small_graph(dropout=0.1)
     many = {"rows": 400, "device_iterations": 8}
     assert operations(graph, io_tiles=0, rows=4) == operations(graph, io_tiles=0, **many)
+    assert operations(graph, rows=12) == operations(graph, **many)
     # One micro-batch has nothing to overlap with, and so goes without the I/O tiles.
-    assert operations(graph, rows=8) == operations(graph, **many)
     assert operations(graph, rows=4) == operations(graph, io_tiles=0, rows=4)
 
 
@@ -189,14 +189,17 @@ def test_other_constant_indices_are_another_program(tmp_path):
     assert len(list(tmp_path.iterdir())) == 2
 
 
-def test_with_io_tiles_the_next_micro_batch_loads_while_one_is_computed():
+def test_with_io_tiles_loads_and_stores_run_while_a_micro_batch_is_computed():
     ir = make_session(small_graph(), ipus(io_tiles=32)).executor.ir
-    loops = [g for g in ir._graphs_in_use() if g.name.startswith("micro_batches_x3_subgraph")]
+    loops = [g for g in ir._graphs_in_use() if g.name.startswith("micro_batches_x2_subgraph")]
     loops = [graph for graph in loops if "wrapper" not in graph.name]
     assert loops
     for graph in loops:
         loads = [op for op in graph._ops if op.kind == "remote_load"]
         last_call = max(op.index for op in graph._ops if op.kind == "call")
         readers = [op for op in graph._ops if any(t._producer in loads for t in op.inputs)]
-        assert {op.tile_set for op in loads} == {"io"}
-        assert max(op.index for op in loads) < last_call < min(op.index for op in readers)
+        first_call = min(op.index for op in graph._ops if op.kind == "call")
+        transfers = [op for op in graph._ops if op.accesses]
+        assert {op.tile_set for op in transfers} == {"io"}
+        assert max(op.index for op in transfers) < first_call
+        assert last_call < min(op.index for op in readers)

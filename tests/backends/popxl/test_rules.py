@@ -23,8 +23,6 @@ from tests.backends.popxl.common import ipus
 BOUNDARY = recording.boundary_name(0)
 X_SHAPE, W_SHAPE, IDS_SHAPE = (2, 4, 6), (6, 6), (2, 4)
 SCALE = torch.linspace(0.5, 1.5, 6)
-# Four of these overflow float16, and so does their mean in torch 2.0, which is the reference.
-LARGE = 2000 if torch.__version__ < "2.1" else 20000
 
 
 def written_in_place(x, w, ids):
@@ -156,9 +154,6 @@ CASES = {
     "writes in place": written_in_place,
     "no_grad": partly_without_gradient,
     "assignment by index": assigned_by_index,
-    "a float16 mean sums in float32": lambda x, w, ids: (
-        x * (ids * 0 + LARGE).half().mean(-1).float()[:, None, None] / LARGE
-    ),
     "erf": lambda x, w, ids: (x * 2).erf() + (x - x.detach()).erf(),
     "integers and a mask": lambda x, w, ids: x * ((ids - 2) & (ids < 3))[..., None],
     "alpha and beta": lambda x, w, ids: (
@@ -441,6 +436,13 @@ def test_random_numbers_have_torchs_distribution(case):
     shape = random_stage(case)(ones, ids).shape
     drawn = on_emulator(random_stage(case), ones, ids, torch.ones(shape), "float32")["result"]
     assert (drawn.mean(), drawn.std()) == pytest.approx(RANDOM[case][1:], abs=0.03)
+
+
+def test_the_mean_of_a_float16_tensor_is_summed_in_float32():
+    stage = Expression(lambda x, w, ids: (x * 20000).half().mean(-1).float())
+    ones = torch.ones(X_SHAPE)
+    results = on_emulator(stage, ones, torch.zeros(IDS_SHAPE), torch.ones(IDS_SHAPE), "float32")
+    assert (results["result"] == 20000).all()
 
 
 def test_every_rule_has_a_case(monkeypatch):

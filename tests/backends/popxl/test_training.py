@@ -75,8 +75,9 @@ def test_without_clipping_or_decay():
     assert_trains_like_unsplit(small_graph(layers=1), optimizer=optimizer)
 
 
-def test_transfers_through_io_tiles():
-    assert_trains_like_unsplit(small_graph(layers=2), ipus(io_tiles=32), data_parallel=2)
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_transfers_through_io_tiles(replicas):
+    assert_trains_like_unsplit(small_graph(layers=2), ipus(io_tiles=32), data_parallel=replicas)
 
 
 @pytest.mark.parametrize("replicas", [1, 3])

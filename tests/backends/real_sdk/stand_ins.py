@@ -10,11 +10,16 @@ from ipu_lm.program.target import IpuOptions
 
 # PopART's stand-in remarks on these, but its source has nothing against them. It would fold other
 # operations on constants, whose values the executable cache then misses.
-HARMLESS_NOTES = ("unused input", "all-constant op Greater", "remote buffer of odd halves")
+HARMLESS_NOTES = ("unused input", "all-constant op Greater")
 # PopTorch's tracer deals with these itself, so its table of handlers lacks them.
 TRACERS_OWN = {"_to_copy", "alias", "empty"}
 # Where the tracer widens an index, just to infer the result's type (TypeInferenceHandler.cpp).
 INDEX_POSITIONS = {"gather": 2, "scatter": 2, "scatter_add": 2, "index": 1, "nll_loss_forward": 1}
+
+
+class _MatchesInit(type):
+    def __instancecheck__(cls, operation):
+        return operation.type == "Init"
 
 
 class PopartStandIn:
@@ -29,6 +34,8 @@ class PopartStandIn:
         )
         self._ir = importlib.import_module("popart._internal.ir")
         self._ir.Options.convolutionOptions = {}
+        # `io_tile_exchange` tells these from the transfers, which it checks were merged into one.
+        self._ir.op.InitOp = _MatchesInit("InitOp", (), {})
         self._known_rules, self._ir.infer = self._ir.infer, self._infer
         # It would walk the stack for every operation.
         importlib.import_module("popxl.context").get_source_location = lambda offset: None
