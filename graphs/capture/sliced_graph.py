@@ -99,8 +99,8 @@ class SlicedGraph(Graph):
         narrowed = (t for n, t in self._named.items() if n not in self.float32_parameters)
         precision = Precision(next(filter(torch.is_floating_point, narrowed), None))
         stages = []
-        for index, parts in enumerate(zip(*(recordings for recordings, _ in modes))):
-            part = SliceStage(self._slicer, origin, index, parts, stage, tensors)
+        for index, recordings in enumerate(zip(*(each for each, _ in modes))):
+            part = SliceStage(self._slicer, origin, index, recordings, stage, tensors)
             part.precision = precision
             part.in_float32 = any(in_head[max(0, index - 1) : index + 1])
             part.checkpointed = index == len(in_head) or in_head[index]

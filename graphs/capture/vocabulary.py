@@ -49,7 +49,7 @@ class SlicedRecording:
             if node.kind == "parameter" and node.target in tables:
                 self._slices[node] = [
                     node.like(
-                        "parameter", slice_name(node.target, i), shape=(size, *node.shape[1:])
+                        "parameter", slice_name(node.target, i), shape=(size, *_shape(node)[1:])
                     )
                     for i, size in enumerate(sizes)
                 ]
@@ -88,18 +88,19 @@ class SlicedRecording:
         """Slice a cross-entropy, or a label's entry of a log-softmax, and any argmax beside it."""
         scores, labels = _scored(node)
         path = self._path_to(scores) if scores else None
-        if not path or not labels or labels.dtype.is_floating_point:
+        if not path or not labels or labels.dtype is None or labels.dtype.is_floating_point:
             return None
         labels, wide = self._new[labels], dataclasses.replace(node, dtype=torch.float32)
         ignored = node.kwargs.get("ignore_index")
         guesses = [n for n in self._old if _is_argmax_of(n, path[-1]) and n not in self._new]
+        guess: Any
         normaliser = picked = best = guess = None
         for index, span in enumerate(self._spans):
             first = len(self._nodes)
             logits = self._logits(path, index)
             self._start_slice(span, self._nodes[first], in_head=True)
             logits = self._call(dataclasses.replace(logits, dtype=torch.float32), _widen, logits)
-            each = dataclasses.replace(wide, shape=logits.shape[:-1])
+            each = dataclasses.replace(wide, shape=_shape(logits)[:-1])
             normaliser = self._call(each, _add_to_normaliser, normaliser, logits)
             picked = self._call(each, _pick, picked, logits, labels, span, self._classes, ignored)
             if guesses:
@@ -119,22 +120,22 @@ class SlicedRecording:
                 return None
             operand, *others = node.sources
             is_fixed = all(other in self._slices or not other.varies for other in others)
-            if not is_fixed or not node.shape[-1:] == operand.shape[-1:] == (self._classes,):
+            if not is_fixed or not _shape(node)[-1:] == _shape(operand)[-1:] == (self._classes,):
                 return None
             path.insert(0, operand)
         hidden, weight, *bias = path[0].sources
         is_sliced = weight in self._slices and hidden not in self._slices
         tables = [source for node in path[1:] for source in node.sources if source in self._slices]
-        return path if is_sliced and all(len(t.shape) == 1 for t in (*tables, *bias)) else None
+        return path if is_sliced and all(len(_shape(t)) == 1 for t in (*tables, *bias)) else None
 
     def _logits(self, path: Sequence[Node], index: int) -> Node:
         """Copy a path for the classes of one slice."""
         span, own = self._spans[index], {table: each[index] for table, each in self._slices.items()}
         for node in path:
-            shape = (*node.shape[:-1], len(span))
+            shape = (*_shape(node)[:-1], len(span))
             for other in node.sources[1:]:
-                if other not in own and other.shape[-1:] == (self._classes,):  # such as a buffer
-                    narrow = dataclasses.replace(other, shape=(*other.shape[:-1], len(span)))
+                if other not in own and _shape(other)[-1:] == (self._classes,):  # such as a buffer
+                    narrow = dataclasses.replace(other, shape=(*_shape(other)[:-1], len(span)))
                     arguments = self._new[other], -1, span.start, span.stop
                     own[other] = self._call(narrow, aten.slice.Tensor, *arguments)
             own[node] = dataclasses.replace(node.with_sources({**self._new, **own}), shape=shape)
@@ -163,22 +164,26 @@ def _scored(node: Node) -> tuple[Node | None, Node | None]:
         options, (scores, labels) = node.kwargs, node.args
         if options["reduction"] != "none" or options["weight"] or options["label_smoothing"]:
             return None, None
-        if len(scores.shape) == 2:
+        if len(_shape(scores)) == 2:
             return scores, labels
-        if len(scores.shape) == 3 and scores.name in ("transpose", "permute"):
+        if len(_shape(scores)) == 3 and scores.name in ("transpose", "permute"):
             swapped = scores.target(torch.empty(1, 2, 3), *scores.args[1:]).shape == (1, 3, 2)
             return (scores.args[0], labels) if swapped else (None, None)
     elif node.target is aten.gather.default and node.args[0].target is aten._log_softmax.default:
         likelihoods, axis, labels = node.args
-        is_last = {axis, likelihoods.args[1]} <= {-1, len(node.shape) - 1}
-        if is_last and node.shape == (*likelihoods.shape[:-1], 1):
+        is_last = {axis, likelihoods.args[1]} <= {-1, len(_shape(node)) - 1}
+        if is_last and _shape(node) == (*_shape(likelihoods)[:-1], 1):
             return likelihoods.args[0], labels
     return None, None
 
 
 def _is_argmax_of(node: Node, logits: Node) -> bool:
-    over_classes = (logits, -1), (logits, len(logits.shape) - 1)
+    over_classes = (logits, -1), (logits, len(_shape(logits)) - 1)
     return node.target is aten.argmax.default and node.args in over_classes
+
+
+def _shape(node: Node) -> tuple[int, ...]:
+    return node.shape or ()
 
 
 def _within(ids: Tensor, span: range, classes: int) -> Tensor:
@@ -207,7 +212,11 @@ def _best(best: Tensor | None, logits: Tensor) -> Tensor:
 
 def _guess(guess: Tensor | None, best: Tensor | None, logits: Tensor, span: range) -> Tensor:
     own = logits.argmax(-1) + span.start
-    return own if guess is None else torch.where(_best(None, logits) > best, own, guess)
+    return (
+        own
+        if guess is None or best is None
+        else torch.where(_best(None, logits) > best, own, guess)
+    )
 
 
 def _add_to_normaliser(normaliser: Tensor | None, logits: Tensor) -> Tensor:

@@ -69,10 +69,10 @@ class GraphCosts:
     def __init__(self, graph: Graph, measured: dict[Hashable, Any] | None = None) -> None:
         self.graph, self.names = graph, graph.stage_names
         self.stages = _measure_stages(graph, {} if measured is None else measured)
-        is_sliced = isinstance(graph, SlicedGraph)
-        self.slices: int = graph.count if is_sliced else 1
+        sliced = graph if isinstance(graph, SlicedGraph) else None
+        self.slices: int = sliced.count if sliced else 1
         # Each stage's index before any was cut into slices.
-        self.origins: Sequence[int] = graph.origins if is_sliced else range(len(self.names))
+        self.origins: Sequence[int] = sliced.origins if sliced else range(len(self.names))
         self.reads = [tuple(graph.stage_parameters(i).values()) for i in range(len(self.names))]
         self.recurrent = any(isinstance(module, nn.RNNBase) for module in graph.modules())
         self._tensors = dict(graph.named_parameters())

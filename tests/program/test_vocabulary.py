@@ -1,5 +1,7 @@
 """A vocabulary cut into slices: the same gradients and state, in less memory."""
 
+import dataclasses
+
 import pytest
 import torch
 
@@ -55,6 +57,21 @@ def test_no_stage_holds_the_logits_of_all_classes(score):
     costs = GraphCosts(SlicedGraph(graph, 3, ["loss"]))
     assert max(cost.largest for cost in costs.stages) == LENGTH * 13
     assert_unsliced_gradients(graph, Target())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", [Target(), POPXL, POPTORCH], ids=lambda target: target.backend)
+def test_slices_train_and_infer_in_half_precision(target):
+    graph = language_model(with_accuracy if target is POPXL else shifted)
+    graph.head.decoder.bias.data[30] = 20  # Its exponential overflows float16.
+    rows = random_rows(graph, 7)
+    half = dataclasses.replace(target, precision=target.spec.precisions[-1])
+    found = support.gradients(graph, rows, half, vocabulary_slices=3)
+    for name, expected in support.unsplit_gradients(graph, rows).items():
+        assert (found[name] - expected).norm() < 0.05 * expected.norm(), name
+    with support.make_session(graph, half, optimizer=None, vocabulary_slices=3) as session:
+        losses = torch.tensor(session.run(rows)["loss"])
+    assert torch.allclose(losses, support.unsplit_outputs(graph, rows)["loss"], rtol=0.05)
 
 
 def test_a_head_that_mixes_classes_gets_the_whole_table():
