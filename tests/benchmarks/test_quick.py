@@ -155,7 +155,8 @@ def _little_data(test_data, tmp_path_factory):
 
 
 def test_none_is_left_out():
-    assert {*IN_THIS_PROCESS, *IN_THEIR_OWN, *NEED_A_CHECKOUT} == set(BENCHMARKS)
+    """The census has a file of its own."""
+    assert {*IN_THIS_PROCESS, *IN_THEIR_OWN, *NEED_A_CHECKOUT, "emulator_census"} == set(BENCHMARKS)
 
 
 @pytest.mark.slow

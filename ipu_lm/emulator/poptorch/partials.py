@@ -56,8 +56,6 @@ def _added_product(term: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: f
     return beta * term + alpha * _matmul(a, b)
 
 
-_KERNELS: dict[str, Callable[..., Tensor]] = {
-    **dict.fromkeys(("bmm", "dot", "matmul", "mm", "mv"), _matmul),
-    **dict.fromkeys(("addmm", "addmv", "baddbmm"), _added_product),
-    "linear": _linear,
-}
+_KERNELS: dict[str, Callable[..., Tensor]] = {"linear": _linear}
+_KERNELS.update(dict.fromkeys(("bmm", "dot", "matmul", "mm", "mv"), _matmul))
+_KERNELS.update(dict.fromkeys(("addmm", "addmv", "baddbmm"), _added_product))
