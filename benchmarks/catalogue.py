@@ -38,6 +38,8 @@ BENCHMARKS = {
     "checkpoint_cost": Benchmark("checkpoints.md", 1),
     "kill_resume": Benchmark("runs.md", 3),
     "refusal_cost": Benchmark("limits.md", 1),
+    "model_sweep": Benchmark("models.md", 20),
+    "entity_scores": Benchmark("from-trainer.md", 6),
     "gelu_difference": Benchmark("from-graphcore.md", 1),
 }
 

@@ -52,7 +52,14 @@ TFRECORD = DataFile(
     "tfrecord/sample_text.tfrecord",
     "the file of that name in github.com/graphcore/examples, under nlp/bert/pytorch/data",
 )
-FILES = (SQUAD, XQUAD, WIKIPEDIA, TFRECORD, LEXICON, IMDB, GLOVE)
+ENTITIES_DEV, ENTITIES_TEST = (
+    DataFile(
+        f"entities/uner-en-ewt-{split}.iob2.gz",
+        f"the {split} file of github.com/UniversalNER/UNER_English-EWT, gzipped",
+    )
+    for split in ("dev", "test")
+)
+FILES = (SQUAD, XQUAD, WIKIPEDIA, TFRECORD, LEXICON, IMDB, GLOVE, ENTITIES_DEV, ENTITIES_TEST)
 
 
 def wikipedia_files() -> list[Path]:

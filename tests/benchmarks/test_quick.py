@@ -100,12 +100,18 @@ IN_THIS_PROCESS = {
             lambda phased, unsplit: 0 < phased < 941 < unsplit,  # an IPU's memory
         ),
     ),
+<<<<<<< HEAD
     "planner_vocabulary": (
         "",
         figures(
             "popxl: # slices[^\n]*fits.*estimated # MB, counted # MB.*poptorch[^\n]*fits",
             lambda slices, estimate, peak: slices > 1 and estimate == pytest.approx(peak, rel=0.1),
         ),
+=======
+    "entity_scores": (
+        "",
+        figures("ours: entity F1 #.*transformers: entity F1 #", lambda *scores: max(scores) < 50),
+>>>>>>> f73a824 (wip)
     ),
     "popxl_build": ("", figures("BERT-tiny: 4M parameters, # phases, # operations")),
     "checkpoint_cost": ("", figures("step-3: # GB", lambda size: size == 0.05)),
@@ -124,6 +130,7 @@ IN_THEIR_OWN = {
         r"\| BERT-tiny \| disk \| # \| # \| #%",
         lambda estimate, peak, error: error == pytest.approx(100 * (estimate / peak - 1), abs=3),
     ),
+    "model_sweep": figures("cpu: # matches.*popxl: # matches.*poptorch: # matches"),
     "kill_resume": figures("# of 1 killed runs ended identical"),
     "pipeline_speed": comparison("ipu-lm, 2 processes", "torch pipelining, 2 processes"),
 }
@@ -178,10 +185,10 @@ def test_in_this_process(name, monkeypatch, capsys):
 @pytest.mark.slow
 @pytest.mark.usefixtures("_little_data")
 @pytest.mark.parametrize("name", IN_THEIR_OWN)
-def test_in_a_process_of_its_own(name):
+def test_in_a_process_of_its_own(name, tmp_path):
     command = [sys.executable, "-m", f"benchmarks.{name}", "--quick"]
-    environment = {**os.environ, **LOOPBACK}
-    IN_THEIR_OWN[name](subprocess.check_output(command, cwd=ROOT, env=environment, text=True))
+    environment = {**os.environ, **LOOPBACK, "PYTHONPATH": str(ROOT)}
+    IN_THEIR_OWN[name](subprocess.check_output(command, cwd=tmp_path, env=environment, text=True))
 
 
 @pytest.mark.parametrize("name", NEED_A_CHECKOUT)

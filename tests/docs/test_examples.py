@@ -34,6 +34,9 @@ PROMISES = {
     '"new.npz"': lambda names: np.load("new.npz")["weight"].tolist() == [1, 1],
     "ipu_lm.train(graph, data": lambda names: halves(names["result"].losses),
     "metric=accuracy": lambda names: names["result"].validations[-1]["accuracy"] > 0.7,
+    '"runs/reviews"': lambda names: (
+        len(names["result"].validations) == 3 and names["logits"].shape == (40, 2)
+    ),
     "substitute(nn.Softsign": lambda names: lowers(names, nn.Softsign(), "poptorch"),
     "popxl_rule(Snake)": lambda names: lowers(names, names["Snake"](), "popxl"),
 }
