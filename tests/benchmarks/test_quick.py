@@ -100,18 +100,16 @@ IN_THIS_PROCESS = {
             lambda phased, unsplit: 0 < phased < 941 < unsplit,  # an IPU's memory
         ),
     ),
-<<<<<<< HEAD
     "planner_vocabulary": (
         "",
         figures(
             "popxl: # slices[^\n]*fits.*estimated # MB, counted # MB.*poptorch[^\n]*fits",
             lambda slices, estimate, peak: slices > 1 and estimate == pytest.approx(peak, rel=0.1),
         ),
-=======
+    ),
     "entity_scores": (
         "",
         figures("ours: entity F1 #.*transformers: entity F1 #", lambda *scores: max(scores) < 50),
->>>>>>> f73a824 (wip)
     ),
     "popxl_build": ("", figures("BERT-tiny: 4M parameters, # phases, # operations")),
     "checkpoint_cost": ("", figures("step-3: # GB", lambda size: size == 0.05)),
