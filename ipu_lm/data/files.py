@@ -142,7 +142,14 @@ def check_text(text: str, place: str, longest: int = limits.TEXT_CHARACTERS) -> 
 
 def read_json_values(path: Path) -> Iterator[tuple[int, Any]]:
     """Yield each top-level value of a UTF-8 file, gzipped or not, with the line it starts on."""
-    text = _read_text(path)
+    check_file_size(path, limits.DATA_BYTES)
+    with open_bytes(path) as file:
+        yield from decode_json(file, path)
+
+
+def decode_json(file: IO[bytes], path: object) -> Iterator[tuple[int, Any]]:
+    """The top-level values of an open file, each with the line it starts on."""
+    text = _read_text(file, path)
     decoder = json.JSONDecoder()
     line, start, end = 1, 0, 0
     while match := _NOT_BLANK.search(text, end):
@@ -161,24 +168,22 @@ def read_json_values(path: Path) -> Iterator[tuple[int, Any]]:
         yield line, value
 
 
-def _read_text(path: Path) -> str:
-    check_file_size(path, limits.DATA_BYTES)
+def _read_text(file: IO[bytes], path: object) -> str:
     try:
-        return _read_bytes(path).decode("utf-8")
+        return _read_bytes(file, path).decode("utf-8")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise UserError(f"{path}, line {line}: not UTF-8 text; save it as UTF-8 JSON") from None
 
 
-def _read_bytes(path: Path) -> bytearray:
+def _read_bytes(file: IO[bytes], path: object) -> bytearray:
     """Read a JSON file, but stop early in an overlong text, which parsing would copy twice."""
     content, quote, most = bytearray(), -1, limits.TEXT_CHARACTERS
-    with open_bytes(path) as file:
-        while block := file.read(_BLOCK_BYTES):
-            content += block
-            limits.check_size(len(content), path, limits.DATA_BYTES)  # A pipe wasn't measured.
-            quote = max(quote, content.rfind(b'"', -len(block)))
-            if 0 <= quote < len(content) - 1 - _MOST_BYTES_A_CHARACTER * most:
-                line = content.count(b"\n", 0, quote) + 1
-                raise UserError(f"{path}, line {line}: a value is over {most:,} characters long")
+    while block := file.read(_BLOCK_BYTES):
+        content += block
+        limits.check_size(len(content), path, limits.DATA_BYTES)  # A pipe wasn't measured.
+        quote = max(quote, content.rfind(b'"', -len(block)))
+        if 0 <= quote < len(content) - 1 - _MOST_BYTES_A_CHARACTER * most:
+            line = content.count(b"\n", 0, quote) + 1
+            raise UserError(f"{path}, line {line}: a value is over {most:,} characters long")
     return content

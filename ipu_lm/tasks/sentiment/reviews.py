@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import math
 import re
 import tarfile
 from pathlib import Path
@@ -13,13 +12,11 @@ from ipu_lm.core import limits
 from ipu_lm.core.errors import UserError
 from ipu_lm.data.files import (
     check_file_size,
-    check_text,
     decode_lines,
-    read_lines,
     reading,
     reading_archive,
 )
-from ipu_lm.data.tables import Column, find_columns, is_table, read_table
+from ipu_lm.data.tables import Column, as_text, dataset_records, read_records, select
 from ipu_lm.interop.hub import load_split
 
 _TEXT_NAMES = ("text", "review", "sentence", "text_a")
@@ -52,6 +49,10 @@ class Labels:
             self._numbers.update({"false": 0, "true": 1})
 
     def number(self, label: Any, place: str) -> int:
+        # A data set's own names for its numbers hold, if they are the names of our classes.
+        names = getattr(label, "names", ())
+        if set(map(_spelling, names)) == set(map(_spelling, self.names)) and label >= 0:
+            label = names[label]
         spelling = _spelling(str(label))
         if spelling not in self._numbers:
             raise UserError(
@@ -72,8 +73,9 @@ def read_reviews(
     text_column: str | None = None,
     label_column: str | None = None,
 ) -> list[Review]:
-    records = read_table(Path(path), _columns(text_column, label_column))
-    return _reviews(records, labels, str(path))
+    columns = _columns(text_column, label_column)
+    records = read_records(path, [name for column in columns for name in column.names])
+    return _reviews(select(records, columns), labels, str(path))
 
 
 def load_hub_reviews(
@@ -85,16 +87,7 @@ def load_hub_reviews(
 ) -> list[Review]:
     remedy = "Give --aclimdb_path, or --train_file and --validation_file, or try --config demo."
     data = load_split(name, split, remedy=remedy)
-    indices = find_columns(data.column_names, _columns(text_column, label_column), name)
-    text, label = (data.column_names[index] for index in indices)
-    # The data set's own names for its numbers hold, if they are the names of our classes.
-    names = getattr(data.features[label], "names", [])
-    is_named = set(map(_spelling, names)) == set(map(_spelling, labels.names))
-    meanings = dict(enumerate(names)) if is_named else {}
-    records = (
-        (f"{name}, {split} record {number}", [row[text], meanings.get(row[label], row[label])])
-        for number, row in enumerate(data, 1)
-    )
+    records = select(dataset_records(data, f"{name}, {split}"), _columns(text_column, label_column))
     return _reviews(records, labels, f"{name}, {split}")
 
 
@@ -114,10 +107,9 @@ def read_aclimdb(path: str | Path, split: str, labels: Labels) -> list[Review]:
 
 def read_texts(path: str | Path, text_column: str | None = None) -> list[str]:
     """The text column of a table, or each line of any other file that isn't blank."""
-    if not is_table(Path(path)):
-        texts = (line.text.strip() for line in read_lines(Path(path), limits.DATA_BYTES))
-        return list(filter(None, texts))
-    records = read_table(Path(path), _columns(text_column, None)[:1])
+    columns = _columns(text_column, None)
+    names = [name for column in columns for name in column.names]
+    records = select(read_records(path, names, None if text_column else "text"), columns[:1])
     return [checked_text(text, place) for place, (text,) in records]
 
 
@@ -133,13 +125,7 @@ def hold_out(reviews: Sequence[Review], share: float) -> tuple[list[Review], lis
 
 
 def checked_text(value: Any, place: str) -> str:
-    if isinstance(value, (dict, list, tuple, bytes)):
-        raise UserError(f"{place}: the text must be a string, not {str(value)[:40]}")
-    # pandas holds an empty review as NaN, and writes it as null.
-    is_empty = value is None or (isinstance(value, float) and math.isnan(value))
-    text = "" if is_empty else str(value)
-    check_text(text, place)
-    return text.strip()
+    return as_text(value, place).strip()
 
 
 def _columns(text: str | None, label: str | None) -> list[Column]:

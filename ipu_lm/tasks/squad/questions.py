@@ -12,7 +12,7 @@ from ipu_lm.core.console import logger
 from ipu_lm.core.errors import UserError
 from ipu_lm.core.limits import TEXT_CHARACTERS
 from ipu_lm.data.files import read_json_values
-from ipu_lm.data.tables import Column, is_separated, read_table
+from ipu_lm.data.tables import Column, read_records, select
 from ipu_lm.interop.hub import load_split
 
 
@@ -52,7 +52,11 @@ def read_questions(path: str | Path, *, for_training: bool) -> list[Question]:
 def read_unanswered(path: str | Path) -> list[Question]:
     """Read the same layouts, or CSV or TSV, for a model to answer. Ids are optional."""
     path = Path(path).expanduser()
-    read = _table_records if is_separated(path) else _file_records
+    read = (
+        _table_records
+        if {".csv", ".tsv"} & set(Path(path.name.lower()).suffixes)
+        else _file_records
+    )
     records = ((place, _unanswered(record)) for place, record in read(path))
     # As in training, a record's place stands in for its id, and ids may repeat.
     return _checked_questions(records, str(path), for_training=True)
@@ -112,10 +116,8 @@ def _list_field(parent: Any, name: str, where: str) -> list[Any]:
 
 def _table_records(path: Path) -> Iterator[tuple[str, Any]]:
     columns = [Column(["question"]), Column(["context", "passage"])]
-    try:
-        rows = list(read_table(path, [*columns, Column(["id"])]))
-    except UserError:  # It has no ids. Any other fault comes up again.
-        rows = list(read_table(path, columns))
+    records = read_records(path, ["question", "context", "passage", "id"])
+    rows = select(records, [*columns, Column(["id"], optional=True)])
     for place, cells in rows:
         yield place.rpartition(", ")[2], dict(zip(("question", "context", "id"), cells))
 
