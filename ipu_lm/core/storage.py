@@ -6,9 +6,11 @@ import errno
 import os
 import re
 import shutil
+from abc import abstractmethod
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Iterable, Iterator, Mapping
+from typing import Any, Iterable, Iterator, Mapping, Sequence
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -21,22 +23,67 @@ from ipu_lm.core.state import LazyTensors
 _LEFTOVER = re.compile(r"\.(.+)\.(partial|replaced)")
 
 
-class StoredTensors(LazyTensors):
-    """Tensors in safetensors files. Their shapes come from the headers, and no file stays open."""
+@dataclass(frozen=True)
+class OpenedFile:
+    """A file that is read again and again, with its size and time when it was first opened."""
+
+    path: Path
+    stamp: tuple[int, int]
+
+    @classmethod
+    def at(cls, path: Path) -> OpenedFile:
+        try:
+            status = path.stat()
+        except OSError as error:
+            raise UserError(f"{path}: cannot read it ({describe(error)})") from error
+        return cls(path, (status.st_size, status.st_mtime_ns))
+
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Refuse what is read inside, if the file is no longer the one that was opened."""
+        try:
+            yield
+        except OSError as error:
+            raise UserError(f"{self.path}: cannot read it ({describe(error)})") from error
+        finally:
+            if self.at(self.path) != self:
+                raise UserError(f"{self.path} has changed while it was in use")
+
+
+class TensorFiles(LazyTensors):
+    """Tensors in files, whose shapes are known without reading them. No file stays open."""
 
     def __init__(self, paths: Iterable[Path]) -> None:
+        self.files = tuple(map(OpenedFile.at, paths))
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self._paths: dict[str, Path] = {}
-        for path in paths:
-            with _opened(path) as file:
-                for name in file.keys():  # noqa: SIM118 - not a dict
-                    self.shapes[name] = tuple(file.get_slice(name).get_shape())
-                    self._paths[name] = path
-        super().__init__(self.shapes, self._read)
+        self._places: dict[str, OpenedFile] = {}
+        for file in self.files:
+            for name, shape in self._shapes_in(file.path).items():
+                self.shapes[name], self._places[name] = tuple(shape), file
+        super().__init__(self.shapes, self._read_unchanged)
 
-    def _read(self, name: str) -> Tensor:
+    def _read_unchanged(self, name: str) -> Tensor:
+        file = self._places[name]
+        with file.unchanged():
+            return self._read(file.path, name)
+
+    @abstractmethod
+    def _shapes_in(self, path: Path) -> Mapping[str, Sequence[int]]: ...
+
+    @abstractmethod
+    def _read(self, path: Path, name: str) -> Tensor: ...
+
+
+class StoredTensors(TensorFiles):
+    """Tensors in safetensors files."""
+
+    def _shapes_in(self, path: Path) -> Mapping[str, Sequence[int]]:
+        with _opened(path) as file:
+            return {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+
+    def _read(self, path: Path, name: str) -> Tensor:
         # A view would keep the file mapped, with every page that was ever read from it.
-        with _opened(self._paths[name]) as file:
+        with _opened(path) as file:
             return file.get_tensor(name).clone()
 
 

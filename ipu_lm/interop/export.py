@@ -7,7 +7,7 @@ import re
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Iterator, Mapping
+from typing import Any, Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -22,8 +22,9 @@ from ipu_lm.interop.tokenizer import TOKENIZER_FILES
 
 SHARD_BYTES = 500_000_000  # One shard is held in memory. A base-sized model still fits in one.
 
+CONFIG_FILES = ("config.json", "generation_config.json")
 _INDEX = "model.safetensors.index.json"
-_FIXED_NAMES = ("config.json", "chat_template.jinja", _INDEX, *TOKENIZER_FILES)
+_FIXED_NAMES = (*CONFIG_FILES, "chat_template.jinja", _INDEX, *TOKENIZER_FILES)
 _OWN_FILES = re.compile(
     "|".join([r"model(-[0-9]+-of-[0-9]+)?\.safetensors", *map(re.escape, _FIXED_NAMES)])
 )
@@ -98,18 +99,27 @@ def _equivalent(
 def _write_weights(
     folder: Path, family: Family, encoder: EncoderConfig, weights: Mapping[str, Tensor]
 ) -> None:
-    total_size = 0
-
     def renamed() -> Iterator[tuple[str, Tensor]]:
-        nonlocal total_size
         for name, tensor in weights.items():
             parts = family.tensor_names(name, encoder)
             if name == OUTPUT_BIAS and family.output_bias not in parts:
                 parts, tensor = family.output_bias_names(), tensor.repeat(2)
-            total_size += tensor.numel() * tensor.element_size()
             yield from zip(parts, tensor.chunk(len(parts)))
 
-    shards = storage.write_shards(folder, "model", renamed(), SHARD_BYTES)
+    write_weight_files(folder, renamed())
+
+
+def write_weight_files(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
+    """Write tensors in Transformers' layout, with one shard at a time in memory."""
+    total_size = 0
+
+    def counted() -> Iterator[tuple[str, Tensor]]:
+        nonlocal total_size
+        for name, tensor in tensors:
+            total_size += tensor.numel() * tensor.element_size()
+            yield name, tensor
+
+    shards = storage.write_shards(folder, "model", counted(), SHARD_BYTES)
     if len(shards) == 1:
         (folder / next(iter(shards))).rename(folder / "model.safetensors")
         return

@@ -7,9 +7,12 @@ from __future__ import annotations
 
 import json
 import os
+import re
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Callable
+from typing import Any, Callable, Iterator, Mapping
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
@@ -21,18 +24,50 @@ from ipu_lm.core.timeouts import call_with_timeout
 FIRST_ANSWER_SECONDS = 5.0
 LATER_ANSWER_SECONDS = 60.0
 
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_run_commits: ContextVar[dict[str, str]] = ContextVar("commits")
+
+
+@contextmanager
+def one_commit_each(known: Mapping[str, str]) -> Iterator[None]:
+    """Inside, a hub model is always opened at one commit: the `known` one, or the first found."""
+    token = _run_commits.set(dict(known))
+    try:
+        yield
+    finally:
+        _run_commits.reset(token)
+
+
+def commits_in_use() -> dict[str, str]:
+    """The commit of each hub model that has been opened inside `one_commit_each`."""
+    return dict(_run_commits.get({}))
+
 
 class ModelFiles:
-    """A model's files. Those on the hub are downloaded when first asked for."""
+    """A model's files. Those on the hub are downloaded when first asked for, all from one commit.
 
-    def __init__(self, name_or_folder: str | Path) -> None:
-        self.name = str(name_or_folder)
+    `revision` is a branch, a tag or a commit's whole hash.
+    """
+
+    def __init__(self, name_or_folder: str | Path, revision: str | None = None) -> None:
+        self.name, self._revision = str(name_or_folder), revision
         path = os.path.expanduser(self.name)
         self._folder = Path(path) if os.path.isdir(path) else None
         self._hub_answered = False
         self._hub_problem: str | None = None
         if os.path.isfile(path):
             raise UserError(f"{self.name} is a file: give the folder that holds the model")
+        if self._folder and revision:
+            raise UserError(f"{self.name} is a folder, which has no revision {revision}")
+        self._commits = _run_commits.get({})
+        is_commit = _COMMIT.fullmatch(revision or "")
+        # On the hub, it is known at the latest when a file has been found.
+        self.commit = revision if is_commit or self._folder else self._commits.get(self.name)
+
+    @property
+    def location(self) -> str:
+        """The name on the hub, or the folder's absolute path."""
+        return os.path.abspath(self._folder) if self._folder else self.name
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -47,12 +82,24 @@ class ModelFiles:
         if self._folder is not None:
             path = self._folder / filename
             return path if path.is_file() else None
+        found = self._cached(filename, self.commit) if self.commit else None
+        if found := found or self._find_on_hub(filename):
+            self.commit = found.parent.name  # The cache has a folder for each.
+            self._commits.setdefault(self.name, self.commit)
+        return found
+
+    def _find_on_hub(self, filename: str) -> Path | None:
         if self._hub_problem is None:
             seconds = LATER_ANSWER_SECONDS if self._hub_answered else FIRST_ANSWER_SECONDS
             answer = _ask(seconds, self._metadata, filename)
             if not isinstance(answer, Exception):
                 self._hub_answered = True
-                return self._cached(filename, answer.commit_hash) or self._download(filename)
+                # A download also notes where a branch points, which the cache needs offline.
+                cached = self._cached(filename, self._wanted)
+                is_current = cached and cached.parent.name == answer.commit_hash
+                return cached if is_current else self._download(filename)
+            if isinstance(answer, hub_errors.RevisionNotFoundError):
+                raise UserError(f"The model {self.name} has no revision {self._wanted}")
             if _status(answer) == 404 and not _is_unknown(answer):
                 self._hub_answered = True
                 return None
@@ -61,10 +108,11 @@ class ModelFiles:
             if self._hub_answered:  # Taking the file for absent could change the model silently.
                 raise self._download_error(filename, answer)
             self._hub_problem = _explain(answer, "model")
-        return self._cached(filename, "main")
+        return self._cached(filename, self._wanted)
 
     def missing(self, what: str) -> UserError:
         """Make the error to raise when `find` gave None for something that is needed."""
+        what += f" at the revision {self._wanted}" if self._revision else ""
         if self._hub_problem is None:
             return UserError(f"The model {self.name} has no {what}")
         return UserError(
@@ -73,8 +121,12 @@ class ModelFiles:
             "the data as local files, or try --config demo"
         )
 
+    @property
+    def _wanted(self) -> str:
+        return self.commit or self._revision or "main"
+
     def _metadata(self, filename: str, timeout: float) -> Any:
-        url = huggingface_hub.hf_hub_url(self.name, filename)
+        url = huggingface_hub.hf_hub_url(self.name, filename, revision=self._wanted)
         return huggingface_hub.get_hf_file_metadata(url, timeout=timeout)
 
     def _cached(self, filename: str, revision: str | None) -> Path | None:
@@ -83,7 +135,7 @@ class ModelFiles:
 
     def _download(self, filename: str) -> Path:
         try:
-            return Path(huggingface_hub.hf_hub_download(self.name, filename))
+            return Path(huggingface_hub.hf_hub_download(self.name, filename, revision=self._wanted))
         except Exception as error:
             raise self._download_error(filename, error) from error
 

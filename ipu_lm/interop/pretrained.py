@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, Mapping
+from typing import Any, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from graphs import Graph
 from graphs.encoder import EncoderConfig
 from ipu_lm.core.errors import UserError
 from ipu_lm.core.state import LazyTensors
-from ipu_lm.core.storage import StoredTensors
+from ipu_lm.core.storage import StoredTensors, TensorFiles
 from ipu_lm.interop.configs import family_named, read_config
 from ipu_lm.interop.families import FAMILIES, OUTPUT_BIAS
 from ipu_lm.interop.hub import ModelFiles, read_json
@@ -104,7 +104,7 @@ class Pretrained:
         return re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", name))
 
 
-def open_weight_files(files: ModelFiles) -> StoredTensors | PickledTensors:
+def open_weight_files(files: ModelFiles) -> TensorFiles:
     """Open a model's weights, in whichever of Transformers' four layouts they were saved."""
     if paths := _find_shards(files, "model.safetensors"):
         return StoredTensors(paths)
@@ -113,17 +113,18 @@ def open_weight_files(files: ModelFiles) -> StoredTensors | PickledTensors:
     raise files.missing("weights (model.safetensors or pytorch_model.bin)")
 
 
-class PickledTensors(LazyTensors):
+class PickledTensors(TensorFiles):
     """Tensors in `.bin` files. These have no header, so one file at a time is held in memory."""
 
     def __init__(self, paths: list[Path]) -> None:
-        load = lru_cache(maxsize=1)(_load_weights_only)
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        places = {}
-        for path in paths:
-            for name, tensor in load(path).items():
-                self.shapes[name], places[name] = tuple(tensor.shape), path
-        super().__init__(places, lambda name: load(places[name])[name])
+        self._load = lru_cache(maxsize=1)(_load_weights_only)
+        super().__init__(paths)
+
+    def _shapes_in(self, path: Path) -> Mapping[str, Sequence[int]]:
+        return {name: tensor.shape for name, tensor in self._load(path).items()}
+
+    def _read(self, path: Path, name: str) -> Tensor:
+        return self._load(path)[name]
 
 
 def _find_shards(files: ModelFiles, filename: str) -> list[Path]:

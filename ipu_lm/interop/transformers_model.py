@@ -6,16 +6,22 @@ Only the classes in the installed Transformers are used, so no code of a model's
 from __future__ import annotations
 
 import copy
+import shutil
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Iterator, Mapping
+from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
+from ipu_lm.core.base import Base, Weights
+from ipu_lm.core.console import logger
 from ipu_lm.core.errors import UserError, describe
 from ipu_lm.core.meta_init import meta_parameters
-from ipu_lm.interop.export import SHARD_BYTES, model_folder
+from ipu_lm.core.state import LazyTensors
+from ipu_lm.core.storage import TensorFiles
+from ipu_lm.interop.export import CONFIG_FILES, SHARD_BYTES, model_folder, write_weight_files
 from ipu_lm.interop.hub import ModelFiles
 from ipu_lm.interop.pretrained import open_weight_files
 
@@ -56,8 +62,11 @@ class TransformersModel:
         if self._class is None:
             raise UserError(f"{source}: Transformers has no {head} head for {family} models")
 
-    def without_weights(self) -> Any:
-        """Build the model with parameters on the meta device, and with its real buffers."""
+    def without_weights(self, stored_buffers: bool = False) -> Any:
+        """Build the model with parameters on the meta device, and with its real buffers.
+
+        With `stored_buffers`, those that such a model saves are read from its files.
+        """
         config = copy.deepcopy(self.config)
         config.use_cache = False  # A cache would carry state from block to block.
         with _transformers_call(f"Cannot build the model {self.files.name}"), meta_parameters():
@@ -66,6 +75,105 @@ class TransformersModel:
             for name, buffer in module.named_buffers(recurse=False):
                 if buffer.is_meta:  # It was made in the shape of a parameter.
                     setattr(module, name, torch.zeros(buffer.shape, dtype=buffer.dtype))
+        # Transformers 5 ties T5's output whatever the config says, until it reads another.
+        output = model.get_output_embeddings()
+        if isinstance(output, nn.Linear) and self.files.config.get("tie_word_embeddings") is False:
+            output.weight = nn.Parameter(torch.empty_like(output.weight))
+        saved = model.state_dict().keys() if stored_buffers else ()
+        for name, buffer in model.named_buffers():
+            if name in saved and (spelling := self._spelling(model, [name], buffer)):
+                buffer.copy_(self._stored[spelling])
+        return model
+
+    def weights_for(
+        self,
+        graph: nn.Module,
+        new: Mapping[str, Tensor] | None = None,
+        model_name: Callable[[str], str] = lambda name: name,
+    ) -> Weights:
+        """Return a graph's starting weights, of which the frozen ones stay in the model's files.
+
+        `new` has those that are not the model's. `model_name` turns the graph's name for any other
+        into the model's.
+        """
+        added, parameters = new or {}, dict(graph.named_parameters())
+        names = {name: model_name(name) for name in parameters if name not in added}
+        found, base = self._spellings, None
+        if all(name in found for name in names.values()):
+            spellings = {name: found[theirs] for name, theirs in names.items()}
+            stored = Base(self.files.location, self.files.commit, self._stored, spellings)
+            base = stored.only({name for name in names if not parameters[name].requires_grad})
+            read = stored.__getitem__
+        else:
+            loaded = self._converted(names.values())
+
+            def read(name: str) -> Tensor:
+                return loaded.get_parameter(names[name]).detach()
+
+        return Weights(LazyTensors(parameters, lambda n: read(n) if n in names else added[n]), base)
+
+    def save(self, folder: Path, changed: Mapping[str, Tensor], tokenizer: Any) -> None:
+        """Write the model as it is stored, but for `changed`, holding one shard at a time."""
+        if not all(name in self._spellings for name in changed):
+            self.export(folder, LazyTensors(changed, lambda n: changed[n].float()), tokenizer, {})
+            return
+        names = {self._spellings[name]: name for name in changed}
+        stored, twins = self._stored, self._twins
+        with model_folder(folder, tokenizer) as staging:
+            write_weight_files(
+                staging,
+                (
+                    (spelling, changed[names[spelling]] if spelling in names else stored[spelling])
+                    for spelling in stored
+                    if spelling not in twins
+                ),
+            )
+            for filename in CONFIG_FILES:
+                if path := self.files.find(filename):
+                    shutil.copyfile(path, staging / filename)
+
+    @cached_property
+    def _stored(self) -> TensorFiles:
+        return open_weight_files(self.files)
+
+    @cached_property
+    def _spellings(self) -> dict[str, str]:
+        """The name in the files of each parameter that is stored just as the model uses it."""
+        model, found = self.without_weights(), {}
+        for names, parameter in _parameter_names(model):
+            if spelling := self._spelling(model, names, parameter):
+                found.update(dict.fromkeys(names, spelling))
+        return found
+
+    @property
+    def _twins(self) -> set[str]:
+        """The names under which tied parameters are stored a second time."""
+        return {name for name in self._stored if self._spellings.get(name, name) != name}
+
+    def _spelling(self, model: Any, names: Sequence[str], tensor: Tensor) -> str | None:
+        """Find in the files the tensor that has these names in the model."""
+        prefix, stored = f"{model.base_model_prefix}.", self._stored
+        bare = [name[len(prefix) :] for name in names if name.startswith(prefix)]
+        first, *others = [name for name in (*names, *bare) if name in stored] or [""]
+        if stored.shapes.get(first) != tuple(tensor.shape):
+            return None
+        for other in others:
+            if not torch.equal(stored[first], stored[other]):
+                raise UserError(
+                    f"The model {self.files.name} ties {first} and {other}, but stores different "
+                    "values for them; set tie_word_embeddings to false in its config.json"
+                )
+        return first
+
+    def _converted(self, needed: Iterable[str]) -> Any:
+        """Load a model whose tensors Transformers renames or joins, as it does a set of experts."""
+        model, missing = self.load(strict=True)
+        for name in sorted({*needed} & {*missing}):
+            raise UserError(f"The model {self.files.name} lacks the tensor {name}")
+        logger.warning(
+            f"Transformers converts the tensors of {self.files.name} as it loads them, so the "
+            "whole model is held in memory and in each checkpoint"
+        )
         return model
 
     def load(self, strict: bool = False) -> tuple[Any, list[str]]:
@@ -115,6 +223,14 @@ class TransformersModel:
         failure = f"Cannot write {folder}"
         with model_folder(folder, tokenizer) as staging, _transformers_call(failure):
             model.save_pretrained(str(staging), max_shard_size=SHARD_BYTES)
+
+
+def _parameter_names(model: nn.Module) -> list[tuple[list[str], Tensor]]:
+    """Each parameter with its names, of which a tied one has several."""
+    found: dict[int, tuple[list[str], Tensor]] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        found.setdefault(id(parameter), ([], parameter))[0].append(name)
+    return list(found.values())
 
 
 def longest_input(model: Any) -> int | None:

@@ -61,7 +61,10 @@ class BuiltInEncoder(EncoderModel):
             raise UserError(
                 "--hf_model and --model_config both give the model's dimensions; set one to None"
             )
-        self._source = open_pretrained(files or settings.hf_model) if settings.hf_model else None
+        self._source = None
+        if settings.hf_model:
+            files = files or ModelFiles(settings.hf_model, settings.hf_revision)
+            self._source = open_pretrained(files)
         self.family, self.config = choose_dimensions(
             settings, self._source, lambda: self._named_tokenizer
         )

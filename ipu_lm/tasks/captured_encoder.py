@@ -64,7 +64,7 @@ def open_encoder(
 
     `head` is as in the name of a class of Transformers, such as "QuestionAnswering".
     """
-    files = ModelFiles(settings.hf_model) if settings.hf_model else None
+    files = ModelFiles(settings.hf_model, settings.hf_revision) if settings.hf_model else None
     if files is None or settings.model_config or is_built_in(files.config):
         return BuiltInEncoder(settings, vocabulary, files)
     return CapturedEncoder(settings, files, head)

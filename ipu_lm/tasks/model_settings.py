@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, Optional
 
-from ipu_lm.core.options import option
+from ipu_lm.core.options import NoEffect, option
 
 MUST_MATCH = "must match any --hf_model or --model_config"
 
@@ -14,6 +14,12 @@ class ModelSettings:
 
     hf_model: Optional[str] = option(
         None, "a Transformers checkpoint, by hub name or folder; None is random weights", path=True
+    )
+    hf_revision: Optional[str] = option(
+        None,
+        "a branch, tag or commit of --hf_model on the hub; by default main",
+        belongs_to="hf_model",
+        idle=[NoEffect("without --hf_model", lambda run: not run.model.hf_model)],
     )
     model_config: Optional[str] = option(
         None,
