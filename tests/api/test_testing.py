@@ -8,6 +8,8 @@ from torch import nn
 from torch.nn import functional
 
 import ipu_lm
+from ipu_lm.emulator import poptorch
+from ipu_lm.emulator.poptorch import custom_op
 from ipu_lm.testing import assert_same_gradients, lowering_problems
 from tests.api.models import WIDTH, Head, Middle, arrays, classifier, graph_of
 from tests.runs import ROOT
@@ -198,3 +200,45 @@ def test_the_pytest_option_applies_before_conftest_is_read(tmp_path):
     (tmp_path / "conftest.py").write_text("import sys\nassert 'torch' not in sys.modules\n")
     assert "test_sdk.py" in (output := run().stdout)
     assert "1 passed" not in output
+
+
+def product(module, hidden, slices):
+    mode = poptorch.MatMulSerializationMode.OutputChannels
+    return poptorch.serializedMatMul(hidden, module.weight.t(), mode, slices) + module.bias
+
+
+def custom_gather(module, hidden):
+    order = torch.arange(WIDTH).flip(0).expand(hidden.shape)
+    inputs = [product(module, hidden, 1).flip(1), order]
+    return custom_op(inputs, "FastGatherLastDim", "poptorch.custom_ops", 1, [hidden])[0]
+
+
+def chosen_on_the_device(module, hidden):
+    is_finite = hidden.abs().sum() < 1e9
+    return poptorch.cond(is_finite, lambda: product(module, hidden, 1), [], torch.neg, [hidden])[0]
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda module, hidden: product(module, hidden, 2),
+        lambda module, hidden: product(module, hidden, 2) * float(poptorch.isRunningOnIpu()),
+        custom_gather,
+        chosen_on_the_device,
+    ],
+    ids=["serializedMatMul", "isRunningOnIpu", "custom_op", "cond"],
+)
+def test_a_substitute_may_call_poptorchs_own_functions(form):
+    ipu_lm.substitute(Dense, "poptorch")(form)
+    assert_same_gradients(with_middle(Dense(WIDTH, WIDTH)), arrays(), backends=["poptorch"])
+    assert not poptorch.isRunningOnIpu() and custom_op is poptorch.ops.custom_op
+
+
+def test_poptorch_itself_gets_a_substitutes_calls():
+    ipu_lm.substitute(Dense, "poptorch")(lambda module, hidden: product(module, hidden, WIDTH + 1))
+    problem = lowering_problems(with_middle(Dense(WIDTH, WIDTH)))["poptorch"]
+    assert f"cannot be serialised in {WIDTH + 1} equal slices" in problem
+
+
+class Dense(nn.Linear):
+    pass

@@ -11,8 +11,10 @@ from torch import Tensor, nn
 
 from graphs import Graph
 from graphs.capture.recording import Node
+from ipu_lm.backends.custom import SUBSTITUTES
 from ipu_lm.backends.poptorch.replay import cannot_compile, replay
 from ipu_lm.backends.poptorch.rewrites import REWRITES, WHOLE_FUNCTIONS
+from ipu_lm.backends.poptorch.sdk_calls import SDK_FUNCTIONS, as_on_an_ipu
 from ipu_lm.backends.recording import boundary_name, record_stages
 from ipu_lm.core.errors import UserError
 from ipu_lm.program.program import Block, Program
@@ -29,9 +31,10 @@ class Pipeline(nn.Module):
         """It has parameters of its own, whose values are still to be written."""
         super().__init__()
         self._poptorch, self._program, self._streams = poptorch, program, tuple(graph.inputs)
-        self._stages = record_stages(
-            graph, program, "poptorch", REWRITES, WHOLE_FUNCTIONS, precision
-        )
+        forwards = (module.forward for module in graph.modules())
+        with as_on_an_ipu(poptorch, [*SUBSTITUTES["poptorch"].values(), *forwards]):
+            whole = (*WHOLE_FUNCTIONS, *SDK_FUNCTIONS)
+            self._stages = record_stages(graph, program, "poptorch", REWRITES, whole, precision)
         self._checkpointed = [
             program.recompute and getattr(stage, "checkpointed", True) for stage in graph.stages
         ]
