@@ -30,6 +30,7 @@ def borrow_parameters(stage: nn.Module, known: Collection[int]) -> None:
 def _reached_parameters(stage: nn.Module) -> list[nn.Parameter]:
     """The parameters of layers that a stage's hooks, lambdas and methods refer to."""
     found, seen, own = [], set(), set(stage.modules())
+    layers, attributes = [], set()
     pending = [value for module in stage.modules() for value in _functions(module).values()]
     while pending:
         if id(value := pending.pop()) in seen:
@@ -37,9 +38,17 @@ def _reached_parameters(stage: nn.Module) -> list[nn.Parameter]:
         seen.add(id(value))
         if isinstance(value, nn.Parameter):
             found.append(value)
-        elif isinstance(value, nn.Module) and own.isdisjoint(value.modules()):  # not a parent
-            found += value.parameters()
+        elif isinstance(value, nn.Module):
+            layers.append(value)
+        elif isinstance(value, types.FunctionType) and not _is_library(value):
+            attributes.update(value.__code__.co_names)
         pending += _contents(value).values()
+    while layers:
+        if own.isdisjoint((layer := layers.pop()).modules()):
+            found += layer.parameters()
+        else:  # Of a parent, such as the whole model, only the parts that a function names count.
+            found += [each for n, each in layer.named_parameters(recurse=False) if n in attributes]
+            layers += [each for name, each in layer.named_children() if name in attributes]
     return found
 
 

@@ -7,7 +7,7 @@ from typing import Any, Mapping
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from graphs.capture.graph import CapturedGraph
 from graphs.capture.outcomes import Outcome, Step, lent
@@ -27,8 +27,14 @@ def verify(graph: CapturedGraph, examples: Streams) -> None:
     """
     blueprint = graph.blueprint
     with lent(graph):
+        buffers = _stored_buffers(graph.model)
         streams, expected = _short_step(graph, examples)
         _compare(graph, streams, expected)
+        for name, buffer in _stored_buffers(graph.model).items():
+            before = buffers.get(name, buffer)
+            if before.shape == buffer.shape and not before.allclose(buffer, 0, 0, equal_nan=True):
+                reason = f"it changes its buffer {name!r}, but buffers are constants"
+                raise CaptureError(type(graph.model).__name__, reason)
         if blueprint.sequences.masks:
             unpadded = blueprint.sequences.without_padding(streams)
             _compare(graph, unpadded, model_step(graph, unpadded))
@@ -43,6 +49,12 @@ def verify(graph: CapturedGraph, examples: Streams) -> None:
                 first, own = trimmed.outputs[name][0], expected.outputs[name][0]
                 trimmed.outputs[name], expected.outputs[name] = first.where(first != 0, own), own
             blueprint.skips_padding = not trimmed.difference(expected)
+
+
+def _stored_buffers(model: nn.Module) -> dict[str, Tensor]:
+    """Copies of the buffers that are saved with the model, unlike its caches."""
+    stored = model.state_dict().keys()
+    return {name: buffer.clone() for name, buffer in model.named_buffers() if name in stored}
 
 
 def short_rows(graph: CapturedGraph, examples: Streams) -> Streams:

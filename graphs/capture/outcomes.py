@@ -118,6 +118,7 @@ class Step:
             self._barred = self._owners.keys() - {_address(self._parameters[name]) for name in uses}
             self._parameters = {name: self._parameters[name] for name in uses}
         self._sketch = sketch or _sketch
+        self._generators = watching.own_generators(model)
         self._in_backward = False
 
     def __enter__(self) -> Step:
@@ -129,7 +130,7 @@ class Step:
                 self._accumulators.append(view.grad_fn.next_functions[0][0])
                 hook = self._accumulators[-1].register_hook(functools.partial(self._collect, name))
                 self._stack.callback(hook.remove)
-        self._random_state = watching.python_random_state()
+        self._random_state = watching.python_random_state(self._generators)
         self._stack.enter_context(torch.random.fork_rng(devices=[]))
         self._stack.enter_context(watching.OperationCalls(self._on_operation))
         return self
@@ -141,7 +142,7 @@ class Step:
         """Make part of the forward pass, and refuse what a second one would not repeat."""
         self.place = place
         result = function(*args)
-        if watching.python_random_state() != self._random_state:
+        if watching.python_random_state(self._generators) != self._random_state:
             raise CaptureError(place, watching.DRAWS_IN_PYTHON)
         for name, tensor in self._parameters.items():
             if tensor.numel() and _address(tensor) not in self._owners:
@@ -164,6 +165,8 @@ class Step:
     def _on_operation(self, operation: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
         if not self._in_backward and torch._C._current_graph_task_id() != -1:
             raise self._refusal("it takes a gradient inside its forward pass")
+        if kwargs.get("generator") is not None:
+            raise self._refusal(watching.DRAWS_FROM_ITS_OWN)
         if operation._schema.is_mutable and not self._in_backward:
             for tensor in leaves(kwargs.get("out", args[0]), Tensor):
                 if name := self._owners.get(_address(tensor)):

@@ -23,10 +23,12 @@ class PaddedStream(Stream):
     """A stream whose shorter rows are filled up with `fill`.
 
     Where the data lacks a stream with `mask_of`, it is 1 wherever that other stream has a value.
+    One that `lacks_mask` takes only whole rows, since its model would attend to the padding.
     """
 
     fill: int = 0
     mask_of: str | None = None
+    lacks_mask: bool = False
 
 
 def pad_columns(columns: Mapping[str, Any], streams: Mapping[str, Stream]) -> dict[str, Any]:
@@ -52,6 +54,11 @@ def _padded_row(name: str, row: np.ndarray, stream: PaddedStream) -> np.ndarray:
         raise ValueError(
             f"stream {name!r} has a row of {list(row.shape)}, but the graph takes up to "
             f"{list(stream.shape)}; shorten it, or give to_graph a larger `length`"
+        )
+    if stream.lacks_mask:
+        raise ValueError(
+            f"stream {name!r} has a row of {list(row.shape)}, but to_graph saw only rows of "
+            f"{list(stream.shape)} and so added no mask; put an attention_mask in its data"
         )
     dtype = np.int64 if row.dtype.kind in "iu" or not row.size else row.dtype
     padded = np.full(stream.shape, stream.fill, dtype)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
+import pickle
 import random
 import sys
 import threading
 import types
 from contextlib import contextmanager
-from typing import Any, Callable, Iterable, Iterator
+from typing import Any, Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -23,6 +24,10 @@ Handler = Callable[[Any, "tuple[Any, ...]", "dict[str, Any]"], Any]
 DRAWS_IN_PYTHON = (
     "it draws from Python's or NumPy's random numbers, as LayerDrop and SpecAugment do, and a "
     "recomputation would draw others (turn that off, or use torch's)"
+)
+DRAWS_FROM_ITS_OWN = (
+    "it draws from a torch.Generator of its own, and a recomputation would draw other numbers "
+    "(leave out `generator`)"
 )
 _NOT_THE_MODEL = (
     os.path.dirname(torch.__file__) + os.sep,
@@ -120,6 +125,12 @@ def in_custom_function(frames: Iterable[tuple[types.FrameType, int]]) -> bool:
     return any(frame.f_code is _APPLY for frame, _ in frames)
 
 
-def python_random_state() -> Any:
-    state: Any = np.random.get_state()
-    return random.getstate(), state[1].tobytes(), state[2:]
+def own_generators(model: nn.Module) -> list[Any]:
+    """Python's and NumPy's generators that a model's modules keep as attributes."""
+    kinds = (random.Random, np.random.RandomState, np.random.Generator)
+    return [v for module in model.modules() for v in vars(module).values() if isinstance(v, kinds)]
+
+
+def python_random_state(generators: Sequence[Any] = ()) -> bytes:
+    """That of the global generators, and of these others."""
+    return pickle.dumps((random.getstate(), np.random.get_state(), generators))

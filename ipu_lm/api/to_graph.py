@@ -250,10 +250,12 @@ def _streams(
             fill = 0 if is_mask(name) else IGNORED_LABEL
         streams[name] = PaddedStream(tuple(shape), dtype, fill)
     main = next(iter(first))
-    is_padded = {*shapes[main]} != {streams[main].shape} and len(streams[main].shape) == 1
-    is_missing = is_padded and "attention_mask" in {*_arguments(model)[0]} - {*streams}
-    mask = streams.get("attention_mask", PaddedStream(streams[main].shape, torch.int64))
-    if is_missing or ("attention_mask" in call.arguments and mask.shape == streams[main].shape):
+    shape = streams[main].shape
+    is_missing = len(shape) == 1 and "attention_mask" in {*_arguments(model)[0]} - {*streams}
+    mask = streams.get("attention_mask", PaddedStream(shape, torch.int64))
+    if is_missing and length is None and {*shapes[main]} == {shape}:
+        streams[main] = dataclasses.replace(streams[main], lacks_mask=True)
+    elif is_missing or ("attention_mask" in call.arguments and mask.shape == shape):
         streams["attention_mask"] = dataclasses.replace(mask, mask_of=main)
     return streams
 

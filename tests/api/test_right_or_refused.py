@@ -231,6 +231,7 @@ def stashes():
     return graph_of(stem=Stem(), first=first, middle=second, head=Head())
 
 
+DICE = torch.Generator()
 REFUSED = {
     "autograd.grad": (lambda: between(Layers(inner_gradient)), "'middle' at .* takes a gradient"),
     "a write to a weight": (lambda: between(Layers(clamps)), "writes to its parameter"),
@@ -262,6 +263,16 @@ REFUSED = {
     "NumPy's random numbers": (
         lambda: between(Layers(lambda m, h: h * np.random.rand())),
         "'middle': it draws from Python's or NumPy's",
+    ),
+    "a NumPy generator of its own": (
+        lambda: between(
+            Layers(lambda m, h: h * (m.dice.random() < 0.999), dice=np.random.default_rng(0))
+        ),
+        "'middle': it draws from Python's or NumPy's",
+    ),
+    "a torch generator of its own": (
+        lambda: between(Layers(lambda m, h: h * torch.rand(h.shape, generator=DICE))),
+        "'middle' at .* a torch.Generator of its own",
     ),
     "state between calls": (lambda: between(Layers(counts)), "'middle'.*keep state between calls"),
     "a tensor kept for a later stage": (stashes, "'middle'"),

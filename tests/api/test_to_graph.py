@@ -243,6 +243,35 @@ def test_bad_data_is_refused(data, message):
         ipu_lm.to_graph(Tagger(), data, loss=tag_loss)
 
 
+def test_a_hook_trains_a_layer_that_it_reaches_through_the_whole_model():
+    model = Tagger()
+    model.adapter = nn.Linear(6, 6)
+    model.blocks[1].register_forward_hook(lambda block, args, out: out + model.adapter(args[0]))
+    graph, batch = ipu_lm.to_graph(model, TAGS, loss=tag_loss), padded(model, TAGS)
+    own_loss = tag_loss(model(batch["input_ids"]), batch["labels"])
+
+    assert_step_matches(graph, model, TAGS, own_loss, layers_per_phase=1, **CPU)
+    assert len(graph.stage_parameters(2)) == 4
+
+
+def test_running_statistics_that_no_output_shows_are_refused():
+    model = Tagger()
+    model.blocks[1] = nn.InstanceNorm1d(12, affine=True, track_running_stats=True)
+    rows = [{"input_ids": np.arange(12) + row, "labels": np.arange(12) % 3} for row in range(3)]
+    with pytest.raises(ipu_lm.UserError, match=r"changes its buffer 'blocks\.1\.running_mean'"):
+        ipu_lm.to_graph(model, rows, loss=lambda out, labels: out.square().mean())
+
+
+def test_a_short_row_is_never_padded_without_a_mask():
+    model, whole = build("mpnet"), [{"input_ids": [5, 6, 7, 8], "labels": 1}] * 3
+    with pytest.raises(ipu_lm.UserError, match="put an attention_mask in its data"):
+        ipu_lm.predict(ipu_lm.to_graph(model, whole), {"input_ids": [[5, 6]]})
+
+    found = ipu_lm.predict(ipu_lm.to_graph(model, whole, length=4), {"input_ids": [[5, 6]]})
+    own = model(input_ids=torch.tensor([[5, 6]])).logits
+    np.testing.assert_allclose(found["logits"], own.detach(), atol=1e-5)
+
+
 def test_a_layer_that_is_replaced_after_the_cut_is_noticed():
     model = Tagger()
     graph = ipu_lm.to_graph(model, TAGS, loss=tag_loss)
