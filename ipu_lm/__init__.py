@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from ipu_lm.api.planning import plan as plan
     from ipu_lm.api.prediction import predict as predict
     from ipu_lm.api.tasks import TaskResult as TaskResult
+    from ipu_lm.api.tasks import finetune as finetune
     from ipu_lm.api.tasks import pretrain as pretrain
     from ipu_lm.api.tasks import sentiment as sentiment
     from ipu_lm.api.tasks import squad as squad
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from ipu_lm.backends.custom import substitute as substitute
     from ipu_lm.core.errors import UserError as UserError
     from ipu_lm.program.plan import Plan as Plan
+    from ipu_lm.tasks.finetune.generator import TextGenerator as TextGenerator
     from ipu_lm.tasks.sentiment.predictor import Classification as Classification
     from ipu_lm.tasks.sentiment.predictor import Classifier as Classifier
     from ipu_lm.tasks.squad.decoding import AnswerSpan as AnswerSpan
@@ -37,6 +39,8 @@ _SOURCES = {
     "predict": "api.prediction",
     "QuestionAnswerer": "tasks.squad.predictor",
     "TaskResult": "api.tasks",
+    "TextGenerator": "tasks.finetune.generator",
+    "finetune": "api.tasks",
     "pretrain": "api.tasks",
     "sentiment": "api.tasks",
     "squad": "api.tasks",

@@ -62,6 +62,11 @@ def pretrain(config: str | Path | None = None, **flags: Any) -> TaskResult:
     return _run("pretrain", config, flags)
 
 
+def finetune(config: str | Path | None = None, **flags: Any) -> TaskResult:
+    """Do what `ipu-lm finetune` does. The result's model is a `TextGenerator`."""
+    return _run("finetune", config, flags)
+
+
 def run_task(
     task_class: Callable[[Any], Task], settings_class: type[RunSettings] = RunSettings, **flags: Any
 ) -> TaskResult:

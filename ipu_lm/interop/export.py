@@ -23,8 +23,16 @@ from ipu_lm.interop.tokenizer import TOKENIZER_FILES
 SHARD_BYTES = 500_000_000  # One shard is held in memory. A base-sized model still fits in one.
 
 CONFIG_FILES = ("config.json", "generation_config.json")
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _INDEX = "model.safetensors.index.json"
-_FIXED_NAMES = (*CONFIG_FILES, "chat_template.jinja", _INDEX, *TOKENIZER_FILES)
+_FIXED_NAMES = (
+    *CONFIG_FILES,
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    "chat_template.jinja",
+    _INDEX,
+    *TOKENIZER_FILES,
+)
 _OWN_FILES = re.compile(
     "|".join([r"model(-[0-9]+-of-[0-9]+)?\.safetensors", *map(re.escape, _FIXED_NAMES)])
 )

@@ -159,9 +159,10 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def load_split(name: str, split: str, *, remedy: str, config: str | None = None) -> Any:
+def load_split(name: str, split: str | None, *, remedy: str, config: str | None = None) -> Any:
     """Return a split of a hub data set, of its cached copy, or of a local data set folder.
 
+    With no `split`, it returns them all by name.
     `remedy` ends the error message: it tells the user how to do without the hub.
     """
     import datasets

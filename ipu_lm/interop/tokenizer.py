@@ -59,7 +59,8 @@ def read_tokenizer(files: ModelFiles) -> Any:
     if vocabulary is None:  # Transformers 5 would make a tokenizer that knows no words.
         raise files.missing(f"tokenizer ({', '.join(_VOCABULARIES)})")
     kind = vocabulary.name
-    others = (*_SETTINGS, "config.json", *(["merges.txt"] if kind == "vocab.json" else []))
+    merges = ["merges.txt"] if kind == "vocab.json" else []
+    others = (*_SETTINGS, "config.json", "chat_template.jinja", *merges)
     paths = {name: path for name in others if (path := files.find(name))}
     return _load(kind, {kind: vocabulary, **paths}, files.name)
 
@@ -89,6 +90,8 @@ def _load(kind: str, paths: Mapping[str, Path], name: str) -> Any:
         except Exception as error:  # The tokenizers library raises bare Exceptions.
             raise UserError(f"Cannot load the tokenizer of {name}: {describe(error)}") from error
     tokenizer.name_or_path = name
+    if "chat_template.jinja" in paths:  # which Transformers 4.46 doesn't read
+        tokenizer.chat_template = within_limit(paths["chat_template.jinja"]).read_text("utf-8")
     if not tokenizer.is_fast:
         raise UserError(
             f"The tokenizer of {name}, a {type(tokenizer).__name__}, has no fast form, "

@@ -6,6 +6,8 @@ Only the classes in the installed Transformers are used, so no code of a model's
 from __future__ import annotations
 
 import copy
+import json
+import re
 import shutil
 from contextlib import contextmanager
 from functools import cached_property
@@ -30,6 +32,7 @@ _IGNORED_KEYS = (
     *("dtype", "torch_dtype", "auto_map", "problem_type", "gradient_checkpointing"),
     *("return_dict", "torchscript", "output_attentions", "output_hidden_states"),
 )
+_DROPOUT = re.compile(r"dropout|pdrop")
 
 
 class TransformersModel:
@@ -42,7 +45,7 @@ class TransformersModel:
     def __init__(self, files: ModelFiles, head: str) -> None:
         import transformers
 
-        self.files, config = files, files.config
+        self.files, self._head, config = files, head, files.config
         family, source = config.get("model_type"), f"config.json of {files.name}"
         if not isinstance(family, str):
             raise UserError(f"{source}: there is no model_type")
@@ -53,7 +56,7 @@ class TransformersModel:
             )
         if config.get("quantization_config"):
             raise UserError(f"{source}: a quantized model (quantization_config) is not supported")
-        with _transformers_call(source):
+        with transformers_call(source):
             kept = {key: value for key, value in config.items() if key not in _IGNORED_KEYS}
             self.config = transformers.CONFIG_MAPPING[family].from_dict(kept)
             self.config._attn_implementation = "eager"  # the one that every family has
@@ -62,6 +65,27 @@ class TransformersModel:
         if self._class is None:
             raise UserError(f"{source}: Transformers has no {head} head for {family} models")
 
+    def with_files(self, files: ModelFiles) -> TransformersModel:
+        """Return this model, with the weights that are in other files."""
+        other = TransformersModel(files, self._head)
+        other.config = self.config
+        return other
+
+    def set_dropout(self, probability: float) -> None:
+        settings = vars(self.config).items()
+        keys = [
+            key for key, value in settings if _DROPOUT.search(key) and type(value) in (int, float)
+        ]
+        self.config.update(dict.fromkeys(keys, probability))
+        if not keys:
+            logger.warning("No effect on a model that has no setting for dropout: dropout_prob")
+
+    def use_fused_attention(self) -> None:
+        """Call `scaled_dot_product_attention`, if the family can. It has no cap on scores."""
+        is_capped = getattr(self.config, "attn_logit_softcapping", None)
+        if self._class._supports_sdpa and torch.__version__ >= "2.1.1" and not is_capped:
+            self.config._attn_implementation = "sdpa"
+
     def without_weights(self, stored_buffers: bool = False) -> Any:
         """Build the model with parameters on the meta device, and with its real buffers.
 
@@ -69,7 +93,7 @@ class TransformersModel:
         """
         config = copy.deepcopy(self.config)
         config.use_cache = False  # A cache would carry state from block to block.
-        with _transformers_call(f"Cannot build the model {self.files.name}"), meta_parameters():
+        with transformers_call(f"Cannot build the model {self.files.name}"), meta_parameters():
             model = self._class(config)
         for module in model.modules():
             for name, buffer in module.named_buffers(recurse=False):
@@ -112,8 +136,13 @@ class TransformersModel:
 
         return Weights(LazyTensors(parameters, lambda n: read(n) if n in names else added[n]), base)
 
-    def save(self, folder: Path, changed: Mapping[str, Tensor], tokenizer: Any) -> None:
-        """Write the model as it is stored, but for `changed`, holding one shard at a time."""
+    def save(
+        self, folder: Path, changed: Mapping[str, Tensor], tokenizer: Any, dtype: str | None = None
+    ) -> None:
+        """Write the model as it is stored, but for `changed`, holding one shard at a time.
+
+        `dtype` is the type in which Transformers should load it, if not the stored one.
+        """
         if not all(name in self._spellings for name in changed):
             self.export(folder, LazyTensors(changed, lambda n: changed[n].float()), tokenizer, {})
             return
@@ -131,6 +160,10 @@ class TransformersModel:
             for filename in CONFIG_FILES:
                 if path := self.files.find(filename):
                     shutil.copyfile(path, staging / filename)
+            if dtype:
+                types = dict.fromkeys(self.files.config.keys() & {"dtype", "torch_dtype"}, dtype)
+                config = json.dumps({**self.files.config, **types}, indent=2)
+                (staging / "config.json").write_text(config + "\n")
 
     @cached_property
     def _stored(self) -> TensorFiles:
@@ -185,7 +218,7 @@ class TransformersModel:
             name: tensor.float() if tensor.is_floating_point() else tensor
             for name, tensor in open_weight_files(self.files).items()
         }
-        with _transformers_call(f"Cannot load the model {self.files.name}"):
+        with transformers_call(f"Cannot load the model {self.files.name}"):
             model, report = self._class.from_pretrained(
                 None,
                 config=copy.deepcopy(self.config),
@@ -221,7 +254,7 @@ class TransformersModel:
         for name, tensor in weights.items():
             model.get_parameter(name).data = tensor
         failure = f"Cannot write {folder}"
-        with model_folder(folder, tokenizer) as staging, _transformers_call(failure):
+        with model_folder(folder, tokenizer) as staging, transformers_call(failure):
             model.save_pretrained(str(staging), max_shard_size=SHARD_BYTES)
 
 
@@ -249,7 +282,7 @@ def longest_input(model: Any) -> int | None:
 
 
 @contextmanager
-def _transformers_call(failure: str) -> Iterator[None]:
+def transformers_call(failure: str, seed: int = 0) -> Iterator[None]:
     """Keep Transformers quiet and off the run's random numbers, and turn its errors into ours."""
     from transformers.utils import logging
 
@@ -258,8 +291,10 @@ def _transformers_call(failure: str) -> Iterator[None]:
     logging.disable_progress_bar()
     try:
         with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
+            torch.default_generator.manual_seed(seed)
             yield
+    except (UserError, MemoryError, BrokenPipeError):
+        raise
     except Exception as error:  # Each family checks its settings in its own way.
         raise UserError(f"{failure}: {describe(error.__cause__ or error)}") from error
     finally:

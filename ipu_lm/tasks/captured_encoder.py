@@ -49,7 +49,6 @@ _DIMENSIONS = {
     "inner_group_num": "inner_group_num",
     "task_type_vocab_size": "task_type_vocab_size",
 }
-_DROPOUT = re.compile(r"dropout|pdrop")
 # In these settings, a model may differ from the one whose weights it takes.
 _FREE_SETTINGS = re.compile(
     r"^_|drop|init|label|dtype|architectures|version|problem_type|task|cache|ipu_lm|pad_token_id"
@@ -90,7 +89,7 @@ class CapturedEncoder(EncoderModel):
         if settings.initializer_range:
             self.initializer_range = config.initializer_range = settings.initializer_range
         if settings.dropout_prob is not None:
-            self._set_dropout(settings.dropout_prob)
+            self._source.set_dropout(settings.dropout_prob)
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -218,15 +217,6 @@ class CapturedEncoder(EncoderModel):
             if given is not None and given != actual:
                 has = "no such setting" if actual is None else actual
                 raise UserError(f"{flag} is {given}, but {name} has {has}; use --{flag} None")
-
-    def _set_dropout(self, probability: float) -> None:
-        settings = vars(self._config).items()
-        keys = [
-            key for key, value in settings if _DROPOUT.search(key) and type(value) in (int, float)
-        ]
-        self._config.update(dict.fromkeys(keys, probability))
-        if not keys:
-            logger.warning("No effect on a model that has no setting for dropout: dropout_prob")
 
     def _refusal(self, reason: object) -> UserError:
         return UserError(f"Cannot run the model {self._source.files.name}: {reason}")

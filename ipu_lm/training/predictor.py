@@ -116,6 +116,11 @@ class Predictor:
                 yield from zip(call, self._session.run_steps(call))
                 bar.update(sum(len(next(iter(step.values()))) for step in call))
 
+    def run_step(self, streams: Streams) -> Outputs:
+        """One step's outputs, for a caller whose next step depends on them."""
+        assert self._session is not None
+        return self._session.run(streams)
+
     def close(self) -> None:
         session, self._session, self._weights = self._session, None, None
         if session:

@@ -204,6 +204,8 @@ class _Run:
         folder.write_scores({**scores.files, METRICS: metrics})
         self._tracker.summarise(scores.metrics)
         headlines.info(format_figures(scores.metrics))
-        if scores.closing_words and folder.is_writer:
-            print(scores.closing_words)
+        if folder.is_writer:
+            self._task.show_results(state.weights)
+            if scores.closing_words:
+                print(scores.closing_words)
         return scores.metrics

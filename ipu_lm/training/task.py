@@ -173,5 +173,8 @@ class InternalTask(Task):
         logger.info(f"Starting from the weights in {checkpoint.path}")
         return checkpoint.state.weights
 
+    def show_results(self, weights: Mapping[str, Tensor]) -> None:
+        """Print what the final weights do, after they were scored. Only rank 0 is called."""
+
     def receive_weights(self, weights: Callable[[], Mapping[str, Tensor]]) -> None:
         """Take the trained weights when training ends or is cut short. Every rank is called."""
