@@ -9,6 +9,7 @@ from ipu_lm.config.resolve import inference_options
 from ipu_lm.config.schema import Option, options_of, section_options
 from ipu_lm.program.settings import ExecutionSettings
 from ipu_lm.tasks.catalogue import TASKS
+from ipu_lm.tasks.finetune import command as generate
 from ipu_lm.tasks.sentiment import command as classify
 from ipu_lm.tasks.squad import command as answer
 
@@ -37,7 +38,7 @@ The variables of torchrun, the Hugging Face libraries and the Poplar SDK keep th
 | 0 | Done, or saved and stopped by `--max_hours` |
 | 1 | An error, such as a bad setting or file, or a plan that doesn't fit |
 | 129, 130, 143 | [Stopped](runs.md) by SIGHUP, Ctrl-C or SIGTERM |
-| 141 | The reader of `answer` or `classify` closed its pipe |
+| 141 | The reader of `answer`, `classify` or `generate` closed its pipe |
 """
 
 
@@ -48,12 +49,12 @@ def page() -> str:
     parts = [INTRODUCTION, "## Every task\n", *_tables(shared)]
     for name, options in by_task.items():
         parts += [f"## `ipu-lm {name}`\n", *_tables(o for o in options if o not in shared)]
-    for name, request in ("answer", answer.Request), ("classify", classify.Request):
-        own = _without_aliases(section_options("request", request))
+    for name, command in {"answer": answer, "classify": classify, "generate": generate}.items():
+        own = _without_aliases(section_options("request", command.Request))
         parts += [f"## `ipu-lm {name}`\n", *_tables(own)]
     execution = section_options("execution", ExecutionSettings)
     unused = ", ".join(f"`--{name}`" for name in execution if name not in inference_options())
-    parts.append(f"`answer` and `classify` also take the `execution` settings, except {unused}.\n")
+    parts.append(f"These three also take the `execution` settings, except {unused}.\n")
     return "\n".join([*parts, ENDING])
 
 

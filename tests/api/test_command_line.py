@@ -13,6 +13,7 @@ from ipu_lm.config.files import section_names
 from ipu_lm.core.errors import Stopped, UserError
 from ipu_lm.tasks.catalogue import TASKS
 from ipu_lm.tasks.commands import TaskSpec, options_for
+from ipu_lm.tasks.finetune import command as generate
 from ipu_lm.tasks.sentiment import command as classify
 from ipu_lm.tasks.squad import command as answer
 from tests.runs import ROOT
@@ -21,6 +22,7 @@ OPTIONS = {
     **{task.name: task.options for task in TASKS},
     "answer": options_for(answer.Request),
     "classify": options_for(classify.Request),
+    "generate": options_for(generate.Request),
 }
 
 

@@ -20,12 +20,16 @@ PUBLIC = {
         squad(config=None, **flags)
         pretrain(config=None, **flags)
         sentiment(config=None, **flags)
+        finetune(config=None, **flags)
         TaskResult .metrics .folder .losses .model
         QuestionAnswerer(model, *, sequence_length=None, allow_no_answer=False, **execution)
             .answer(question, passage) .answer_all(pairs)
         AnswerSpan .text .score .start .end
         Classifier(model, **execution) .predict(texts) .labels
         Classification .label .score .scores
+        TextGenerator(model, *, hf_revision=None, sequence_length=None, **execution)
+            .generate(prompt, *, max_new_tokens=256, temperature=0.0, top_p=1.0, seed=None,
+                on_text=None)
         train(graph, data, *, learning_rate, on_step=None, outputs=(), shuffle=True,
             validation=None, metric=None, greater_is_better=None, **settings)
         to_graph(model, data, *, loss=None, cuts=None, length=None)

@@ -32,6 +32,9 @@ FOLDERS = """
     pretrain-roberta_tiny-bcaf9ce3
     pretrain-skep-969b5263
     pretrain-tiny-98c98cc5
+    finetune-chat-3ec5d873
+    finetune-demo-73e00ba3
+    finetune-seq2seq-81a13a57
 """
 LOGGED = "step loss learning_rate grad_norm samples_per_second"
 METRICS = {

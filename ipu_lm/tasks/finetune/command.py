@@ -30,8 +30,8 @@ def generate(arguments: Sequence[str]) -> int:
             chats = reader.read_file(request.input_file)
         else:
             chats = [as_chat(request.prompt, "--prompt")]
-        options = {"hf_revision": request.hf_revision, "sequence_length": request.sequence_length}
-        generator = TextGenerator(str(request.model), **options, **execution)
+        execution.update(hf_revision=request.hf_revision, sequence_length=request.sequence_length)
+        generator = TextGenerator(str(request.model), **execution)
         prompts = list(map(generator._tokens, chats))  # so that a bad one costs no waiting
     output = partial(print, end="", file=sys.stdout, flush=True)
     streams = sys.stdout.isatty() and not request.input_file
