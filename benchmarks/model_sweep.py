@@ -144,7 +144,7 @@ class Sweep:
         result = {"family": family.name, "head": family.head, "outcome": outcome, "why": why}
         with self._path.open("a", encoding="utf-8") as file:
             file.writelines(json.dumps({**result, "backend": each}) + "\n" for each in backends)
-        figures = f"{family.name:28}{' '.join(backends):20}{time.process_time():5.1f} s"
+        figures = f"{family.name:32}{' '.join(backends):20}{time.process_time():5.1f} s"
         print(f"{figures}  {outcome} {why[:160]}", flush=True)
 
 

@@ -35,7 +35,8 @@ class Outcome:
         for name, output in expected.outputs.items():
             if _differs(self.outputs[name], output, _OUTPUT_TOLERANCE, 1e-6):
                 return f"its {name}"
-        noise = _NOISE * max(map(largest, expected.gradients.values()), default=0.0)
+        sizes = (largest(each.nan_to_num(0, 0, 0)) for each in expected.gradients.values())
+        noise = _NOISE * max(sizes, default=0.0)
         for name in (*expected.gradients, *self.gradients):
             own, other = (each.gradients.get(name, torch.zeros(())) for each in (self, expected))
             if _differs(own, other, _GRADIENT_TOLERANCE, noise):

@@ -84,14 +84,14 @@ class Sequences:
     """Groups the streams by length, where masks or labels show which positions are padding."""
 
     def __init__(self, streams: Mapping[str, Stream]) -> None:
-        self.masks = [name for name in streams if is_mask(name) and len(streams[name].shape) == 1]
+        self.masks = [name for name in streams if is_mask(name) and streams[name].shape]
         self._fills = {name: getattr(stream, "fill", 0) for name, stream in streams.items()}
         self.labels = [
             name
             for name, stream in streams.items()
             if self._fills[name] == IGNORED_LABEL and len(stream.shape) == 1
         ]
-        self._markers = [*self.masks, *self.labels]
+        self._markers = [*(n for n in self.masks if len(streams[n].shape) == 1), *self.labels]
         self._groups = [
             [name for name, stream in streams.items() if stream.shape[:1] == length]
             for length in {streams[name].shape for name in self._markers}
@@ -129,7 +129,7 @@ class Sequences:
         """Mask out the first row's last position."""
         padded = {**streams, **{name: streams[name].clone() for name in self.masks}}
         for name in self.masks:
-            padded[name][0, -1] = 0
+            padded[name][0, ..., -1] = 0
         return padded
 
     def without_padding(self, streams: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -68,7 +68,9 @@ class Deadline:
 class DivergenceGuard:
     """Tells one bad batch from a run that has diverged, by its latest updates."""
 
-    def __init__(self) -> None:
+    def __init__(self, total: int | None) -> None:
+        # A shorter run that skips every update must not pass for a finished one.
+        self._most_skipped = min(_MOST_SKIPPED_IN_A_ROW, total or math.inf)
         self._skipped_in_a_row = self._step = 0
         self.is_suspect = False  # whether the last loss was not finite
 
@@ -83,7 +85,7 @@ class DivergenceGuard:
     @property
     def is_stuck(self) -> bool:
         """Whether nothing is being learned. The weights may be sound, and the scale too high."""
-        return self._skipped_in_a_row >= _MOST_SKIPPED_IN_A_ROW
+        return self._skipped_in_a_row >= self._most_skipped
 
     @property
     def has_diverged(self) -> bool:

@@ -75,7 +75,8 @@ class Trainer:
         self.monitor = task.monitor(self._feed)
         self._check_calls()
 
-        self._guard, self._signals = DivergenceGuard(), StopSignals(saves=bool(record.path))
+        self._guard = DivergenceGuard(self.total)
+        self._signals = StopSignals(saves=bool(record.path))
         self._last: StepResult | None = None
         self._position: Mapping[str, Any] = {}  # in the data, after that update
         self._saved, self._saved_at, self._saving_seconds = start, time.monotonic(), 0.0

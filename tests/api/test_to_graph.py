@@ -272,6 +272,15 @@ def test_a_short_row_is_never_padded_without_a_mask():
     np.testing.assert_allclose(found["logits"], own.detach(), atol=1e-5)
 
 
+def test_a_row_may_hold_several_sequences_with_their_masks():
+    model = transformers.BertForMultipleChoice(build("bert").config)
+    text = padded(model, examples("bert"))
+    data = {name: torch.stack([text[name], text[name].roll(1, 0)], 1) for name in text}
+    data["labels"] = torch.arange(7) % 2
+
+    assert_step_matches(ipu_lm.to_graph(model, data), model, data, model(**data).loss, **CPU)
+
+
 def test_a_layer_that_is_replaced_after_the_cut_is_noticed():
     model = Tagger()
     graph = ipu_lm.to_graph(model, TAGS, loss=tag_loss)

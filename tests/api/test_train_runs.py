@@ -316,6 +316,12 @@ def test_a_diverged_run_raises_and_leaves_the_graph_usable(output_dir):
     assert_same_tensors(graph.state_dict(), before, atol=0, rtol=0)
 
 
+def test_a_short_run_that_skips_every_update_raises_too():
+    graph = classifier(head=Head(lambda losses: (losses * 0).sqrt()))
+    with pytest.raises(UserError, match="2 updates in a row"):
+        train(graph, arrays(), learning_rate=0.1, steps=2)
+
+
 def hub_data_set():
     return datasets.Dataset.from_list([{**each, "text": "spare", "id": 7} for each in records()])
 
