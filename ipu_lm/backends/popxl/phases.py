@@ -164,6 +164,8 @@ class Phase:
 
         def in_turn(index: DeviceTensor, tensors: Tensors) -> None:
             loaded = transfers.exchange(self._places(index, tensors))
+            # Only an operation between two exchanges orders them, and a stage may have none.
+            index = index + builder.int32(0)
             transfers.exchange({}, self._stores(index, self._micro_batch(loaded, tensors), tensors))
 
         if builder.io_tiles:
