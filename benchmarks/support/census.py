@@ -16,7 +16,7 @@ import signal
 import sys
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
-from typing import Any, Iterator
+from typing import Any, Callable, ContextManager, Iterator
 from unittest import mock
 
 import pytest
@@ -83,6 +83,20 @@ class _AnyLog(mock.MagicMock):
         return mock.MagicMock() if name.startswith("assert") else super().__getattr__(name)
 
 
+class _Reusable:
+    """A context manager that is made anew for each `with`, as a test may use one twice."""
+
+    def __init__(self, make: Callable[[], ContextManager[Any]]) -> None:
+        self._make = make
+
+    def __enter__(self) -> Any:
+        self._current = self._make()
+        return self._current.__enter__()
+
+    def __exit__(self, *failure: Any) -> bool | None:
+        return self._current.__exit__(*failure)
+
+
 class Script(pytest.Item):
     """An example, which passes if it runs to its end."""
 
@@ -108,8 +122,11 @@ class Census:
         sys.addaudithook(self._stay_inside)
         signal.signal(signal.SIGALRM, self._stop)
 
+    def _raises_whatever_it_says(self, expected: Any, match: Any = None) -> _Reusable:
+        return _Reusable(lambda: self._expect(expected, match))
+
     @contextlib.contextmanager
-    def _raises_whatever_it_says(self, expected: Any, match: Any = None) -> Iterator[Any]:
+    def _expect(self, expected: Any, match: Any) -> Iterator[Any]:
         with self._raises(expected) as raised:
             yield raised
         if "not emulated" in str(raised.value):  # It is not the error that the test is about.
