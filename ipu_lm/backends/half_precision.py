@@ -21,7 +21,7 @@ HALF, FLOAT = torch.float16, torch.float32
 _PRODUCTS = {"mm", "bmm", "mv", "dot", "addmm", "addmv", "baddbmm", "convolution"}
 _NORMS = {"native_layer_norm", "native_group_norm"}
 _WIDENING = {
-    *("sum", "mean", "var", "var_mean", "std", "prod", "cumsum", "cumprod", "linalg_vector_norm"),
+    *("sum", "mean", "var", "var_mean", "std", "prod", "cumprod", "linalg_vector_norm"),
     *("exp", "expm1", "log", "log1p", "pow", "sqrt", "rsqrt", "reciprocal"),
     *(
         "logsumexp",
@@ -100,7 +100,7 @@ class _Retyping:
     def _choose(self, node: Node) -> torch.dtype:
         if node.name == "_to_copy" and _is_float(node):
             return _after_cast(node)
-        if node.name in _WIDENING:
+        if node.name in _WIDENING or _has_learned_divisor(node):
             return FLOAT
         is_whole = not hasattr(node.target, "overloadpacket") and node.name != "dropout"
         if node.name in _PRODUCTS or is_whole:
@@ -159,6 +159,11 @@ class _Retyping:
 def _after_cast(node: Node) -> torch.dtype:
     """A float32 recording shows a cast between floats only where the model insists on a type."""
     return HALF if node.dtype == HALF or node.args[0].dtype == torch.bool else FLOAT
+
+
+def _has_learned_divisor(node: Node) -> bool:
+    """PopART's gradient squares the divisor, which float16 holds only from 0.008 to 255."""
+    return node.name == "div" and isinstance(node.args[1], Node) and node.args[1].requires_grad
 
 
 def _is_learned(node: Node) -> bool:

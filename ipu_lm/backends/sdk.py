@@ -7,6 +7,8 @@ import os
 from contextlib import contextmanager
 from typing import Any, Iterator
 
+import numpy as np
+
 from ipu_lm.core.errors import UserError
 from ipu_lm.emulator import launch, machine
 from ipu_lm.program.settings import ExecutionSettings
@@ -35,6 +37,12 @@ IPU_MEMORY_RULES = MemoryRules(
     store_size=64 * 10**9,  # an IPU's quarter of the most that a Bow-2000 holds
 )
 _EMULATED_SYSTEM = "pod16"
+
+
+def check_32_bits(name: str, values: np.ndarray) -> None:
+    """Both SDKs would keep an input's lower 32 bits, and say nothing."""
+    if values.dtype == np.int64 and (values != values.astype(np.int32)).any():
+        raise UserError(f"the input {name!r} has integers beyond 32 bits, which an IPU cannot hold")
 
 
 def import_sdk(name: str, emulated: bool) -> Any:

@@ -144,6 +144,23 @@ def _min(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
     return -values, index
 
 
+@decomposes("cumsum")
+def _cumsum(input: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
+    """Shift and add, with a shift that doubles.
+
+    Both SDKs would round integers to float32, and PopXL's builds a square matrix element by
+    element, whose zeros turn an infinite term into NaN.
+    """
+    dtype = dtype or (input.dtype if input.is_floating_point() else torch.int64)
+    sums = torch.atleast_1d(input.to(dtype))
+    sums = sums.double() if dtype.is_floating_point else sums
+    size = sums.shape[dim]
+    for shift in (2**power for power in range((size - 1).bit_length())):
+        done, rest = sums.split([shift, size - shift], dim)
+        sums = torch.cat([done, rest + sums.narrow(dim, 0, size - shift)], dim)
+    return sums.to(dtype).reshape(input.shape)
+
+
 @decomposes("var_mean")
 def _variance_and_mean(
     input: Tensor, dim: Any = None, *, correction: float | None = None, keepdim: bool = False

@@ -114,6 +114,8 @@ def _make_options(poptorch: Any, program: Program, target: Target, cache_dir: st
     options.enableStableNorm(True)
     options.setAvailableMemoryProportion(_memory_proportions(program, target))
     options.enableExecutableCaching(cache_dir)
+    if target.precision == "float16" and target.ipu.half_partials:
+        options.Precision.setPartialsType(torch.float16)
     if program.training:
         _set_up_training(poptorch, options, program, target)
     else:
@@ -131,8 +133,6 @@ def _set_up_training(poptorch: Any, options: Any, program: Program, target: Targ
     options.Precision.enableStochasticRounding(
         target.precision == "float16" and target.ipu.stochastic_rounding
     )
-    if target.precision == "float16" and target.ipu.half_partials:
-        options.Precision.setPartialsType(torch.float16)
     options.TensorLocations.setOptimizerLocation(
         poptorch.TensorLocationSettings()
         .useOnChipStorage(program.offload != "ram")

@@ -14,7 +14,7 @@ from ipu_lm.backends.executor import Executor, Outputs, Step
 from ipu_lm.backends.poptorch.compiler import CompiledModel
 from ipu_lm.backends.poptorch.optimizers import MomentNames
 from ipu_lm.backends.poptorch.pipeline import Pipeline
-from ipu_lm.backends.sdk import import_sdk
+from ipu_lm.backends.sdk import check_32_bits, import_sdk
 from ipu_lm.core.errors import UserError
 from ipu_lm.core.state import LazyTensors, State
 from ipu_lm.program.planner import check_rates
@@ -153,6 +153,7 @@ def _join_inputs(graph: Graph, program: Program, steps: Sequence[Step]) -> tuple
     for name, stream in graph.inputs.items():
         rows = torch.zeros(batch.device_iterations, batch.rows, *stream.shape, dtype=stream.dtype)
         for own, step in zip(rows.numpy(), steps):
+            check_32_bits(name, step.streams[name])
             own[: step.rows] = step.streams[name]
         inputs.append(rows.flatten(0, 1))
     return tuple(inputs)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from graphs import Graph
 from graphs.capture.recording import Node
 from ipu_lm.backends.custom import SUBSTITUTES
-from ipu_lm.backends.poptorch.replay import cannot_compile, replay
+from ipu_lm.backends.poptorch.replay import cannot_compile, check_constants, replay
 from ipu_lm.backends.poptorch.rewrites import REWRITES, WHOLE_FUNCTIONS
 from ipu_lm.backends.poptorch.sdk_calls import SDK_FUNCTIONS, as_on_an_ipu
 from ipu_lm.backends.recording import boundary_name, record_stages
@@ -35,6 +35,8 @@ class Pipeline(nn.Module):
         with as_on_an_ipu(poptorch, [*SUBSTITUTES["poptorch"].values(), *forwards]):
             whole = (*WHOLE_FUNCTIONS, *SDK_FUNCTIONS)
             self._stages = record_stages(graph, program, "poptorch", REWRITES, whole, precision)
+        for stage in self._stages:
+            check_constants(stage)
         self._checkpointed = [
             program.recompute and getattr(stage, "checkpointed", True) for stage in graph.stages
         ]

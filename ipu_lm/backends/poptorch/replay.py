@@ -8,7 +8,7 @@ from typing import Any, Mapping
 import torch
 from torch import Tensor
 
-from graphs.capture.recording import Node, Recording, call, map_leaves
+from graphs.capture.recording import Node, Recording, call, leaves, map_leaves
 from ipu_lm.backends.recording import refusal
 from ipu_lm.core.errors import UserError
 
@@ -34,6 +34,17 @@ def replay(stage: Recording, tensors: Mapping[str, Tensor], device: torch.device
             except Exception as error:
                 raise cannot_compile(node.place, error) from error
     return map_leaves(values.__getitem__, stage.outputs, Node)
+
+
+def check_constants(stage: Recording) -> None:
+    """Of an integer that is too large, PopTorch would keep the lower 32 bits and say nothing."""
+    for node in (node for node in stage.nodes if node.varies):
+        wide = [source for source in node.sources if source.dtype == torch.int64]
+        constants = [source.value for source in wide if not source.varies]
+        if wide and _is_pointwise(node):
+            constants += map(torch.tensor, leaves(node.args, int))
+        if any((constant != constant.int()).any() for constant in constants):
+            raise refusal("poptorch", node.place, "an IPU cannot hold integers beyond 32 bits")
 
 
 def cannot_compile(place: str, error: Exception) -> UserError:
@@ -75,6 +86,8 @@ def _call(node: Node, values: _Values) -> Any:
 
     if node.name == "_to_copy":
         return _converted(values[node.args[0]], node.dtype)
+    if node.name == "gelu":
+        return call(node, _gelu, values)
     if node.name == "gather":
         return _gather(node, values)
     if node.name == "max_pool2d_with_indices":  # PopTorch gives no indices.
@@ -84,10 +97,20 @@ def _call(node: Node, values: _Values) -> Any:
     return call(node, operation, values)
 
 
+def _is_pointwise(node: Node) -> bool:
+    return torch.Tag.pointwise in getattr(node.target, "tags", ())
+
+
 def _is_arithmetic(node: Node) -> bool:
-    pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
     numeric = node.dtype not in (None, torch.bool)
-    return pointwise and numeric and node.name not in _WITH_A_CONDITION
+    return _is_pointwise(node) and numeric and node.name not in _WITH_A_CONDITION
+
+
+def _gelu(input: Tensor, approximate: str = "none") -> Tensor:
+    """PopTorch's own is always the tanh form, which in float16 serves for the exact one too."""
+    if approximate != "none" or input.dtype == torch.float16:
+        return aten.gelu(input, approximate="tanh")
+    return input * 0.5 * (1.0 + torch.erf(input * math.sqrt(0.5)))
 
 
 def _gather(node: Node, values: _Values) -> Tensor:
@@ -103,9 +126,22 @@ def _gather(node: Node, values: _Values) -> Tensor:
         split > dim + 1 and compact[split - 1] == 1 and index.shape[split - 1] == shape[split - 1]
     ):
         split -= 1
+    if split == rank and index.shape[dim] == 1 and source.dtype.is_floating_point:
+        return _pick(values[source], dim, values[index], values)
     numbers = torch.arange(math.prod(shape[:split]), device="cpu").reshape(shape[:split])
     firsts = numbers.narrow(dim, 0, 1)[tuple(slice(size) for size in index.shape[:split])]
     positions = values[index][(..., *[0] * (rank - split))]
     rows = positions * math.prod(shape[dim + 1 : split]) + values.constant(firsts)
     table = values[source].reshape(-1, math.prod(shape[split:]))
     return table.index_select(0, rows.flatten()).reshape(index.shape)
+
+
+def _pick(source: Tensor, dim: int, index: Tensor, values: _Values) -> Tensor:
+    """One element of each row, by a mask and a sum.
+
+    A lookup would make every logit of a micro-batch a row of one table.
+    """
+    covered = [slice(None if axis == dim else size) for axis, size in enumerate(index.shape)]
+    places = torch.arange(source.shape[dim], device="cpu")
+    others = index != values.constant(places.reshape(-1, *[1] * (index.dim() - dim - 1)))
+    return source[tuple(covered)].masked_fill(others, 0).sum(dim, keepdim=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any, Sequence
 
 import torch
@@ -16,13 +15,6 @@ aten = torch.ops.aten
 _NATIVE = ("_log_softmax", "all", "any", "argmin", "expm1", "log1p", "scatter", "scatter_add")
 # PopTorch has these torch functions, but not the parts that torch makes of them on a CPU.
 WHOLE_FUNCTIONS = ("bilinear", "bincount", "cdist", "ctc_loss", "rrelu")
-
-
-def _gelu(input: Tensor, approximate: str = "none") -> Any:
-    """PopTorch's own is the tanh approximation, whichever is asked for."""
-    if approximate != "none":
-        return NotImplemented
-    return input * 0.5 * (1.0 + torch.erf(input * math.sqrt(0.5)))
 
 
 def _divide(input: Tensor, other: Any, rounding_mode: str | None = None) -> Any:
@@ -92,7 +84,6 @@ def _max_pool_3d(
 # By the operation's name, as in DECOMPOSITIONS.
 REWRITES = {
     **{name: function for name, function in DECOMPOSITIONS.items() if name not in _NATIVE},
-    "gelu": _gelu,
     "div": _divide,
     "floor_divide": lambda input, other: _divide(input, other, "floor"),
     "native_layer_norm": _layer_norm,

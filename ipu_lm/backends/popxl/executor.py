@@ -16,7 +16,7 @@ from ipu_lm.backends.popxl.builder import compile_session, make_builder
 from ipu_lm.backends.popxl.parameters import WEIGHTS
 from ipu_lm.backends.popxl.stages import SEED
 from ipu_lm.backends.popxl.step import CONTROLS, REPORTS, DeviceProgram
-from ipu_lm.backends.sdk import instance_position
+from ipu_lm.backends.sdk import check_32_bits, instance_position
 from ipu_lm.core.errors import UserError
 from ipu_lm.core.state import LazyTensors, State
 from ipu_lm.program.program import Batch, Program
@@ -172,7 +172,7 @@ class PopxlExecutor(Executor):
         batch = self._program.batch
         if name != SEED:
             for step in steps:
-                _check_32_bits(name, step.streams[name])
+                check_32_bits(name, step.streams[name])
             return [step.padded(name, batch.rows) for step in steps]
         # A seed for each micro-batch, from the run's seed and the step alone, so a resumed run
         # draws what the first would have.
@@ -197,8 +197,3 @@ class PopxlExecutor(Executor):
             }
             rows.append([controls[name] for name in CONTROLS])
         return rows
-
-
-def _check_32_bits(name: str, values: np.ndarray) -> None:
-    if values.dtype == np.int64 and (values != values.astype(np.int32)).any():
-        raise UserError(f"the input {name!r} has integers beyond 32 bits, which an IPU cannot hold")

@@ -82,6 +82,20 @@ def _max_pool(op: Any, given: Arguments) -> Tensor:
     return _with_ties(result, windows, list(range(-axes, 0)))
 
 
+class _Where(torch.autograd.Function):
+    """`where`, whose gradient multiplies by the mask, so that an infinite one becomes NaN."""
+
+    @staticmethod
+    def forward(ctx: Any, mask: Tensor, first: Any, second: Any) -> Tensor:
+        ctx.mask = mask
+        return torch.where(mask, first, second)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        masks = zip((ctx.mask, ~ctx.mask), ctx.needs_input_grad[1:])
+        return (None, *(grad * mask if needed else None for mask, needed in masks))
+
+
 def _divide(op: Any, given: Arguments) -> Tensor:
     """PopTorch ignores the rounding mode, so a quotient of integers is always truncated."""
     operands = given["self"], given["other"]
@@ -120,6 +134,8 @@ _BY_ARGUMENT_NAMES: dict[str, Callable[[Any, Arguments], Any]] = {
 }
 _KERNELS: dict[str, Callable[..., Any]] = {
     "gelu": lambda x, approximate="none": aten.gelu(x, approximate="tanh"),
+    "where": lambda mask, first, second: _Where.apply(mask.bool(), first, second),
+    "masked_fill": lambda x, mask, value: _Where.apply(mask.bool(), value, x).to(x.dtype),
     "index": _index,
     "view": _view,
     "_unsafe_view": _view,

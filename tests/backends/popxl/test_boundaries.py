@@ -84,6 +84,12 @@ def test_a_tuple_between_stages_gives_the_unsplit_gradients(layers_per_phase, fr
     assert_same_tensors(actual, unsplit_gradients(graph, ROWS))
 
 
+def test_a_tuple_has_the_unsplit_gradients_when_transfers_overlap():
+    graph, target = tuple_graph(1), ipus(io_tiles=32)
+    actual = gradients(graph, ROWS, target, layers_per_phase=1, data_parallel=1, micro_batch_size=2)
+    assert_same_tensors(actual, unsplit_gradients(graph, ROWS))
+
+
 @pytest.mark.parametrize("precision, atol", [("float32", 1e-5), ("float16", 2e-2)])
 def test_a_tuple_between_stages_gives_the_unsplit_outputs(precision, atol):
     graph, target = tuple_graph(), ipus(precision=precision, io_tiles=32)
@@ -128,7 +134,8 @@ def test_a_refusal_names_the_back_ends_that_can_run_the_graph(
         make_session(graph, Target(backend, 4, emulated=True))
 
 
-def test_an_input_beyond_32_bits_is_refused():
-    session = make_session(tuple_graph(), ipus(), rows=8, optimizer=None)
+@pytest.mark.parametrize("backend", ["popxl", "poptorch"])
+def test_an_input_beyond_32_bits_is_refused(backend):
+    session = make_session(tuple_graph(), Target(backend, 4, emulated=True), rows=8, optimizer=None)
     with session, pytest.raises(UserError, match="'ids' has integers beyond 32 bits"):
         session.run({"ids": ROWS["ids"] + 2**32})

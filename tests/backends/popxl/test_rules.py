@@ -194,6 +194,12 @@ CASES = {
     "smallest": lambda x, w, ids: x.min() + x.argmin(1) + x.argmax() + x[:, 0] * (ids > 2).amax(),
     "topk": lambda x, w, ids: x.topk(2)[0] * x.topk(2, largest=False)[1],
     "cumsum": lambda x, w, ids: x.cumsum(1) * (ids > 0).cumsum(-1)[..., None],
+    "cumsum of large integers, and before an infinite term": lambda x, w, ids: joined(
+        x[..., 0] * ((ids + 2**25).cumsum(1) % 3),
+        x.masked_fill(SCALE > 1.4, math.inf).cumsum(-1)[..., :5] + x[:, :1].cumsum(1).sum(),
+    ),
+    "a large divisor with a gradient": lambda x, w, ids: x * 1000 / (w[0].abs() * 100 + 300),
+    "powers of zero": lambda x, w, ids: x.detach().relu() ** (w[0].abs() + 1) + x.relu() ** 0.0,
     "deviations": lambda x, w, ids: x.std(-1) + x.var() + sum(torch.var_mean(x, 2, unbiased=False)),
     "norms, also of zeros": lambda x, w, ids: joined(
         F.normalize(x, dim=-1) + F.normalize(x, p=1),

@@ -261,6 +261,19 @@ def test_popart_differentiates_the_operations_in_its_own_way(module, function, g
     assert (start - plain.weight).tolist() == gradient
 
 
+@pytest.mark.parametrize(
+    "keep_positive", [lambda w: torch.where(w > 0, w, 0.0), lambda w: w.masked_fill(w <= 0, 0)]
+)
+def test_an_infinite_gradient_at_a_masked_element_is_nan(module, keep_positive):
+    plain = module(
+        lambda model, _: poptorch.identity_loss(keep_positive(model.weight).sqrt(), "sum"),
+        weight=nn.Parameter(torch.tensor([4.0, -1])),
+    )
+    model = poptorch.trainingModel(plain, optimizer=torch.optim.SGD(plain.parameters(), lr=1))
+    model(X)
+    assert_close(plain.weight.detach(), torch.tensor([3.75, torch.nan]), equal_nan=True)
+
+
 def test_no_gradient_passes_through_a_batch_norm_in_eval(module):
     layers = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4).eval().requires_grad_(False))
     plain = module(lambda model, x: F.mse_loss(model.layers(x), x), layers=layers)

@@ -303,6 +303,20 @@ def test_float16_rounds_after_every_operation(evaluate):
     np.testing.assert_array_equal(evaluate(lambda t: (t + 1 - t, t * t), x), expected)
 
 
+def test_cumsum_is_nan_before_an_infinite_term(evaluate):
+    np.testing.assert_array_equal(evaluate(ops.cumsum, np.float32([1, np.inf])), [np.nan, np.inf])
+
+
+def test_the_gradient_of_a_float16_divisor_is_lost_once_its_square_overflows(evaluate):
+    def build(dividend, divisor):
+        graph = popxl.gir().create_graph(ops.div, dividend, divisor)
+        info = popxl.transforms.autodiff(graph, grads_required=graph.inputs[1:])
+        site = ops.call_with_info(graph, dividend, divisor)
+        return ops.call(info.graph, dividend * 0 + 1, inputs_dict=info.inputs_dict(site))[0]
+
+    assert evaluate(build, np.float16([128, 256]), np.float16([128, 256])).tolist() == [-1 / 128, 0]
+
+
 def test_float16_may_be_scaled_by_a_float32_scalar(evaluate):
     product = evaluate(ops.mul, np.float16([0.25]), np.float32(2**17))
     assert (product.dtype, product.tolist()) == (np.float16, [2**15])

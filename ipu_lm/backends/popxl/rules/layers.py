@@ -56,13 +56,6 @@ def topk(
     return low.ops.topk(input, k, dim % input.rank, largest, True, low.memory_proportion)
 
 
-@rule("cumsum")
-def cumsum(low: Lowering, input: DeviceTensor, dim: int, *, dtype: Any = None) -> DeviceTensor:
-    """PopXL's is a matrix product, so integers pass through float32."""
-    sums = low.ops.cumsum(low.tensor(input, low.popxl.float32), dim % input.rank)
-    return low.tensor(sums, low.dtype)
-
-
 @rule("_softmax")
 def softmax(low: Lowering, input: DeviceTensor, dim: int, half_to_float: bool) -> DeviceTensor:
     """PopXL's flattens every axis from the one named, so it agrees with torch only on the last."""

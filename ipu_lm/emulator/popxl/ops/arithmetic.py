@@ -75,8 +75,13 @@ def div(lhs: Tensor, rhs: Tensor) -> Tensor:
         mode = None if a.is_floating_point() else "trunc"
         return torch.div(a, _check_divisor(b), rounding_mode=mode)
 
-    divisor_gradient = Gradient(lambda grad, a, b: -grad * a / (b * b), (lhs, rhs))
-    return _numeric("div", divide, [lhs, rhs], [Gradient(divide, (rhs,)), divisor_gradient])
+    def by_divisor(grad: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        """The SDK stores both products, so in float16 a divisor of 256 overflows."""
+        product, square = (x.to(lhs.dtype.as_torch()).to(x.dtype) for x in (grad * a, b * b))
+        return -product / square
+
+    gradients = [Gradient(divide, (rhs,)), Gradient(by_divisor, (lhs, rhs))]
+    return _numeric("div", divide, [lhs, rhs], gradients)
 
 
 def fmod(lhs: Tensor, rhs: Tensor) -> Tensor:
@@ -88,10 +93,14 @@ def fmod(lhs: Tensor, rhs: Tensor) -> Tensor:
 def pow(t: Tensor, e: TensorLike) -> Tensor:
     """A bare exponent becomes int32 or float32 whatever the base, and must then match it."""
     exponent = e if isinstance(e, Tensor) else constant(e)
-    gradients = [
-        Gradient(lambda grad, x, y: grad * y * x ** (y - 1), (t, exponent)),
-        Gradient(lambda grad, x, out: grad * out * x.log(), (t, OUTPUT)),
-    ]
+
+    def by_base(grad: torch.Tensor, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        return (grad * y * x ** (y - 1)).masked_fill(y == 0, 0)
+
+    def by_exponent(grad: torch.Tensor, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        return grad * (x**y * x.log()).masked_fill((x == 0) & (y >= 0), 0)
+
+    gradients = [Gradient(by_base, (t, exponent)), Gradient(by_exponent, (t, exponent))]
     return _numeric("pow", torch.pow, [t, exponent], gradients)
 
 

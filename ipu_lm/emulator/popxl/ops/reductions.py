@@ -127,11 +127,15 @@ def lamb_square(t: Tensor) -> Tensor:
 
 
 def cumsum(t: Tensor, dim: int = 0) -> Tensor:
-    """The SDK multiplies by a triangular matrix, and PopLibs multiplies only floats."""
+    """A product with a triangular matrix: only of floats, and NaN before an infinite element."""
     check_floats("cumsum", t)
     axis = axis_of(t, dim)
-    gradient = Gradient(lambda grad: grad.flip(axis).cumsum(axis).flip(axis))
-    return compute("cumsum", lambda x: x.cumsum(axis), [t], t.spec, [gradient])
+    upper = torch.ones(t.shape[axis], t.shape[axis]).triu()
+
+    def times(matrix: torch.Tensor) -> Kernel:
+        return lambda x: (x.movedim(axis, -1) @ matrix).movedim(-1, axis)
+
+    return compute("cumsum", times(upper), [t], t.spec, [Gradient(times(upper.T))])
 
 
 def _position(kind: str, find: Kernel, t: Tensor, dim: int, keepdim: bool) -> Tensor:
