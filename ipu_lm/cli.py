@@ -10,6 +10,7 @@ from typing import Sequence
 
 from ipu_lm.config.schema import suggestion
 from ipu_lm.core.errors import Stopped, UserError
+from ipu_lm.core.version import VERSION
 from ipu_lm.core.watchdog import defer_to_first_process
 from ipu_lm.tasks.catalogue import TASKS
 from ipu_lm.tasks.commands import Command, TaskSpec
@@ -104,8 +105,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     try:
         if name in ("-h", "--help"):
-            print("usage: ipu-lm COMMAND [--help]\n")
+            print("usage: ipu-lm COMMAND [--help]\n       ipu-lm --version\n")
             print("\n".join(f"  {name:10}{summary}" for name, (summary, _) in _COMMANDS.items()))
+            return 0
+        if name == "--version":
+            print(f"ipu-lm {VERSION}")
             return 0
         if name not in _COMMANDS:
             known = ", ".join(_COMMANDS)

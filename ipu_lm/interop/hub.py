@@ -1,6 +1,6 @@
 """Finds models and data sets in a folder, on the Hugging Face hub or in its cache.
 
-A hub that does not answer is given up on within seconds.
+huggingface_hub does the waiting and falls back on its cache. This module says why it failed.
 """
 
 from __future__ import annotations
@@ -8,9 +8,9 @@ from __future__ import annotations
 import json
 import os
 import re
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Callable, Iterator, Mapping
 
@@ -18,11 +18,8 @@ import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
 from ipu_lm.core import limits
+from ipu_lm.core.console import logger
 from ipu_lm.core.errors import UserError, describe
-from ipu_lm.core.timeouts import call_with_timeout
-
-FIRST_ANSWER_SECONDS = 5.0
-LATER_ANSWER_SECONDS = 60.0
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _run_commits: ContextVar[dict[str, str]] = ContextVar("commits")
@@ -53,7 +50,7 @@ class ModelFiles:
         self.name, self._revision = str(name_or_folder), revision
         path = os.path.expanduser(self.name)
         self._folder = Path(path) if os.path.isdir(path) else None
-        self._hub_answered = False
+        self._is_downloading = False  # whether the hub has added to the cached copy
         self._hub_problem: str | None = None
         if os.path.isfile(path):
             raise UserError(f"{self.name} is a file: give the folder that holds the model")
@@ -82,33 +79,20 @@ class ModelFiles:
         if self._folder is not None:
             path = self._folder / filename
             return path if path.is_file() else None
-        found = self._cached(filename, self.commit) if self.commit else None
-        if found := found or self._find_on_hub(filename):
-            self.commit = found.parent.name  # The cache has a folder for each.
-            self._commits.setdefault(self.name, self.commit)
-        return found
-
-    def _find_on_hub(self, filename: str) -> Path | None:
-        if self._hub_problem is None:
-            seconds = LATER_ANSWER_SECONDS if self._hub_answered else FIRST_ANSWER_SECONDS
-            answer = _ask(seconds, self._metadata, filename)
-            if not isinstance(answer, Exception):
-                self._hub_answered = True
-                # A download also notes where a branch points, which the cache needs offline.
-                cached = self._cached(filename, self._wanted)
-                is_current = cached and cached.parent.name == answer.commit_hash
-                return cached if is_current else self._download(filename)
-            if isinstance(answer, hub_errors.RevisionNotFoundError):
-                raise UserError(f"The model {self.name} has no revision {self._wanted}")
-            if _status(answer) == 404 and not _is_unknown(answer):
-                self._hub_answered = True
-                return None
-            if isinstance(answer, hub_errors.HFValidationError):
-                raise UserError(f"Cannot load the model {self.name}: there is no such folder")
-            if self._hub_answered:  # Taking the file for absent could change the model silently.
-                raise self._download_error(filename, answer)
-            self._hub_problem = _explain(answer, "model")
-        return self._cached(filename, self._wanted)
+        try:
+            cached = self._cached(filename)
+        except hub_errors.HFValidationError:
+            raise UserError(f"Cannot load the model {self.name}: there is no such folder") from None
+        if self._hub_problem or (self.commit and cached):  # A commit's files never change.
+            found = cached
+        else:
+            found = self._download(filename)
+            self._is_downloading |= not (cached or self._hub_problem)
+        if not isinstance(found, str):
+            return None
+        self.commit = Path(found).parents[filename.count("/")].name  # The cache has a folder each.
+        self._commits.setdefault(self.name, self.commit)
+        return Path(found)
 
     def missing(self, what: str) -> UserError:
         """Make the error to raise when `find` gave None for something that is needed."""
@@ -116,8 +100,8 @@ class ModelFiles:
         if self._hub_problem is None:
             return UserError(f"The model {self.name} has no {what}")
         return UserError(
-            f"Cannot load the model {self.name}: it is not a folder, {self._hub_problem}, "
-            f"and the cache has no {what}. Without the hub, give the model as a folder and "
+            f"Cannot load the model {self.name}: it is not a folder, the cache has no {what}, "
+            f"and {self._hub_problem}. Without the hub, give the model as a folder and "
             "the data as local files, or try --config demo"
         )
 
@@ -125,22 +109,28 @@ class ModelFiles:
     def _wanted(self) -> str:
         return self.commit or self._revision or "main"
 
-    def _metadata(self, filename: str, timeout: float) -> Any:
-        url = huggingface_hub.hf_hub_url(self.name, filename, revision=self._wanted)
-        return huggingface_hub.get_hf_file_metadata(url, timeout=timeout)
+    def _cached(self, filename: str) -> object:
+        """The file's path, a true value if the cache knows that there is none, or else None."""
+        return huggingface_hub.try_to_load_from_cache(self.name, filename, revision=self._wanted)
 
-    def _cached(self, filename: str, revision: str | None) -> Path | None:
-        path = huggingface_hub.try_to_load_from_cache(self.name, filename, revision=revision)
-        return Path(path) if isinstance(path, str) else None
-
-    def _download(self, filename: str) -> Path:
+    def _download(self, filename: str) -> str | None:
         try:
-            return Path(huggingface_hub.hf_hub_download(self.name, filename, revision=self._wanted))
+            return huggingface_hub.hf_hub_download(self.name, filename, revision=self._wanted)
+        except hub_errors.RevisionNotFoundError:
+            raise UserError(f"The model {self.name} has no revision {self._wanted}") from None
         except Exception as error:
-            raise self._download_error(filename, error) from error
-
-    def _download_error(self, filename: str, error: Exception) -> UserError:
-        return UserError(f"Cannot download {filename} of {self.name}: {describe(error)}")
+            if _status(error) == 404 and not _caused_by(error, hub_errors.RepositoryNotFoundError):
+                return None
+            problem = _explain(error, "model", self.name)
+            # In half a copy, taking the file for absent could change the model silently.
+            if self._is_downloading or problem is None:
+                raise UserError(
+                    f"Cannot download {filename} of {self.name}: {problem or describe(error)}"
+                ) from error
+            if self.commit and not _caused_by(error, hub_errors.OfflineModeIsEnabled):
+                logger.warning(f"Using the cached copy of {self.name}, since {problem}")
+            self._hub_problem = problem
+            return None
 
 
 def within_limit(path: Path) -> Path:
@@ -167,51 +157,94 @@ def load_split(name: str, split: str | None, *, remedy: str, config: str | None 
     """
     import datasets
 
-    was_offline = datasets.config.HF_HUB_OFFLINE
-    if os.path.isdir(name):
-        problem = None
-    elif was_offline:
-        problem = "offline mode is on and it is not in the cache"
-    else:
-        api = huggingface_hub.HfApi(datasets.config.HF_ENDPOINT)
-        answer = _ask(FIRST_ANSWER_SECONDS, api.dataset_info, name)
-        problem = _explain(answer, "data set") if isinstance(answer, Exception) else None
-    # Offline, `datasets` goes straight to its cache instead of retrying for minutes.
-    datasets.config.HF_HUB_OFFLINE = was_offline or problem is not None
+    folder = Path(name).expanduser()
     try:
+        if (folder / "dataset_dict.json").is_file():
+            splits = datasets.load_from_disk(str(folder))
+            if split not in splits:
+                raise ValueError(f"it has no split {split}, only {', '.join(splits)}")
+            return splits[split]
+        if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
+            if split != "train":  # Scoring on it would score the training data.
+                raise ValueError(f"it is one split, which serves for training but not as {split}")
+            return datasets.load_from_disk(str(folder))
         # Before version 4, it would otherwise offer to run a data set's own script.
-        return datasets.load_dataset(name, config, split=split, trust_remote_code=False)
+        load = partial(datasets.load_dataset, split=split, trust_remote_code=False)
+        if folder.is_dir():
+            return load(str(folder), config)
+        return _cached_while_hub_is_down(name, partial(load, name, config)) or load(name, config)
     except Exception as error:  # Its errors, and those of its HTTP clients, share no other base.
-        if problem is None or not isinstance(error, ConnectionError):
-            problem = describe(error)
+        problem = _explain(error, "data set", name) or describe(error)
         raise UserError(f"Cannot load the data set {name} ({problem}). {remedy}") from error
+
+
+def _cached_while_hub_is_down(name: str, load: Callable[[], Any]) -> Any:
+    """A data set's cached copy, to which `datasets` would turn only after minutes of retries."""
+    import datasets
+
+    if datasets.config.HF_HUB_OFFLINE:
+        return None
+    with suppress(Exception):
+        api = huggingface_hub.HfApi(datasets.config.HF_ENDPOINT)
+        api.dataset_info(name, timeout=huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT)
+        return None
+    datasets.config.HF_HUB_OFFLINE = True
+    try:
+        return load()
+    except ConnectionError:  # There is no copy, so the retries are worth waiting for.
+        return None
     finally:
-        datasets.config.HF_HUB_OFFLINE = was_offline
+        datasets.config.HF_HUB_OFFLINE = False
 
 
-def _ask(seconds: float, request: Callable[..., Any], name: str) -> Any:
-    """Return the hub's answer to a request, or the exception that came instead."""
-    return call_with_timeout(seconds, lambda: request(name, timeout=2 * seconds))
-
-
-def _explain(error: Exception, kind: str) -> str:
-    """Say why the hub did not serve a model or a data set."""
-    if isinstance(error, hub_errors.OfflineModeIsEnabled):
+def _explain(error: Exception, kind: str, name: str) -> str | None:
+    """Say why the hub did not serve a model or a data set, or None if the hub is not the cause."""
+    status, login = _status(error), "set HF_TOKEN or run `hf auth login`"
+    if _caused_by(error, hub_errors.OfflineModeIsEnabled):
         return "offline mode is on"
-    if isinstance(error, hub_errors.HFValidationError):
+    if _caused_by(error, hub_errors.HFValidationError):
         return "it is neither a folder nor a name on the Hugging Face hub"
-    if _is_unknown(error):
-        return f"the Hugging Face hub has no such {kind} that you may read (HTTP {_status(error)})"
-    if _status(error):
-        return f"the Hugging Face hub answered HTTP {_status(error)}"
-    if isinstance(error, TimeoutError):
-        return f"the Hugging Face hub did not answer ({error})"
-    return f"the Hugging Face hub is unreachable ({type(error).__name__})"
+    # `datasets` keeps only the words of this error.
+    if _caused_by(error, hub_errors.GatedRepoError) or "is a gated dataset" in str(error):
+        return (
+            f"it is gated: accept its terms on the Hugging Face hub's page for {name}, and {login} "
+            "with a valid token of that account"
+        )
+    if status == 401 and huggingface_hub.get_token():
+        return (
+            f"the Hugging Face hub rejected your token (HTTP 401): {login} with a valid one, or "
+            "remove it"
+        )
+    if status in (401, 403, 404) or "doesn't exist on the Hub" in str(error):
+        answer = f" (HTTP {status})" if status else ""
+        return (
+            f"the Hugging Face hub has no such {kind} that you may read{answer}; for a private "
+            f"one, {login}"
+        )
+    if status:
+        return f"the Hugging Face hub answered HTTP {status}"
+    # By name, since huggingface_hub's versions use different HTTP clients.
+    kinds = " ".join(type(cause).__name__ for cause in _causes(error))
+    if "Timeout" in kinds:
+        return "the Hugging Face hub did not answer (HF_HUB_ETAG_TIMEOUT sets the seconds to wait)"
+    if re.search("Connect|Proxy|LocalEntryNotFound", kinds):
+        return "the Hugging Face hub is unreachable"
+    return None
+
+
+def _causes(error: BaseException | None) -> list[BaseException]:
+    """An error and those behind it, even where a library has hidden them."""
+    causes: list[BaseException] = []
+    while error and error not in causes:
+        causes.append(error)
+        error = error.__cause__ or error.__context__
+    return causes
+
+
+def _caused_by(error: Exception, kinds: Any) -> bool:
+    return any(isinstance(cause, kinds) for cause in _causes(error))
 
 
 def _status(error: Exception) -> int | None:
-    return getattr(getattr(error, "response", None), "status_code", None)
-
-
-def _is_unknown(error: Exception) -> bool:
-    return isinstance(error, hub_errors.RepositoryNotFoundError) or _status(error) in (401, 403)
+    responses = (getattr(cause, "response", None) for cause in _causes(error))
+    return next(filter(None, (getattr(each, "status_code", None) for each in responses)), None)

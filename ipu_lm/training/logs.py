@@ -96,7 +96,7 @@ class Reporter:
 class Tracker:
     """A Weights & Biases run, which never prompts and never stops training.
 
-    It does nothing until it is started, nor after a failure.
+    It does nothing until it is started, nor after a failure. It leaves the caller's own run alone.
     """
 
     def __init__(self) -> None:
@@ -104,11 +104,12 @@ class Tracker:
         self._first_step = 0
         self._finishing_seconds: float | None = None
         self._run_id: str | None = None
+        self._callers_run: Any = None
 
     def start(self, settings: RunSettings, folder: Path, run_id: str | None) -> str | None:
         """Continue the checkpoint's run, or begin one, and return the id for later checkpoints."""
         self._run_id = run_id
-        if not (settings.output.wandb and self._attempt(_can_report)):
+        if not (settings.output.wandb and self._attempt(self._can_report)):
             return run_id
         # wandb would upload the command line, and --on_save may hold a key.
         arguments, sys.argv = sys.argv, sys.argv[:1]
@@ -152,10 +153,24 @@ class Tracker:
             )
             self._attempt(lambda: self._run.finish(exit_code=1 if error_type else 0), seconds)
 
+    def _can_report(self) -> bool:
+        import wandb
+
+        self._callers_run = wandb.run or wandb.setup().most_recent_active_run
+        if self._callers_run or is_offline(wandb) or is_logged_in(wandb):
+            return True
+        logger.info("Not reporting to Weights & Biases: no login (see `wandb login`)")
+        return False
+
     def _open(self, settings: RunSettings, folder: Path) -> Any:
         import wandb
 
-        self._run_id = self._run_id or _first_id(folder / "wandb" / f"id-{short_hash(settings)}")
+        theirs, chosen_id = self._callers_run, os.environ.get("WANDB_RUN_ID")
+        beside = {"reinit": "create_new", "mode": theirs.settings.mode} if theirs else {}
+        if theirs and theirs.id == chosen_id:
+            chosen_id = None
+        id_file = folder / "wandb" / f"id-{short_hash(settings)}"
+        self._run_id = self._run_id or _first_id(id_file, chosen_id)
         config = dataclasses.asdict(settings)
         del config["actions"]
         run = wandb.init(
@@ -165,6 +180,7 @@ class Tracker:
             config=config,
             id=self._run_id,
             resume="allow",
+            **beside,
         )
         self._first_step = run.step
         return run
@@ -176,26 +192,18 @@ class Tracker:
         self._run = None
         cause = without_secrets(str(result) or type(result).__name__)
         logger.warning(f"Going on without Weights & Biases, which failed: {cause}")
-        # It begins by cancelling the wait at exit, so it need not end.
-        call_with_timeout(_PARTING_SECONDS, lambda: sys.modules["wandb"].teardown())
+        if not self._callers_run:  # which this would finish too
+            # It begins by cancelling the wait at exit, so it need not end.
+            call_with_timeout(_PARTING_SECONDS, lambda: sys.modules["wandb"].teardown())
         return None
 
 
-def _first_id(path: Path) -> str:
+def _first_id(path: Path, chosen: str | None) -> str:
     """A new run's id, kept in a file in case the run is killed before its first checkpoint."""
     if not (path.exists() and path.stat().st_size):
         path.parent.mkdir(exist_ok=True)
-        path.write_text(os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6))
+        path.write_text(chosen or secrets.token_hex(6))
     return path.read_text()
-
-
-def _can_report() -> bool:
-    import wandb
-
-    if is_offline(wandb) or is_logged_in(wandb):
-        return True
-    logger.info("Not reporting to Weights & Biases: no login (see `wandb login`)")
-    return False
 
 
 def is_offline(wandb: Any) -> bool:

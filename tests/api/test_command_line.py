@@ -125,3 +125,8 @@ def test_the_exit_statuses(monkeypatch):
     actual.append(f"{main(['squad', '--absent'])} bad_flag")
     actual.append(f"{main(['absent'])} bad_command")
     assert sorted(actual) == pinned("exit")
+
+
+def test_the_version_is_printed(capsys):
+    assert main(["--version"]) == 0
+    assert re.fullmatch(r"ipu-lm \d+\.\d+\.\d+\n", capsys.readouterr().out)

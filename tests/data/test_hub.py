@@ -1,59 +1,45 @@
 """The hub path, against data set folders and a loopback server."""
 
+import io
 import json
-import socket
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import datasets
+import pyarrow
+import pyarrow.parquet
 import pytest
+from huggingface_hub import constants
 
 from ipu_lm.core.errors import UserError
-from ipu_lm.interop import hub
 from ipu_lm.tasks.squad.questions import Answer, Question, load_hub_questions
+from tests.hub import BAD_TOKEN, GATED, once, serving
 
+NAME, SHARD = "rajpurkar/squad", "plain_text/train-00000-of-00001.parquet"
 EXPECTED = [Question("a", "Who?", " The fox.", (Answer("fox", 5),))]
+ANSWERS = {"text": ["fox"], "answer_start": [5]}
+RECORD = {"id": "a", "question": "Who?", "context": " The fox.", "answers": ANSWERS}
+CARD = """---
+configs:
+- config_name: plain_text
+  data_files:
+  - {split: train, path: plain_text/train-*}
+---
+"""
 
 
 @pytest.fixture(autouse=True)
-def own_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
-    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
-    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", False)
+def hub(tmp_path, monkeypatch):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([RECORD]), table := io.BytesIO())
+    files = {"README.md": CARD.encode(), SHARD: table.getvalue()}
+    with serving(files, tmp_path, monkeypatch) as server:
+        yield server
 
 
 @pytest.fixture
 def folder(tmp_path):
-    answers = {"text": ["fox"], "answer_start": [5]}
-    record = {"id": "a", "question": "Who?", "context": " The fox.", "answers": answers}
     (tmp_path / "squad").mkdir()
-    (tmp_path / "squad" / "train.jsonl").write_text(json.dumps(record))
+    (tmp_path / "squad" / "train.jsonl").write_text(json.dumps(RECORD))
     return str(tmp_path / "squad")
-
-
-@pytest.fixture
-def broken_hub(request, monkeypatch):
-    """A hub that answers with an HTTP status, is "silent", or has "refused" connections."""
-    finished = threading.Event()
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            if request.param == "silent":
-                finished.wait()
-            else:
-                self.send_error(request.param)
-
-    if request.param == "silent":
-        monkeypatch.setattr(hub, "FIRST_ANSWER_SECONDS", 0.3)
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server, socket.socket() as deaf:
-        deaf.bind(("127.0.0.1", 0))
-        port = deaf.getsockname()[1] if request.param == "refused" else server.server_port
-        monkeypatch.setattr(datasets.config, "HF_ENDPOINT", f"http://127.0.0.1:{port}")
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        yield
-        finished.set()
-        server.shutdown()
 
 
 def test_a_data_set_folder_opens_and_a_missing_split_is_named(folder):
@@ -69,19 +55,52 @@ def test_a_data_sets_script_is_not_run_even_if_the_user_would_agree(folder, monk
         load_hub_questions(folder, "train", for_training=True)
 
 
+@pytest.mark.parametrize("has_splits", [False, True])
+def test_a_save_to_disk_folder_opens(tmp_path, has_splits):
+    data, saved = datasets.Dataset.from_list([RECORD]), str(tmp_path / "saved")
+    (datasets.DatasetDict(train=data) if has_splits else data).save_to_disk(saved)
+    assert load_hub_questions(saved, "train", for_training=True) == EXPECTED
+    with pytest.raises(UserError, match=r"split.* validation.*--validation_file"):
+        load_hub_questions(saved, "validation", for_training=False)
+
+
 @pytest.mark.parametrize(
-    "broken_hub, cause",
-    [(403, "HTTP 403"), (404, "HTTP 404"), ("silent", "did not answer"), ("refused", "unreach")],
-    indirect=["broken_hub"],
+    "fault, cause",
+    [
+        (403, "HTTP 403"),
+        (404, "HTTP 404"),
+        (401, "no such data set.*private.*HF_TOKEN"),
+        (503, "HTTP 503"),
+        (GATED, "gated: accept its terms"),
+        (BAD_TOKEN, "rejected your token"),
+        (None, "unreach"),
+    ],
 )
-def test_a_broken_hub_is_reported_with_the_flags_for_local_files(broken_hub, cause):
+def test_a_broken_hub_is_reported_with_the_flags_for_local_files(hub, monkeypatch, fault, cause):
+    monkeypatch.setenv("HF_TOKEN", "expired" if fault is BAD_TOKEN else "")
+    hub.fault = lambda filename: fault
+    if fault is None:
+        hub.unplug()
     with pytest.raises(UserError, match=f"rajpurkar/squad.*{cause}.*--train_file.*--validation_f"):
-        load_hub_questions("rajpurkar/squad", "train", for_training=True)
+        load_hub_questions(NAME, "train", for_training=True)
     assert not datasets.config.HF_HUB_OFFLINE
 
 
-@pytest.mark.parametrize("broken_hub", [404, "silent"], indirect=True)
-def test_a_cached_data_set_opens_without_the_hub(broken_hub, folder, tmp_path):
-    datasets.load_dataset(folder)
-    (tmp_path / "cache" / "squad").rename(tmp_path / "cache" / "rajpurkar___squad")
-    assert load_hub_questions("rajpurkar/squad", "train", for_training=True) == EXPECTED
+@pytest.mark.parametrize("fault", [503, "silent"])
+def test_one_bad_reply_does_not_stop_a_first_download(hub, monkeypatch, fault):
+    if fault == "silent":
+        monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.3)
+    hub.fault = once(fault, "README.md")
+    assert load_hub_questions(NAME, "train", for_training=True) == EXPECTED
+    assert ("GET", SHARD) in hub.served and hub.fault("README.md") is None
+
+
+@pytest.mark.parametrize("fault", [404, 503, "silent", None])
+def test_a_cached_data_set_opens_without_the_hub(hub, monkeypatch, fault):
+    assert load_hub_questions(NAME, "train", for_training=True) == EXPECTED
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.1)
+    hub.fault = lambda filename: fault
+    if fault is None:
+        hub.unplug()
+    assert load_hub_questions(NAME, "train", for_training=True) == EXPECTED
+    assert not hub.pauses

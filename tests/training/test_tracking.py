@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 import wandb
 
+from ipu_lm.tasks.catalogue import find_task
 from ipu_lm.training import logs
 from ipu_lm.training.run_folder import RunFolder
 from tests.runs import ROOT, log_of, squad
@@ -35,7 +36,9 @@ def service(monkeypatch):
             finish=lambda exit_code: service.before("finish"),
         )
 
-    offline = types.SimpleNamespace(settings=types.SimpleNamespace(mode="offline"))
+    offline = types.SimpleNamespace(
+        settings=types.SimpleNamespace(mode="offline"), most_recent_active_run=None
+    )
     monkeypatch.setattr(wandb, "setup", lambda: offline)
     monkeypatch.setattr(wandb, "teardown", lambda: None)
     monkeypatch.setattr(wandb, "init", init)
@@ -77,6 +80,28 @@ def test_a_broken_connection_never_stops_training(service, failing, hangs, monke
         released.set()
     assert len(log_of()) == 2 and Path("run/model").exists()
     assert capsys.readouterr().out.count("Going on without Weights & Biases") == 1
+
+
+def test_a_callers_open_run_is_neither_taken_over_nor_finished(monkeypatch):
+    settings = find_task("squad").settings("base", {})
+    monkeypatch.setenv("WANDB_RUN_ID", "theirs")
+    try:
+        theirs = wandb.init(dir=".", id="theirs")
+        theirs.log({"own": 1}, step=100)
+        with logs.Tracker() as tracker:
+            assert (ours := tracker.start(settings, Path(), None)) != "theirs"
+            tracker.log({"Loss": 31.625}, 1)
+            tracker.log({"Loss": 1.0}, 2)  # The last is printed, and so reaches both runs.
+            tracker.summarise({"f1": 50.0})
+        with logs.Tracker() as tracker:
+            tracker.start(settings, Path(), "failing")
+            tracker.upload(Path("absent"), "name", "model")
+        wandb.log({"own": 2}, step=101)
+        assert wandb.run is theirs and "f1" not in dict(theirs.summary)
+    finally:
+        wandb.teardown()
+    stored = Path("wandb").glob("offline-*/*.wandb")
+    assert [path.stem for path in stored if b"31.625" in path.read_bytes()] == [f"run-{ours}"]
 
 
 class GoesSilent(BaseHTTPRequestHandler):
