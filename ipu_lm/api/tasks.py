@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ipu_lm.config.resolve import settings_from
 from ipu_lm.core.errors import UserError
+from ipu_lm.core.state import LazyTensors
 from ipu_lm.data.feed import Feed
 from ipu_lm.program.settings import ExecutionSettings
 from ipu_lm.tasks.catalogue import find_task
@@ -108,7 +109,11 @@ class _KitTask(InternalTask):
         return self._task.initial_weights(source)
 
     def export(self, folder: Path, weights: Mapping[str, Tensor], write: bool) -> None:
-        self._task.export(folder, weights, write)
+        def widened(name: str) -> Tensor:  # A frozen one has the type that it came in.
+            tensor = weights[name]
+            return tensor.float() if tensor.is_floating_point() else tensor
+
+        self._task.export(folder, LazyTensors(weights, widened), write)
 
 
 def _run(name: str, config: str | Path | None, flags: Mapping[str, Any]) -> TaskResult:

@@ -33,7 +33,9 @@ class Executor(ABC):
     """Constructed as `(graph, program, target, state)`, which compiles and attaches to nothing.
 
     The graph only defines the model. Its parameters may be on the meta device, and it is never
-    changed. The state has exactly the tensors that the program needs, or no moments.
+    changed. The state has exactly the tensors that the program needs, or no moments. Its frozen
+    weights may have any type. They stay readable and unchanged until they are replaced, so an
+    executor need not copy them.
     """
 
     # Set while the session is tracing. A back end that can time its instructions adds them.
@@ -59,11 +61,11 @@ class Executor(ABC):
 
     @abstractmethod
     def read_state(self) -> State:
-        """The tensors that this process holds, valid until `run`, `write_weights` or `close`."""
+        """The trained tensors in this process, valid until `run`, `write_weights` or `close`."""
 
     @abstractmethod
     def write_weights(self, weights: Mapping[str, Tensor]) -> None:
-        """Replace every weight, and nothing else."""
+        """Replace these weights, and nothing else."""
 
     @abstractmethod
     def close(self) -> None:

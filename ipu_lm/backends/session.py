@@ -17,8 +17,10 @@ from graphs import Graph
 from graphs.capture.sliced_graph import SlicedGraph
 from ipu_lm.backends import heap
 from ipu_lm.backends.executor import Executor, Outputs, Step
+from ipu_lm.backends.frozen import FrozenWeights
 from ipu_lm.backends.timeline import recording
 from ipu_lm.core import distributed
+from ipu_lm.core.base import Weights
 from ipu_lm.core.errors import UnsupportedStage, UserError
 from ipu_lm.core.state import LazyTensors, State
 from ipu_lm.program.optimizer import MOMENTS, Optimizer
@@ -31,8 +33,8 @@ from ipu_lm.program.target import BACKENDS, BackendSpec, Target
 class Session:
     """A program on a back end. It compiles on construction, and has the devices only inside `with`.
 
-    So two sessions can take turns on the same IPUs. It starts from `state`, or else from a copy of
-    the graph's own weights.
+    So two sessions can take turns on the same IPUs. It starts from `state`, or else from the
+    graph's own weights. It copies those that train, and never writes to the frozen ones.
     """
 
     def __init__(
@@ -41,9 +43,10 @@ class Session:
         self.graph, self.program, self.target = graph, program, target
         if state is None:
             state = State({name: tensor.detach() for name, tensor in graph.named_parameters()})
+        self._frozen = FrozenWeights(graph, program, target)
         state = dataclasses.replace(
             state,
-            weights=self._checked_weights(state.weights),
+            weights=self._taken_weights(state.weights),
             moments=self._checked_moments(state.moments),
         )
         runs = with_slices(graph, program.vocabulary_slices, program.outputs, program.optimizer)
@@ -114,7 +117,7 @@ class Session:
         weights, moments = self._state_layout(self._runs)
         return dataclasses.replace(
             own,
-            weights=join(distributed.all_gather_tensors(own.weights, weights)),
+            weights=self._frozen.beside(join(distributed.all_gather_tensors(own.weights, weights))),
             moments=join(
                 distributed.all_gather_tensors(own.moments, moments if with_moments else {})
             ),
@@ -130,18 +133,21 @@ class Session:
         weights, moments = self._state_layout(self._runs)
         both: Mapping[str, Tensor] = ChainMap(own.weights, own.moments)  # type: ignore[arg-type]
         with distributed.serving_tensors(both, {**weights, **moments}) as tensors:
-            weights, moments = (weights, moments) if tensors else ({}, {})
+            if distributed.rank():
+                yield dataclasses.replace(own, weights={}, moments={})
+                return
             yield dataclasses.replace(
                 own,
-                weights=join(LazyTensors(weights, tensors.__getitem__)),
+                weights=self._frozen.beside(join(LazyTensors(weights, tensors.__getitem__))),
                 moments=join(LazyTensors(moments, tensors.__getitem__)),
             )
 
     def write_weights(self, weights: Mapping[str, Tensor]) -> None:
-        self.executor.write_weights(self._slices.split(self._checked_weights(weights)))
+        self.executor.write_weights(self._slices.split(self._taken_weights(weights)))
 
     def close(self) -> None:
         self.executor.close()
+        self._frozen.close()
 
     def _call(self, steps: Sequence[Step]) -> list[Outputs]:
         timeline = self.executor.timeline
@@ -181,18 +187,22 @@ class Session:
         return True
 
     def _state_layout(self, graph: Graph) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        """The parameter that each weight and each moment belongs to, by their keys in a State."""
-        parameters: dict[str, Tensor] = dict(graph.named_parameters())
+        """The parameter of each trained weight and of each moment, by their keys in a State."""
+        parameters: dict[str, Tensor] = {
+            name: parameter
+            for name, parameter in graph.named_parameters()
+            if parameter.requires_grad
+        }
         moments = {
             f"{moment}/{name}": parameter
             for name, parameter in parameters.items()
             for moment in self.program.moments
-            if parameter.requires_grad
         }
         return parameters, moments
 
-    def _checked_weights(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        return _checked_tensors(weights, self._state_layout(self.graph)[0])
+    def _taken_weights(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        checked = _checked_tensors(weights, dict(self.graph.named_parameters()))
+        return self._frozen.take(checked, Weights.of(weights).base)
 
     def _checked_moments(self, moments: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         return _checked_tensors(moments, self._state_layout(self.graph)[1]) if moments else {}

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
-import hashlib
 from dataclasses import dataclass
 from typing import Collection, Iterator, Mapping
 
@@ -20,6 +18,7 @@ class Base(Mapping[str, Tensor]):
 
     name: str  # on the hub, or a folder's absolute path
     commit: str | None  # on the hub
+    config: OpenedFile
     stored: TensorFiles
     spellings: Mapping[str, str]  # each tensor's name in the files
 
@@ -47,8 +46,8 @@ class Base(Mapping[str, Tensor]):
         return self.spellings == other.spellings and self.stored.files == other.stored.files
 
     def digests(self) -> dict[str, str]:
-        """Each file's SHA-256, by its name. A process reads a file through only once."""
-        return {file.path.name: _sha256(file) for file in self.stored.files}
+        """Each file's SHA-256, by its name."""
+        return {file.path.name: file.sha256() for file in (self.config, *self.stored.files)}
 
 
 class Weights(LazyTensors):
@@ -56,7 +55,7 @@ class Weights(LazyTensors):
 
     def __init__(self, tensors: Mapping[str, Tensor], base: Base | None = None) -> None:
         """`base` takes the place of any `tensors` with the same names."""
-        self.base = base or None
+        self.given, self.base = tensors, base or None
         inherited: Mapping[str, Tensor] = base or {}
         self.own = LazyTensors((n for n in tensors if n not in inherited), tensors.__getitem__)
         super().__init__(
@@ -66,12 +65,3 @@ class Weights(LazyTensors):
     @classmethod
     def of(cls, weights: Mapping[str, Tensor]) -> Weights:
         return weights if isinstance(weights, cls) else cls(weights)
-
-
-@functools.lru_cache(maxsize=None)
-def _sha256(file: OpenedFile) -> str:
-    digest = hashlib.sha256()
-    with file.unchanged(), file.path.open("rb") as stream:
-        while block := stream.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()

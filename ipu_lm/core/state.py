@@ -19,8 +19,10 @@ class LossScale:
 
 @dataclass(frozen=True)
 class State:
-    """Float32 CPU tensors under the graph's parameter names, and the counters that go with them.
+    """CPU tensors under the graph's parameter names, and the counters that go with them.
 
+    They are float32, but a frozen weight keeps the type that it came in. `weights` may be a
+    `core.base.Weights`, which knows the files in which its frozen tensors are.
     `moments` has the keys `first_moment/NAME` and `second_moment/NAME`, without any loss scale.
     Empty, it stands for a new optimiser. The mappings may be lazy, so read each tensor once, and
     never write to one.

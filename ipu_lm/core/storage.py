@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import errno
+import functools
+import hashlib
 import os
 import re
 import shutil
@@ -28,7 +30,7 @@ class OpenedFile:
     """A file that is read again and again, with its size and time when it was first opened."""
 
     path: Path
-    stamp: tuple[int, int]
+    stamp: tuple[int, ...]
 
     @classmethod
     def at(cls, path: Path) -> OpenedFile:
@@ -36,7 +38,15 @@ class OpenedFile:
             status = path.stat()
         except OSError as error:
             raise UserError(f"{path}: cannot read it ({describe(error)})") from error
-        return cls(path, (status.st_size, status.st_mtime_ns))
+        return cls(path.absolute(), (status.st_size, status.st_mtime_ns))
+
+    @functools.lru_cache(maxsize=None)  # noqa: B019 - so that a process reads it through once
+    def sha256(self) -> str:
+        digest = hashlib.sha256()
+        with self.unchanged(), self.path.open("rb") as file:
+            while block := file.read(1 << 20):
+                digest.update(block)
+        return digest.hexdigest()
 
     @contextmanager
     def unchanged(self) -> Iterator[None]:

@@ -69,10 +69,14 @@ class ModelFiles:
     @cached_property
     def config(self) -> dict[str, Any]:
         """The content of config.json."""
+        return read_json(self.config_path)
+
+    @property
+    def config_path(self) -> Path:
         path = self.find("config.json")
         if path is None:
             raise self.missing("config.json")
-        return read_json(path)
+        return path
 
     def find(self, filename: str) -> Path | None:
         """The file's place on disk, or None if the model has no such file."""

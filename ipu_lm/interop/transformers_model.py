@@ -22,7 +22,7 @@ from ipu_lm.core.console import logger
 from ipu_lm.core.errors import UserError, describe
 from ipu_lm.core.meta_init import meta_parameters
 from ipu_lm.core.state import LazyTensors
-from ipu_lm.core.storage import TensorFiles
+from ipu_lm.core.storage import OpenedFile, TensorFiles
 from ipu_lm.interop.export import CONFIG_FILES, SHARD_BYTES, model_folder, write_weight_files
 from ipu_lm.interop.hub import ModelFiles
 from ipu_lm.interop.pretrained import open_weight_files
@@ -125,7 +125,8 @@ class TransformersModel:
         found, base = self._spellings, None
         if all(name in found for name in names.values()):
             spellings = {name: found[theirs] for name, theirs in names.items()}
-            stored = Base(self.files.location, self.files.commit, self._stored, spellings)
+            files, config = self.files, OpenedFile.at(self.files.config_path)
+            stored = Base(files.location, files.commit, config, self._stored, spellings)
             base = stored.only({name for name in names if not parameters[name].requires_grad})
             read = stored.__getitem__
         else:

@@ -157,7 +157,8 @@ class MemoryModel:
 
     def _state(self, held: Parameters, computing: Parameters) -> dict[str, int]:
         if self._rules.master_weights and self._element != _FLOAT32:
-            weights = held.total * _FLOAT32 + computing.total * self._element
+            frozen = held.total - held.trainable  # These have no master copy.
+            weights = held.trainable * _FLOAT32 + (computing.trainable + frozen) * self._element
         else:
             weights = held.total * self._element
         gradients = held.trainable * _FLOAT32 if self._layout.training else 0

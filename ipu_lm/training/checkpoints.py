@@ -6,6 +6,7 @@ import dataclasses
 import json
 import re
 import zlib
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Mapping
@@ -14,11 +15,13 @@ from torch import Tensor
 
 from graphs import Graph
 from ipu_lm.core import storage
+from ipu_lm.core.base import Base, Weights
 from ipu_lm.core.console import logger
 from ipu_lm.core.errors import UserError, describe
 from ipu_lm.core.state import LossScale, State
+from ipu_lm.interop.base_record import is_record, open_base, record_of
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"
 METADATA = "metadata.json"
 STATE_FILES = re.compile(r"checkpoint\.json|(weights|moments)-[0-9]{5,}\.safetensors")
@@ -48,7 +51,8 @@ class Checkpoint:
 def save_checkpoint(directory: str | Path, state: State, metadata: Mapping[str, Any]) -> Path:
     """Write `directory/step-N` atomically, replacing any earlier checkpoint of that step."""
     target = Path(directory) / f"step-{state.step}"
-    groups = {"weights": state.weights, "moments": state.moments}
+    weights = Weights.of(state.weights)
+    groups = {"weights": weights.own, "moments": state.moments}
     with storage.staged_folder(target, OWN_FILES) as staging:
         # First, because a leftover may hold the space that this save needs.
         for other in _step_paths(target.parent):
@@ -57,7 +61,7 @@ def save_checkpoint(directory: str | Path, state: State, metadata: Mapping[str, 
         _write_json(staging / METADATA, dict(metadata))
         for stem, tensors in groups.items():
             storage.write_shards(staging, stem, tensors.items(), SHARD_BYTES)
-        _write_manifest(staging, state)
+        _write_manifest(staging, state, weights.base)
     return target
 
 
@@ -73,9 +77,9 @@ def open_checkpoint(path: str | Path, checksums: bool = True) -> Checkpoint:
         names = (name for name in manifest["files"] if name.startswith(f"{stem}-"))
         return storage.StoredTensors(path / name for name in names)
 
-    scale = manifest["loss_scale"]
+    scale, record = manifest["loss_scale"], manifest.get("base")
     state = State(
-        weights=tensors("weights"),
+        weights=Weights(tensors("weights"), record and _base_of(path, record)),
         moments=tensors("moments"),
         seed=manifest["seed"],
         step=manifest["step"],
@@ -83,6 +87,15 @@ def open_checkpoint(path: str | Path, checksums: bool = True) -> Checkpoint:
         loss_scale=LossScale(**scale) if scale else None,
     )
     return Checkpoint(path, state, _read_json(path, METADATA))
+
+
+def recorded_commits(path: Path) -> dict[str, str]:
+    """The hub commits that a checkpoint, or the newest in a folder or a run, was trained from."""
+    for folder in (path, *_checkpoints(path / "checkpoints"), *_checkpoints(path)):
+        with suppress(UserError, OSError):
+            _read_manifest(folder)
+            return dict(_read_json(folder, METADATA).get("commits", {}))
+    return {}
 
 
 def latest_checkpoint(directory: str | Path) -> Checkpoint | None:
@@ -168,15 +181,31 @@ def _check_group(tensors: Mapping[str, Tensor], expected: Mapping[str, Tensor]) 
     for name, parameter in expected.items():
         if name not in tensors:
             raise UserError(f"The checkpoint lacks the tensor {name}")
-        if isinstance(tensors, storage.StoredTensors):
-            shape = tensors.shapes[name]
-        else:
-            shape = tuple(tensors[name].shape)
-        if shape != tuple(parameter.shape):
+        if (shape := _shape(tensors, name)) != tuple(parameter.shape):
             raise UserError(
                 f"The checkpoint's tensor {name} has the shape {list(shape)}, "
                 f"but this model needs {list(parameter.shape)}"
             )
+
+
+def _shape(tensors: Mapping[str, Tensor], name: str) -> tuple[int, ...]:
+    """From a file's header, where there is one."""
+    if isinstance(tensors, Weights):
+        base = tensors.base
+        return base.shape(name) if base and name in base else _shape(tensors.given, name)
+    if isinstance(tensors, storage.TensorFiles):
+        return tensors.shapes[name]
+    return tuple(tensors[name].shape)
+
+
+def _base_of(path: Path, record: Mapping[str, Any]) -> Base:
+    """A fault here is no damage, since every older checkpoint needs the same base."""
+    try:
+        return open_base(record)
+    except UserError as error:
+        raise UserError(
+            f"The checkpoint {path} needs the frozen weights of {record['name']}: {error}"
+        ) from error
 
 
 def _entries(folder: Path) -> list[Path]:
@@ -212,7 +241,7 @@ def _delete(path: Path) -> None:
         logger.warning("Cannot delete the old checkpoint %s: %s", path, describe(error))
 
 
-def _write_manifest(folder: Path, state: State) -> None:
+def _write_manifest(folder: Path, state: State, base: Base | None) -> None:
     """Write the counters, and vouch for the files that are in the folder by now."""
     manifest = {
         "format": _FORMAT,
@@ -221,6 +250,7 @@ def _write_manifest(folder: Path, state: State) -> None:
         "step": int(state.step),
         "updates": int(state.updates),
         "loss_scale": dataclasses.asdict(state.loss_scale) if state.loss_scale else None,
+        "base": record_of(base) if base else None,
         "files": {
             path.name: {"size": path.stat().st_size, "crc32": _file_checksum(path)}
             for path in sorted(folder.iterdir())
@@ -289,6 +319,7 @@ def _is_well_formed(manifest: Mapping[str, Any]) -> bool:
     return (
         has(manifest, format_version=int, seed=int, step=int, updates=int, files=dict)
         and (scale is None or is_scale)
+        and (manifest.get("base") is None or is_record(manifest["base"]))
         and METADATA in manifest["files"]
         and all(has(entry, size=int, crc32=str) for entry in manifest["files"].values())
     )

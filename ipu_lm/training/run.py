@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from contextlib import closing, nullcontext
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import Any, Callable, Mapping, Sequence
 from ipu_lm.core.console import format_figures, headlines, logger
 from ipu_lm.core.errors import UserError
 from ipu_lm.core.state import State
+from ipu_lm.interop.hub import one_commit_each
 from ipu_lm.program.plan import Plan
 from ipu_lm.program.planner import check_rates
 from ipu_lm.program.target import Target
@@ -22,7 +23,7 @@ from ipu_lm.training.predictor import Predictor, inference_plan
 from ipu_lm.training.rates import learning_rate
 from ipu_lm.training.run_folder import METRICS, RunFolder, RunRecord, without_nan
 from ipu_lm.training.settings import RunSettings
-from ipu_lm.training.start import find_start, open_run
+from ipu_lm.training.start import earlier_commits, find_start, open_run
 from ipu_lm.training.stopping import Deadline
 from ipu_lm.training.task import InternalTask, Scores
 from ipu_lm.training.trainer import Trainer, training_plan
@@ -60,10 +61,11 @@ def run(
     are read while the processes are still joined, so that each of them gets the lines.
     """
     actions, deadline = settings.actions, Deadline(settings.actions.max_hours)
-    with open_run(settings) as target:
+    with open_run(settings) as target, ExitStack() as stack:
         folder = RunFolder(settings, name) if name or settings.output.output_dir else None
         if folder:
             target = dataclasses.replace(target, offload_dir=str(folder.path))
+        stack.enter_context(one_commit_each(earlier_commits(settings, folder)))
         task = make_task()
         if actions.plan and folder:
             _show_plan(plan_without_data(task, settings, target), folder)

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from ipu_lm.backends.session import Session
 from ipu_lm.core import distributed, storage
+from ipu_lm.core.base import Weights
 from ipu_lm.core.console import logger
 from ipu_lm.core.errors import UserError
 from ipu_lm.core.state import LazyTensors, State
@@ -91,8 +92,9 @@ class RunRecord:
         return finite(session.state(with_moments=False)), None
 
     def save_best(self, state: State, metadata: Mapping[str, Any], score: float) -> None:
-        weights = {name: tensor.clone() for name, tensor in state.weights.items()}
-        self._best = Best(State(weights, step=state.step), score)
+        weights = Weights.of(state.weights)
+        copies = {name: tensor.clone() for name, tensor in weights.own.items()}
+        self._best = Best(State(Weights(copies, weights.base), step=state.step), score)
 
     def best(self) -> Best | None:
         return self._best
@@ -316,7 +318,8 @@ def finite(state: State) -> State:
         LazyTensors(tensors, partial(checked, tensors))
         for tensors in (state.weights, state.moments)
     )
-    return dataclasses.replace(state, weights=weights, moments=moments)
+    base = Weights.of(state.weights).base
+    return dataclasses.replace(state, weights=Weights(weights, base), moments=moments)
 
 
 def _parsed(lines: Iterable[str]) -> list[dict[str, Any]]:

@@ -101,6 +101,13 @@ def _refuse_bad_settings(settings: RunSettings) -> None:
                 )
 
 
+def earlier_commits(settings: RunSettings, folder: RunFolder | None) -> Mapping[str, str]:
+    """The hub commits of the run that this continues, whose branches may have moved on since."""
+    places = (folder and folder.checkpoints, settings.training.resume_from)
+    found = (checkpoints.recorded_commits(Path(place)) for place in places if place)
+    return next(filter(None, found), {})
+
+
 def find_start(task: InternalTask, settings: RunSettings, folder: RunFolder | None) -> Start:
     """The folder's own checkpoint, or else --resume_from, --load, or the task's model."""
     training = settings.training

@@ -13,11 +13,13 @@ from typing import Any, Callable, Generator, Mapping, NoReturn, Sequence
 
 from ipu_lm.backends.session import Session
 from ipu_lm.core import distributed
+from ipu_lm.core.base import Weights
 from ipu_lm.core.console import logger
 from ipu_lm.core.errors import Stopped, UserError, describe
 from ipu_lm.core.state import State
 from ipu_lm.data.feed import StepBatch
 from ipu_lm.emulator import counters
+from ipu_lm.interop.hub import commits_in_use
 from ipu_lm.program.plan import Plan
 from ipu_lm.program.planner import check_rates, fitting_program, make_plan
 from ipu_lm.program.program import Program
@@ -102,6 +104,11 @@ class Trainer:
 
         if self._task.exports:  # Otherwise any scores in the folder are the user's.
             record.remove_scores(self._task.score_files)
+        if record.path and (base := Weights.of(self._saved.state.weights).base):
+            commit = f" at {base.commit}" if base.commit else ""
+            logger.info(f"Checkpoints leave the frozen weights in {base.name}{commit}")
+            if distributed.rank() == 0:
+                base.digests()  # Now, since a save may have only seconds before a kill.
         with closing(self.compile()) as session:
             try:
                 with self._signals, reporter:
@@ -266,6 +273,7 @@ class Trainer:
         return {
             "settings": identity_of(self._settings),
             "architecture": dict(self._task.stored_architecture()),
+            "commits": commits_in_use(),
             "data": self._fingerprint,
             "position": self._position,
             "learning_rate": last.learning_rate,
@@ -349,7 +357,9 @@ class Trainer:
             f"rows, with room for {program.batch}; {self.total or 'an unknown number of'} updates"
         )
         size = sum(parameter.numel() for parameter in task.graph.parameters())
-        logger.info(f"Model: {len(task.graph.stages)} stage(s), {size:,} parameters")
+        trained = sum(each.numel() for each in task.graph.parameters() if each.requires_grad)
+        share = f", of which {trained:,} train" if trained < size else ""
+        logger.info(f"Model: {len(task.graph.stages)} stage(s), {size:,} parameters{share}")
         blocks = ", ".join(block.name for block in program.blocks)
         logger.info(f"Schedule: {program.schedule} ({blocks}); offload: {program.offload}")
         return program

@@ -109,8 +109,9 @@ def test_float16_on_poptorch_trains_all_but_the_frozen_vectors():
     state, (outputs,) = train(graph, [step], FLOAT16, backend="poptorch")
     expected = unsplit_outputs(graph, rows)["loss"].detach()
     np.testing.assert_allclose(outputs["loss"], expected, atol=2e-3)
-    same = [n for n, t in graph.named_parameters() if t.half().float().equal(state.weights[n])]
+    same = [n for n, t in graph.named_parameters() if t.half().equal(state.weights[n].half())]
     assert same == ["embeddings.frozen.weight"]
+    assert graph.embeddings.frozen.weight.equal(state.weights[same[0]])
 
 
 def test_the_kernel_stops_at_the_longest_text():

@@ -80,6 +80,20 @@ def test_format_1_still_opens():
     assert checkpoint.metadata == METADATA
 
 
+def test_format_2_still_opens(monkeypatch):
+    """Never regenerate this fixture either. Its project has moved since it was saved."""
+    monkeypatch.chdir(FORMAT_1.parents[1] / "format-2")
+    checkpoint, trained = open_checkpoint("step-7"), state_at(7)
+    frozen = {
+        "b.base_layer.weight": torch.tensor([[1.5, -2.0]], dtype=torch.bfloat16),
+        "c.weight": torch.tensor([0.25], dtype=torch.float16),
+    }
+    expected = dataclasses.replace(trained, weights={**trained.weights, **frozen})
+    assert_same_state(checkpoint.state, expected)
+    assert list(checkpoint.state.weights.base) == ["b.base_layer.weight"]
+    assert checkpoint.metadata == METADATA
+
+
 @pytest.mark.parametrize("state", [state_at(3), State(state_at(1).weights)])
 def test_round_trip(tmp_path, state):
     path = save_checkpoint(tmp_path / "my run" / "checkpoints", state, METADATA)
@@ -155,8 +169,8 @@ def test_a_changed_counter_is_damage(tmp_path):
 
 def test_a_newer_format_is_neither_passed_over_nor_pruned(tmp_path):
     _, newer = save(tmp_path, 1, 2)
-    edit_manifest(newer, format_version=2, files=None)
-    with pytest.raises(UserError, match="format version 2"):
+    edit_manifest(newer, format_version=3, files=None)
+    with pytest.raises(UserError, match="format version 3"):
         latest_checkpoint(tmp_path)
     save(tmp_path, 3)
     prune_checkpoints(tmp_path, 1)

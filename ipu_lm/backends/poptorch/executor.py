@@ -64,7 +64,8 @@ class PoptorchExecutor(Executor):
         if self._program.training and self._model.wrapped.isAttachedToDevice():
             self._model.wrapped.copyWeightsToHost()
         parameters = self._parameters()
-        weights = LazyTensors(parameters, lambda name: parameters[name].float())
+        trained = (name for name, each in self._graph.named_parameters() if each.requires_grad)
+        weights = LazyTensors(trained, lambda name: parameters[name].float())
         moments = self._read_moments()
         # A gradient can overflow under a finite loss, which shows only here or in the next step.
         for tensors in (weights, moments) if self._counters.step else ():
@@ -120,8 +121,9 @@ class PoptorchExecutor(Executor):
         return {name: self._pipeline.weight(name).data for name in self._pipeline.names}
 
     def _copy_weights(self, weights: Mapping[str, Tensor]) -> None:
-        for name, parameter in self._parameters().items():
-            parameter.copy_(weights[name].detach())
+        parameters = self._parameters()
+        for name, tensor in weights.items():
+            parameters[name].copy_(tensor.detach())
 
     def _own_moments(self, moments: Mapping[str, Tensor]) -> dict[str, Tensor]:
         keys = self._moment_names.shapes if moments else {}

@@ -163,7 +163,7 @@ class ParameterStore:
 
     def write_weights(self, session: Any, weights: Mapping[str, Tensor]) -> None:
         data: dict[Any, np.ndarray] = {}
-        for name in self.names:
+        for name in weights:
             slices = self.buffers[name].to_host_slices(WEIGHTS, weights[name])
             data.update(zip(self._variables[WEIGHTS, name], slices))
         session.write_variables_data(data)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from typing import Mapping, Sequence
 
 import numpy as np
@@ -36,6 +37,7 @@ class TorchExecutor(Executor):
         )
         self._tensors = WorkingSet(graph, program, store, getattr(torch, target.precision))
         self._shapes = {name: tensor.shape for name, tensor in graph.named_parameters()}
+        self._frozen = {name for name, each in graph.named_parameters() if not each.requires_grad}
         blocks = [block for block in program.blocks if block.device in self._communicator.devices]
         self._held = {name for block in blocks for name in block.parameters}
         updated = dict.fromkeys(name for block in program.blocks for name in block.updates)
@@ -72,7 +74,7 @@ class TorchExecutor(Executor):
 
     def read_state(self) -> State:
         self._check_whole()
-        weights = [name for name in self._shapes if name in self._held]
+        weights = [name for name in self._shapes if name in self._held and name not in self._frozen]
         moments = [key for key, name in self._moment_parameters.items() if name in self._held]
         return dataclasses.replace(
             self._counters,
@@ -84,7 +86,10 @@ class TorchExecutor(Executor):
         self._check_whole()
         self._whole = False
         for name in filter(self._held.__contains__, weights):
-            self._store.put(f"weights/{name}", _own_copy(weights[name]))
+            if name in self._frozen:
+                self._tensors.hold_frozen(name, functools.partial(weights.__getitem__, name))
+            else:
+                self._store.put(f"weights/{name}", _own_copy(weights[name]))
         self._whole = True
 
     def close(self) -> None:

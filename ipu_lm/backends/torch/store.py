@@ -11,7 +11,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Iterable, Iterator, Sequence
+from typing import Any, Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -55,6 +55,10 @@ class Store(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+    def refer(self, key: str, read: Callable[[], Tensor]) -> None:
+        """Hold a tensor that never changes, and that `read` can fetch at any time."""
+        self.put(key, read())
 
     def settle(self) -> None:  # noqa: B027 - optional
         """Called when a block has been stored and its memory freed."""
@@ -194,6 +198,7 @@ class DiskStore(Store):
             self._folder.mkdir(parents=True, exist_ok=True)
             self._file = tempfile.TemporaryFile(dir=self._folder, buffering=0)  # noqa: SIM115
         self._slots: dict[str, _Slot] = {}
+        self._elsewhere: dict[str, Callable[[], Tensor]] = {}  # in files of their own
         self._free_offsets: dict[int, list[int]] = defaultdict(list)  # by size
         self._reader = ThreadPoolExecutor(1, "prefetch")
         self._arrivals: dict[str, Future[Tensor]] = {}
@@ -205,6 +210,8 @@ class DiskStore(Store):
         return self.processor.upload(tensor)()
 
     def read(self, key: str) -> Tensor:
+        if key in self._elsewhere:
+            return self._elsewhere[key]()
         slot = self._slots[key]
         return self._fill(torch.empty(slot.shape, dtype=slot.dtype), slot.offset)
 
@@ -218,16 +225,24 @@ class DiskStore(Store):
             while done < slot.size:
                 done += os.pwrite(self._file.fileno(), data[done:], slot.offset + done)
 
+    def refer(self, key: str, read: Callable[[], Tensor]) -> None:
+        self.discard(key)
+        self._elsewhere[key] = read
+
     def prefetch(self, keys: Iterable[str]) -> None:
         for key in keys:
-            slot = self._slots.get(key)
-            if slot and key not in self._arrivals:
+            if key in self._arrivals:
+                continue
+            if key in self._elsewhere:
+                self._arrivals[key] = self._reader.submit(self._elsewhere[key])
+            elif slot := self._slots.get(key):
                 # Allocated here, since another thread would grow a heap of its own.
                 tensor = torch.empty(slot.shape, dtype=slot.dtype)
                 self._arrivals[key] = self._reader.submit(self._fill, tensor, slot.offset)
 
     def discard(self, key: str) -> None:
         self._arrivals.pop(key, None)
+        self._elsewhere.pop(key, None)
         slot = self._slots.pop(key, None)
         if slot:
             self._free_offsets[slot.size].append(slot.offset)

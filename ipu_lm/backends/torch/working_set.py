@@ -6,7 +6,7 @@ import itertools
 import re
 from collections import defaultdict
 from contextlib import nullcontext
-from typing import Any, Iterator, Mapping, Sequence
+from typing import Any, Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -29,13 +29,15 @@ _NEEDS_ONE_TYPE = re.compile(
 class WorkingSet:
     """Float32 tensors under the keys `weights/NAME`, `gradients/NAME` and those of the moments.
 
-    Blocks in one process share a tied tensor, so it stays until the last of them is stored.
-    `model` is a private copy of the graph, whose parameters are empty while not loaded.
+    Frozen weights have no master copy: see `hold_frozen`. Blocks in one process share a tied
+    tensor, so it stays until the last of them is stored. `model` is a private copy of the graph,
+    whose parameters are empty while not loaded.
     """
 
     def __init__(self, graph: Graph, program: Program, store: Store, dtype: torch.dtype) -> None:
         self.store, self._blocks, self._dtype = store, program.blocks, dtype
         self._moments = program.moments
+        self._takes_turns = program.schedule == "phased" and len(program.blocks) > 1
         self._shapes = {name: tensor.shape for name, tensor in graph.named_parameters()}
         self._kept_in_float32 = graph.float32_parameters
         self._loaded: dict[str, Tensor] = {}
@@ -57,6 +59,20 @@ class WorkingSet:
     def __getitem__(self, key: str) -> Tensor:
         return self._loaded[key]
 
+    def hold_frozen(self, name: str, read: Callable[[], Tensor]) -> None:
+        """Store a frozen weight as it is computed with, or in its own type where that saves memory.
+
+        A narrower one is widened for each phase. With all blocks loaded, both forms would exist.
+        """
+        computed = self._parameters[name].new_empty(0, device="cpu")
+
+        def converted() -> Tensor:
+            tensor = read().contiguous()
+            is_smaller = self._takes_turns and tensor.element_size() < computed.element_size()
+            return tensor if is_smaller else tensor.to(computed.dtype)
+
+        self.store.refer(f"weights/{name}", converted)
+
     def release(self) -> None:
         """End a step: forget its gradients, and whatever an interruption left loaded."""
         self._stored_gradients.clear()
@@ -64,7 +80,7 @@ class WorkingSet:
             self._free(key)
 
     def load(self, block: int, kinds: Sequence[Kind]) -> None:
-        for key, name in self.keys_of(block, kinds):
+        for key, name in self._to_load(block, kinds):
             self._holders[key].add(block)
             if key in self._loaded:
                 continue
@@ -74,7 +90,7 @@ class WorkingSet:
                 self._loaded[key] = self.store.get(key)
 
     def prefetch(self, block: int, kinds: Sequence[Kind]) -> None:
-        keys = (key for key, _ in self.keys_of(block, kinds) if key not in self._loaded)
+        keys = (key for key, _ in self._to_load(block, kinds) if key not in self._loaded)
         self.store.prefetch(key for key in keys if not self._starts_at_zero(key))
 
     def unload(self, block: int, kinds: Sequence[Kind]) -> None:
@@ -117,6 +133,12 @@ class WorkingSet:
                 yield f"gradients/{name}", name
             if "moments" in kinds and name in self._blocks[block].updates:
                 yield from ((f"{moment}/{name}", name) for moment in self._moments)
+
+    def _to_load(self, block: int, kinds: Sequence[Kind]) -> Iterator[tuple[str, str]]:
+        """Moments are loaded for an update, which has no use for frozen weights."""
+        for key, name in self.keys_of(block, kinds):
+            if "moments" not in kinds or self._parameters[name].requires_grad:
+                yield key, name
 
     def _starts_at_zero(self, key: str) -> bool:
         return key.startswith("gradients/") and key not in self._stored_gradients
