@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from ipu_lm.backends.timeline import Timeline
-from ipu_lm.core.state import State
+from ipu_lm.core.state import Shards, State
 
 Outputs = Dict[str, np.ndarray]
 
@@ -40,6 +40,8 @@ class Executor(ABC):
 
     # Set while the session is tracing. A back end that can time its instructions adds them.
     timeline: Timeline | None = None
+    # If processes divide the moments, `read_state` gives this one's shards, under their keys.
+    shards = Shards()
 
     @abstractmethod
     def attach(self) -> None:

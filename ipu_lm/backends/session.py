@@ -115,12 +115,13 @@ class Session:
         """
         own, join = self.executor.read_state(), self._slices.join
         weights, moments = self._state_layout(self._runs)
+        moments, shards = moments if with_moments else {}, self.executor.shards
+        all_weights = distributed.all_gather_tensors(own.weights, weights)
+        all_shards = distributed.all_gather_tensors(own.moments, shards.layout(moments))
         return dataclasses.replace(
             own,
-            weights=self._frozen.beside(join(distributed.all_gather_tensors(own.weights, weights))),
-            moments=join(
-                distributed.all_gather_tensors(own.moments, moments if with_moments else {})
-            ),
+            weights=self._frozen.beside(join(all_weights)),
+            moments=join(shards.join(all_shards, moments)),
         )
 
     @contextmanager
@@ -132,14 +133,15 @@ class Session:
         own, join = self.executor.read_state(), self._slices.join
         weights, moments = self._state_layout(self._runs)
         both: Mapping[str, Tensor] = ChainMap(own.weights, own.moments)  # type: ignore[arg-type]
-        with distributed.serving_tensors(both, {**weights, **moments}) as tensors:
+        shards = self.executor.shards
+        with distributed.serving_tensors(both, {**weights, **shards.layout(moments)}) as tensors:
             if distributed.rank():
                 yield dataclasses.replace(own, weights={}, moments={})
                 return
             yield dataclasses.replace(
                 own,
                 weights=self._frozen.beside(join(LazyTensors(weights, tensors.__getitem__))),
-                moments=join(LazyTensors(moments, tensors.__getitem__)),
+                moments=join(shards.join(tensors, moments)),
             )
 
     def write_weights(self, weights: Mapping[str, Tensor]) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Callable, Iterable, Iterator, Mapping
 
+import torch
 from torch import Tensor
 
 
@@ -34,6 +35,44 @@ class State:
     step: int = 0  # steps run
     updates: int = 0  # steps not skipped, for the bias correction
     loss_scale: LossScale | None = None  # set only by dynamic scaling
+
+
+@dataclass(frozen=True)
+class Shards:
+    """The even division of each tensor's elements among `count` replicas, and this one's place."""
+
+    count: int = 1
+    index: int = 0
+
+    def split(self, tensor: Tensor) -> list[Tensor]:
+        """Flat views. The first is the longest, and the last may be empty."""
+        return list(tensor.view(-1).tensor_split(self.count))
+
+    def own(self, tensor: Tensor) -> Tensor:
+        return tensor if self.count == 1 else self.split(tensor)[self.index]
+
+    def key(self, name: str, index: int) -> str:
+        """What a shard of the tensor `name` is called."""
+        return name if self.count == 1 else f"{name}#{index}"
+
+    def layout(self, whole: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """Tensors that are like the shards of these."""
+        if self.count == 1:
+            return whole
+        return {
+            self.key(name, index): shard
+            for name, tensor in whole.items()
+            for index, shard in enumerate(self.split(tensor.new_empty(tensor.shape, device="meta")))
+        }
+
+    def join(self, shards: Mapping[str, Tensor], whole: Mapping[str, Tensor]) -> LazyTensors:
+        """Tensors that are like `whole`, each put together when it is read."""
+
+        def read(name: str) -> Tensor:
+            parts = [shards[self.key(name, index)] for index in range(self.count)]
+            return parts[0] if self.count == 1 else torch.cat(parts).view(whole[name].shape)
+
+        return LazyTensors(whole, read)
 
 
 class LazyTensors(Mapping[str, Tensor]):

@@ -22,6 +22,7 @@ from ipu_lm.program.instructions import (
     Send,
     Store,
     Update,
+    WeightGradients,
 )
 from ipu_lm.program.program import Program
 from ipu_lm.program.replay import ProgramError, linearise
@@ -79,6 +80,7 @@ class _Device:
         # For each block, the micro-batches run forward, with whether their activations were kept.
         self.forwards: dict[int, dict[int, bool]] = {index: {} for index in self.blocks}
         self.backwards: dict[int, set[int]] = {index: set() for index in self.blocks}
+        self.deferred: set[tuple[int, int]] = set()  # block and micro-batch
         self.held: set[tuple[int, str, int | None]] = set()  # consuming block, payload, micro-batch
         self.reduced: set[int] = set()
         self.updated: set[int] = set()
@@ -110,6 +112,7 @@ class _Device:
         _require(not lost, f"changes to {', '.join(sorted(lost))} are lost")
         kept = {micro_batch for micro_batch, keep in self.forwards[block].items() if keep}
         _require(kept <= self.backwards[block], "kept activations still need these weights")
+        _require(not self._defers(block), "deferred gradients have yet to be added")
         self.loaded[block].clear()
         self.unsaved[block].clear()
 
@@ -136,6 +139,16 @@ class _Device:
         self.unsaved[block].add("gradients")
         if self.program.runs_backward(block - 1):
             self.held.add((block - 1, "gradients", micro_batch))
+        if backward.defer:
+            self.deferred.add((block, micro_batch))
+
+    def _weightgradients(self, gradients: WeightGradients) -> None:
+        place = gradients.block, self._micro_batch(gradients)
+        _require(place in self.deferred, "no Backward has deferred them")
+        self.deferred.remove(place)
+
+    def _defers(self, block: int) -> bool:
+        return any(index == block for index, _ in self.deferred)
 
     def _send(self, send: Send) -> None:
         self._take(send.block, send.payload, send.micro_batch)
@@ -152,6 +165,7 @@ class _Device:
         for index, block in self.blocks.items():
             if index == reduce.block or not updates.isdisjoint(block.parameters):
                 complete = len(self.backwards[index]) == len(self.micro_batches)
+                complete = complete and not self._defers(index)
                 _require(complete, f"block {index} has gradients still to add")
         self.reduced.add(reduce.block)
         self.unsaved[reduce.block].add("gradients")
@@ -180,7 +194,7 @@ class _Device:
             _require(not self.loaded[index], f"{where} is never stored")
         _require(not self.held, f"device {self.device} never uses or sends {sorted(self.held)[:1]}")
 
-    def _micro_batch(self, work: Forward | Backward) -> int:
+    def _micro_batch(self, work: Forward | Backward | WeightGradients) -> int:
         if work.micro_batch is None or work.micro_batch not in self.micro_batches:
             raise ProgramError("there is no such micro-batch")
         return work.micro_batch

@@ -35,6 +35,7 @@ class Cost:
     """One row's forward pass through a stage. Sizes count floating-point elements."""
 
     flops: int = 0  # in products of matrices
+    weight_flops: int = 0  # those of `flops` in linear layers whose weights are trained
     written: int = 0  # by all operations
     largest: int = 0  # result of any one operation
     saved: int = 0  # for the backward pass, apart from dropout
@@ -206,6 +207,8 @@ class _Meter(TorchFunctionMode):
         made = [tensor for tensor in leaves(result, Tensor) if _address(tensor) not in known]
         flops = self._product_flops(name, args, inputs, made[0]) if made else 0
         counts["flops"] += flops
+        if flops and name in ("linear", "addmm", "mm") and any(map(self._is_trained, inputs)):
+            counts["weight_flops"] += flops
         is_wide = name in _WIDENING or not (flops or "norm" in name or known.isdisjoint(self._wide))
         for tensor in made:
             counts["written"] += tensor.numel()
@@ -235,6 +238,10 @@ class _Meter(TorchFunctionMode):
             attention = 4 * output.numel() * len(inputs[1]) if name.startswith("multi_head") else 0
             return attention + 2 * math.prod(output.shape[:-1]) * sum(map(Tensor.numel, weights))
         return 0
+
+    def _is_trained(self, tensor: Tensor) -> bool:
+        is_weight = _address(tensor) in self._weight_addresses
+        return is_weight and tensor.requires_grad and tensor.ndim == 2
 
     def _save(self, tensor: Tensor) -> Tensor:
         if _address(tensor) not in self._weight_addresses:

@@ -43,10 +43,22 @@ class Forward:
 
 @dataclass(frozen=True)
 class Backward:
-    """Add a micro-batch's gradients to the block's, and pass on those of its input."""
+    """Add a micro-batch's gradients to the block's, and pass on those of its input.
+
+    With `defer`, the products that give its matrices' gradients are left to a WeightGradients.
+    """
 
     block: int
     recompute: bool
+    micro_batch: int | None = None
+    defer: bool = False
+
+
+@dataclass(frozen=True)
+class WeightGradients:
+    """Add the gradients that a micro-batch's Backward deferred."""
+
+    block: int
     micro_batch: int | None = None
 
 
@@ -103,5 +115,5 @@ class Repeat:
         return self.body[0].block
 
 
-Operation = Union[Load, Store, Forward, Backward, Send, Receive, Reduce, Clip, Update]
+Operation = Union[Load, Store, Work, WeightGradients, Reduce, Clip, Update]
 Instruction = Union[Operation, Repeat]

@@ -189,12 +189,39 @@ def _given_sizes(request: Request, counts: Sequence[int]) -> list[int]:
             f"{flag('layers_per_ipu', counts)} leaves device {sizes.index(0)} with nothing to run; "
             "give it a layer, or use auto"
         )
-    return request.costs.with_slices(sizes)
+    sizes = request.costs.with_slices(sizes)
+    if min(sizes) < (blocks := _blocks_per_device(request, len(sizes))):
+        raise UserError(
+            f"{flag('layers_per_ipu', counts)} gives device {sizes.index(min(sizes))} too little "
+            f"to cut into {blocks} interleaved blocks; give it more layers, or use "
+            "--pipeline_order zero_bubble"
+        )
+    return sizes
+
+
+def _blocks_per_device(request: Request, devices: int) -> int:
+    settings = request.settings
+    interleaves = settings.pipeline_order == "interleaved" and request.optimizer and devices > 1
+    return settings.blocks_per_device if interleaves else 1
+
+
+def _dealt(stages: int, blocks: int, device: int, devices: int) -> list[int]:
+    """The sizes of a device's interleaved blocks. The embeddings and the head count as no layer."""
+    first, last = device == 0, device == devices - 1
+    size, extra = divmod(stages - first - last, blocks)
+    sizes = [size + (index < extra) for index in range(blocks)]
+    if first and not size:
+        sizes.reverse()
+    sizes[0] += first
+    sizes[-1] += last
+    return sizes
 
 
 def _pipeline(request: Request, sizes: Sequence[int], recompute: bool, offload: str) -> Layout:
     """The pipeline with so many stages on each device, followed by any head that returns."""
-    places = [device for device, size in enumerate(sizes) for _ in range(size)]
+    blocks = _blocks_per_device(request, len(sizes))
+    laps = zip(*(_dealt(size, blocks, device, len(sizes)) for device, size in enumerate(sizes)))
+    places = [device for lap in laps for device, size in enumerate(lap) for _ in range(size)]
     places += [places[stage] for stage in _returning(request, len(sizes)).values()]
     devices, lengths = zip(*((device, len([*run])) for device, run in itertools.groupby(places)))
     order: str = request.settings.pipeline_order
@@ -282,9 +309,16 @@ def _balanced_layouts(request: Request) -> Iterator[Layout]:
     found = False
     for depth in _depths(request):
         stages = len(request.costs.stages) - len(_returning(request, depth))
-        if depth > stages:
+        blocks = _blocks_per_device(request, depth)
+        if depth * blocks > stages:
+            if blocks > 1:
+                raise UserError(
+                    f"{depth} devices with {blocks} interleaved blocks each need {depth * blocks} "
+                    f"stages, and this model has {stages}; use fewer --pipeline_stages or "
+                    "--blocks_per_device, or --pipeline_order zero_bubble"
+                )
             continue
-        sizes = [stages - depth + 1] + [1] * (depth - 1)
+        sizes = [stages - (depth - 1) * blocks] + [blocks] * (depth - 1)
         for variant in _variants(request, sizes):
             layout = _balanced(request, variant)
             if layout and len(layout.blocks) != len(variant.blocks):
@@ -309,7 +343,7 @@ def _balanced_layouts(request: Request) -> Iterator[Layout]:
 def _balanced(request: Request, layout: Layout) -> Layout | None:
     """Move the cuts so that the busiest device has least to do, among the splits that fit."""
     memory, devices = request.memory(layout), layout.depth
-    returning = _returning(request, devices)
+    returning, laps = _returning(request, devices), _blocks_per_device(request, devices)
 
     @functools.lru_cache(maxsize=None)
     def with_returning(stages: range) -> list[range]:
@@ -323,8 +357,12 @@ def _balanced(request: Request, layout: Layout) -> Layout | None:
     def burden(device: int, stages: range) -> tuple[float, int]:
         last = max(devices, min(devices + device, len(layout.blocks) - 1))
         blocks = dict(zip((device, last), with_returning(stages)))
-        if spreads_weights(stages):
+        if spreads_weights(stages) or len(stages) < laps:
             return math.inf, 0
+        if laps > 1:  # Layers are taken to be alike, so these can stand for those that it gets.
+            sizes = _dealt(len(stages), laps, device, devices)
+            edges = list(itertools.accumulate([stages.start, *sizes]))
+            blocks = {device + lap * devices: range(*edges[lap : lap + 2]) for lap in range(laps)}
         # In a lone process, moving a cut moves nothing out of its memory.
         alone = request.target.plays_all_devices
         excess = 0 if alone else memory.pipeline_device("", blocks).excess

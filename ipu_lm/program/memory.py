@@ -11,6 +11,8 @@ from ipu_lm.program.program import Layout
 from ipu_lm.program.target import IPU_TILES, Target
 
 KINDS = ("weights", "gradients", "moments", "activations", "temporaries", "reserved")
+# Replicas in several processes exchange gradients, and then weights, in buckets.
+BUCKET_ELEMENTS, BUCKETS_UNDER_WAY = 2**22, 3
 _FLOAT32 = 4
 
 
@@ -57,7 +59,7 @@ class MemoryModel:
         self._rules, self._in_flight = target.spec.memory, in_flight
         self._element = _FLOAT32 if target.precision == "float32" else 2
         self._rows = layout.batch.micro_batch_size
-        self._shards = layout.batch.replicas if self._rules.shards_state else 1
+        self._shards = 1 if target.plays_all_devices else layout.batch.replicas
         modules = costs.graph.stages
         self._checkpointed = [getattr(stage, "checkpointed", True) for stage in modules]
         # A head computes its losses in float32.
@@ -115,7 +117,10 @@ class MemoryModel:
             joined = [stage for stage in stages[:-1] if not self._checkpointed[stage]]
             kept = sum(self._boundary(stage) for stage in stages if stage - 1 not in joined)
             return in_flight * kept, max(saved) + sum(self._saved[stage] for stage in joined)
-        return in_flight * self._boundary(layout.differentiated(stages).start), sum(saved)
+        # Deferred products keep their operands, which take about as much as the activations.
+        deferred = min(layout.ticks.lag(block), in_flight - 1) * sum(saved)
+        inputs = in_flight * self._boundary(layout.differentiated(stages).start)
+        return inputs + deferred, sum(saved)
 
     def _phased(self) -> Iterator[Usage]:
         layout, place = self._layout, self._device_name(0)
@@ -168,8 +173,9 @@ class MemoryModel:
     def _at_rest(self, held: Parameters) -> dict[str, int]:
         """As the store keeps them, and as the update pass loads them."""
         kinds = self._state(held, computing=Parameters(0, 0, 0))
-        kinds["weights"] //= self._shards
-        kinds["gradients"] //= self._shards
+        if self._rules.shards_state:
+            kinds["weights"] //= self._shards
+            kinds["gradients"] //= self._shards
         return kinds
 
     def _moments(self, elements: int) -> int:
@@ -183,7 +189,13 @@ class MemoryModel:
         return (cost.output * self._element + cost.other_output) * self._rows
 
     def _temporaries(self, stages: range) -> int:
-        return max(self._scratch[stages.start : stages.stop])
+        scratch = max(self._scratch[stages.start : stages.stop])
+        if self._shards == 1 or not (self._layout.training and self._target.spec.uses_processes):
+            return scratch
+        exchanged = min(
+            BUCKET_ELEMENTS * BUCKETS_UNDER_WAY, self._costs.parameters(stages).trainable
+        )
+        return scratch + 2 * _FLOAT32 * exchanged * (self._shards - 1) // self._shards
 
     def _saved_bytes(self, stage: int) -> int:
         if stage < self._layout.first_trained:

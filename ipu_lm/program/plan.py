@@ -15,17 +15,19 @@ from ipu_lm.program.costs import GraphCosts
 from ipu_lm.program.layouts import flag
 from ipu_lm.program.memory import KINDS, MemoryModel, Usage, format_bytes
 from ipu_lm.program.program import Program, counted
-from ipu_lm.program.replay import Span, idle_share, most_in_flight, simulate
+from ipu_lm.program.replay import Span, idle_share, most_in_flight, nominal_times, simulate
 from ipu_lm.program.settings import SPLITS
 from ipu_lm.program.target import Target
 
 _ORDERS = {
     "1f1b": "one forward, one backward",
     "afab": "all forward, then all backward",
+    "interleaved": "interleaved",
+    "zero_bubble": "zero-bubble",
     "lockstep": "in PopTorch's order",
 }
 _STORES = {"none": "stay on the device", "ram": "wait in {}", "disk": "wait on disk"}
-_FILLS = {"forward": "#2b6cb0", "recompute": "#b7d3ee", "backward": "#dd7a26"}
+_FILLS = {"forward": "#2b6cb0", "recompute": "#b7d3ee", "backward": "#dd7a26", "weights": "#2f855a"}
 _IDLE, _TEXT, _FAINT_TEXT = "#eef0f3", "#1a202c", "#5a6577"
 _WIDTH = 11.0  # inches
 _NARROWEST_NUMBERED = 0.011  # as a share of the step
@@ -54,7 +56,7 @@ class Plan:
         """The estimated share of a step that devices spend waiting for each other."""
         if len(self.program.devices) == 1:
             return 0.0
-        return idle_share(simulate(self.program, self._costs, self.program.batch.micro_batches))
+        return idle_share(simulate(self.program, nominal_times(self.program, self._costs)))
 
     def __str__(self) -> str:
         tables = (
@@ -81,7 +83,7 @@ class Plan:
         """Save the timeline of a step, shortened if it has too many micro-batches to show."""
         blocks, every = self.program.blocks, self.program.batch.micro_batches
         shown = min(every, max(12, 2 * len(blocks)) if self.program.order else 4)
-        spans = simulate(self.program, self._costs, shown)
+        spans = simulate(self.program, nominal_times(self.program, self._costs), shown)
         subtitle = str(self.program.batch)
         if self.program.order:
             subtitle += f"; {self.idle_share:.1%} of the step is idle"

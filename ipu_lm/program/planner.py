@@ -164,9 +164,12 @@ def _check_execution(target: Target, settings: ExecutionSettings) -> None:
         require("dynamic loss scaling", remedy, lambda each: each.reads("dynamic_loss_scaling"))
     if settings.offload == "disk":
         require("offload to disk", "--offload auto", lambda each: each.offloads_to("disk"))
-    if chosen == "pipelined" and settings.pipeline_order == "afab":
-        remedy = "--pipeline_order 1f1b"
-        require("afab order", remedy, lambda each: chosen in each.schedules and not each.lockstep)
+    if chosen == "pipelined" and spec.lockstep and settings.pipeline_order != "1f1b":
+        others = other_backends(spec, lambda each: chosen in each.schedules and not each.lockstep)
+        raise UserError(
+            f"{spec.name} has no {settings.pipeline_order} order, since its compiler orders a "
+            f"pipeline's work itself; use --pipeline_order 1f1b, or {others}"
+        )
     if chosen == "pipelined" and settings.offload not in ("auto", *spec.schedules[chosen]):
         raise UserError(
             f"--offload {settings.offload} moves idle phases, and a pipeline has none; "
@@ -260,7 +263,7 @@ def _steps(request: Request, layout: Layout) -> Iterator[Changes]:
     ):
         # Only the store is full, and larger phases store fewer activations there.
         yield from ({"layers_per_phase": layers} for layers in (2, 3, 4))
-    if layout.order == "afab":
+    if layout.order and settings.pipeline_order != "1f1b":
         yield {"pipeline_order": "1f1b"}
     if layout.order and len(settings.available_memory_proportion) > 1:
         yield {"available_memory_proportion": (min(settings.available_memory_proportion),)}

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import bisect
 import dataclasses
+import functools
 from dataclasses import dataclass
 from typing import Iterator
 
@@ -70,20 +72,31 @@ class PipelineOrder:
     Ticks only sort a device's work, which starts as soon as its input is there. Every input is made
     at an earlier tick, so nothing can deadlock, even where a device holds two blocks.
 
-    The third order is `lockstep`, which is how PopTorch runs a pipeline. Each cycle moves every
-    micro-batch on by one block, in both directions at once, and a block recomputes layer by layer.
+    `interleaved` deals its blocks round the devices. Micro-batches go in groups of one for each
+    device, and a device takes a whole group through one block before it turns to its next.
+
+    `zero_bubble` is 1f1b in which block `b` leaves its weights' gradients until `b` micro-batches
+    later, so that the blocks before it get their gradients sooner (ZB-H1 in Qi and others, 2023).
+
+    `lockstep` is how PopTorch runs a pipeline. Each cycle moves every micro-batch on by one block,
+    in both directions at once, and a block recomputes layer by layer.
     """
 
     order: str
     blocks: int
     micro_batches: int
+    devices: int
 
     def forward(self, block: int, micro_batch: int) -> int:
-        if self.order == "1f1b":
-            return block + 2 * micro_batch
         if self.order == "afab":
             return block + micro_batch
-        return 2 * (block + micro_batch)
+        if self.order == "lockstep":
+            return 2 * (block + micro_batch)
+        if self.order == "interleaved":
+            group, member = divmod(micro_batch, self.devices)
+            device = block % self.devices
+            return device + 2 * (group * self.blocks + block - device + member)
+        return block + 2 * micro_batch
 
     def backward(self, block: int, micro_batch: int) -> int:
         last = self.blocks - 1
@@ -91,11 +104,22 @@ class PipelineOrder:
         way_back = self.forward(last - block, micro_batch)
         return self.forward(last, turn) + 1 + way_back
 
+    def lag(self, block: int) -> int:
+        """By how many micro-batches a block's weight gradients follow its Backward."""
+        return block if self.order == "zero_bubble" else 0
+
+    def weight_gradients(self, block: int, micro_batch: int) -> int:
+        """The tick that they end, after any Backward in it."""
+        return self.backward(block, micro_batch + self.lag(block))
+
+    @functools.lru_cache(maxsize=4096)  # noqa: B019 - an order is a few numbers
     def in_flight(self, block: int) -> int:
-        """The most micro-batches that a block has run forward and not yet backward."""
-        pace = self.forward(block, 1) - self.forward(block, 0)
-        wait = self.backward(block, 0) - self.forward(block, 0)
-        return min(self.micro_batches, wait // pace + 1)
+        """The most micro-batches that a block has begun and not finished."""
+        if self.order == "afab":
+            return self.micro_batches
+        early = range(min(self.micro_batches, 3 * self.blocks))  # The pattern then repeats.
+        ends = [self.weight_gradients(block, each) for each in early]
+        return max(each + 1 - bisect.bisect(ends, self.forward(block, each)) for each in early)
 
     def gains_by_recomputing(self, block: int) -> bool:
         """Not if each Backward directly follows its Forward, unless it goes layer by layer."""
@@ -163,7 +187,7 @@ class Layout:
     @property
     def ticks(self) -> PipelineOrder:
         assert self.order is not None
-        return PipelineOrder(self.order, len(self.blocks), self.batch.micro_batches)
+        return PipelineOrder(self.order, len(self.blocks), self.batch.micro_batches, self.depth)
 
     def stages_on(self, device: int) -> dict[int, range]:
         """The stages of each block on a device, by the block's index."""
@@ -185,10 +209,19 @@ class Layout:
         # The last phase turns round at once, so a single phase recomputes nothing.
         return block < len(self.blocks) - 1
 
+    def defers(self, block: int) -> bool:
+        """Whether a block's weight gradients wait, which helps only if another needs its result."""
+        has_both = self.runs_backward(block - 1) and bool(self.blocks[block].updates)
+        return self.order == "zero_bubble" and has_both
+
     def layer_counts(self) -> tuple[int, ...]:
         """This split as `layers_per_ipu` or `layers_per_phase` would give it."""
-        counts = [block.layers for block in self.blocks]
-        return tuple(counts[: self.depth] if self.order else filter(None, counts))
+        if not self.order:
+            return tuple(block.layers for block in self.blocks if block.layers)
+        return tuple(
+            sum(self.blocks[index].layers for index in self.stages_on(device))
+            for device in range(self.depth)
+        )
 
     @property
     def split(self) -> int | tuple[int, ...]:
@@ -216,15 +249,15 @@ class Program(Layout):
             return 1.0
         return loss_scaling * self.batch.micro_batches * self.batch.replicas
 
-    def shared_updates(self, block: int) -> dict[tuple[int, ...], tuple[str, ...]]:
-        """The block's updates that other devices make too, by the devices that share them.
+    def shared_updates(self, device: int) -> dict[tuple[int, ...], tuple[str, ...]]:
+        """A device's updates that others make too, by the devices that share them.
 
         Every device lists the groups, and the names in each, in the same order.
         """
         updates = [(other.device, set(other.updates)) for other in self.blocks]
         groups: dict[tuple[int, ...], list[str]] = {}
-        for name in sorted(self.blocks[block].updates):
-            devices = tuple(sorted(device for device, names in updates if name in names))
+        for name in sorted(name for at, names in updates if at == device for name in names):
+            devices = tuple(sorted(at for at, names in updates if name in names))
             if len(devices) > 1:
                 groups.setdefault(devices, []).append(name)
         return {devices: tuple(groups[devices]) for devices in sorted(groups)}

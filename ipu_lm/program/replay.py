@@ -4,10 +4,20 @@ from __future__ import annotations
 
 from collections import Counter, deque
 from dataclasses import dataclass
-from typing import Iterator, NamedTuple
+from typing import Callable, Iterator, NamedTuple, Sequence
 
 from ipu_lm.program.costs import BACKWARD_COST, GraphCosts
-from ipu_lm.program.instructions import Backward, Clip, Forward, Operation, Receive, Reduce, Send
+from ipu_lm.program.instructions import (
+    Backward,
+    Clip,
+    Forward,
+    Operation,
+    Payload,
+    Receive,
+    Reduce,
+    Send,
+    WeightGradients,
+)
 from ipu_lm.program.program import Program
 
 
@@ -60,63 +70,119 @@ def linearise(program: Program) -> Iterator[Operation]:
 
 
 def _with_collectives(program: Program, device: int) -> Iterator[Operation | _Collective]:
+    """Devices that share weights meet after their last Reduce, whichever blocks hold those."""
+    reduces = [each for each in program.devices[device] if isinstance(each, Reduce)]
     for operation in program.operations(device):
         if isinstance(operation, Clip):
             yield _Collective("Clip", tuple(range(len(program.devices))))
             continue
         yield operation
-        if isinstance(operation, Reduce):
-            for devices, names in program.shared_updates(operation.block).items():
+        if reduces and operation is reduces[-1]:
+            for devices, names in program.shared_updates(device).items():
                 yield _Collective(f"Reduce of {', '.join(names)}", devices)
 
 
 def most_in_flight(program: Program) -> list[int]:
-    """For each block, the most micro-batches that it has run forward and not yet backward."""
+    """For each block, the most micro-batches that it has begun and not finished."""
     held, most = [0] * len(program.blocks), [0] * len(program.blocks)
     for operation in linearise(program):
-        if isinstance(operation, (Forward, Backward)):
-            block = operation.block
-            held[block] += 1 if isinstance(operation, Forward) else -1
-            most[block] = max(most[block], held[block])
+        if isinstance(operation, Forward):
+            held[operation.block] += 1
+            most[operation.block] = max(most[operation.block], held[operation.block])
+        elif isinstance(operation, (Backward, WeightGradients)):
+            held[operation.block] -= not getattr(operation, "defer", False)
     return most
+
+
+class PassTimes(NamedTuple):
+    """How long a block takes over one micro-batch."""
+
+    forward: float
+    recompute: float
+    backward: float  # all of it
+    weights: float  # the part of `backward` that can be deferred
+
+
+def nominal_times(program: Program, costs: GraphCosts) -> list[PassTimes]:
+    """Each block's work as its time. A stage with matrices spends half of its backward on them."""
+    times = []
+    for block in program.blocks:
+        trained = program.differentiated(block.stages)
+        work = max(1, costs.work(trained))
+        weights = sum(costs.stages[i].work for i in trained if costs.stages[i].weight_flops)
+        times.append(
+            PassTimes(max(1, costs.work(block.stages)), work, BACKWARD_COST * work, weights)
+        )
+    return times
 
 
 @dataclass(frozen=True)
 class Span:
     """A stretch of a simulated step in which a block works on a micro-batch."""
 
-    kind: str  # forward, recompute or backward
+    kind: str  # forward, recompute, backward or weights
     device: int
     block: int
     micro_batch: int
-    start: int
-    end: int
+    start: float
+    end: float
 
 
-def simulate(program: Program, costs: GraphCosts, micro_batches: int) -> list[Span]:
-    """Time the first `micro_batches` alone, if costs were times and transfers were free."""
-    free = [0] * len(program.devices)  # when each device ends its last span
-    ready = [0] * micro_batches  # when each micro-batch does
+def simulate(
+    program: Program,
+    times: Sequence[PassTimes],
+    micro_batches: int | None = None,
+    transfer: Callable[[Receive], float] = lambda receive: 0,
+) -> list[Span]:
+    """Time the passes of a step, or of its first `micro_batches` alone."""
+    count = micro_batches or program.batch.micro_batches
+    free: list[float] = [0] * len(program.devices)  # when each device ends its last span
+    ready: list[float] = [0] * count  # when each micro-batch can go on
     spans = []
     for operation in linearise(program):
-        if not isinstance(operation, (Forward, Backward)):
+        if not isinstance(operation, (Receive, Forward, Backward, WeightGradients)):
             continue
-        micro_batch, block = operation.micro_batch, program.blocks[operation.block]
-        if micro_batch is None or micro_batch >= micro_batches:
+        micro_batch, block = operation.micro_batch, operation.block
+        if micro_batch is None or micro_batch >= count:
             continue
-        if isinstance(operation, Forward):
-            parts = {"forward": max(1, costs.work(block.stages))}
-        else:
-            work = max(1, costs.work(program.differentiated(block.stages)))
-            parts = {"recompute": work} if operation.recompute else {}
-            parts["backward"] = BACKWARD_COST * work
-        for kind, time in parts.items():
-            start = max(free[block.device], ready[micro_batch])
-            free[block.device] = ready[micro_batch] = start + time
-            spans.append(
-                Span(kind, block.device, operation.block, micro_batch, start, start + time)
-            )
+        if isinstance(operation, Receive):
+            ready[micro_batch] += transfer(operation)
+            continue
+        device = program.blocks[block].device
+        for kind, time in _parts(operation, times[block]).items():
+            start = free[device] if kind == "weights" else max(free[device], ready[micro_batch])
+            free[device] = start + time
+            if kind != "weights":  # Nothing waits for those.
+                ready[micro_batch] = free[device]
+            spans.append(Span(kind, device, block, micro_batch, start, free[device]))
     return spans
+
+
+def _parts(work: Forward | Backward | WeightGradients, times: PassTimes) -> dict[str, float]:
+    if isinstance(work, Forward):
+        return {"forward": times.forward}
+    if isinstance(work, WeightGradients):
+        return {"weights": times.weights}
+    again = {"recompute": times.recompute} if work.recompute else {}
+    return {**again, "backward": times.backward - work.defer * times.weights}
+
+
+def transfer_order(program: Program) -> list[tuple[int, Send]]:
+    """Every Send with its device, in the order that they come when all layers take equally long.
+
+    All that a Send depends on is before it. So if every device starts its sends and receives in
+    this order, none can deadlock, even where each call waits for its other end.
+    """
+    sizes = (max(1, block.layers) for block in program.blocks)
+    times = [PassTimes(size, size, BACKWARD_COST * size, size) for size in sizes]
+    sends = []
+    for span in sorted(simulate(program, times), key=lambda span: span.end):
+        block = span.block + {"forward": 1, "backward": -1}.get(span.kind, 0)
+        exists = block < len(times) if span.kind == "forward" else program.runs_backward(block)
+        if exists and (peer := program.blocks[block].device) != span.device:
+            payload: Payload = "activations" if span.kind == "forward" else "gradients"
+            sends.append((span.device, Send(block, payload, peer, span.micro_batch)))
+    return sends
 
 
 def idle_share(spans: list[Span]) -> float:

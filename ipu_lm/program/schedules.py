@@ -25,6 +25,7 @@ from ipu_lm.program.instructions import (
     Send,
     Store,
     Update,
+    WeightGradients,
 )
 from ipu_lm.program.program import Layout
 
@@ -62,12 +63,12 @@ def _pipelined(layout: Layout, device: int) -> Steps:
     blocks, ticks = layout.stages_on(device), layout.ticks
     timed: list[tuple[int, Instruction]] = []
     for block in blocks:
-        again = layout.recomputes(block)
-        for micro_batch in range(layout.batch.micro_batches):
-            timed += [
-                (ticks.forward(block, micro_batch), Forward(block, not again, micro_batch)),
-                (ticks.backward(block, micro_batch), Backward(block, again, micro_batch)),
-            ]
+        again, defer = layout.recomputes(block), layout.defers(block)
+        each = range(layout.batch.micro_batches)
+        timed += [(ticks.forward(block, i), Forward(block, not again, i)) for i in each]
+        timed += [(ticks.backward(block, i), Backward(block, again, i, defer)) for i in each]
+        if defer:
+            timed += [(ticks.weight_gradients(block, i), WeightGradients(block, i)) for i in each]
     yield from (work for _, work in sorted(timed, key=lambda pair: pair[0]))
     yield from map(Reduce, blocks)
     yield Clip()

@@ -28,6 +28,10 @@ _PIPELINED = NoEffect(
     "in a pipeline", lambda run: run.execution.schedule_on(run.target.backend) == "pipelined"
 )
 _PHASED = NoEffect("in the phased schedule", lambda run: not _PIPELINED.applies(run))
+_NOT_INTERLEAVED = NoEffect(
+    "without --pipeline_order interleaved",
+    lambda run: run.execution.pipeline_order != "interleaved",
+)
 _FIXED_SCALE = NoEffect(
     "without --dynamic_loss_scaling", lambda run: not run.execution.dynamic_loss_scaling
 )
@@ -68,10 +72,16 @@ class ExecutionSettings:
         "parts that the embedding and its head are cut into; auto cuts only to fit",
         minimum=1,
     )
-    pipeline_order: Literal["1f1b", "afab"] = option(
+    pipeline_order: Literal["1f1b", "afab", "interleaved", "zero_bubble"] = option(
         "1f1b",
-        "one forward then one backward, or all forward then all backward",
+        "the order of a pipeline's passes; interleaved and zero_bubble leave devices less idle",
         idle=[NO_TRAINING, _PHASED],
+    )
+    blocks_per_device: int = option(
+        2,
+        "blocks into which the interleaved order cuts each device's layers",
+        minimum=2,
+        idle=[NO_TRAINING, _PHASED, _NOT_INTERLEAVED],
     )
     recompute: Union[Auto, bool] = option(
         "auto",

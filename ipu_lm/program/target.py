@@ -28,7 +28,7 @@ class MemoryRules:
 
     separate: bool = True  # The device's memory is not the host's, so offloading to RAM frees it.
     master_weights: bool = True  # Half precision computes with a copy of float32 weights.
-    shards_state: bool = False  # Replicas divide the moments, and all that is offloaded.
+    shards_state: bool = False  # Replicas divide all that is offloaded, as well as the moments.
     prefetches: bool = True  # The next phase loads while this one runs, or is updated whole.
     keeps_dropout_mask: bool = True  # as a byte for each element
     keeps_dropout_result: bool = True

@@ -17,6 +17,7 @@ from ipu_lm.program.instructions import (
     Send,
     Store,
     Update,
+    WeightGradients,
 )
 from tests.program.planning import ipus, planned
 from tests.support import tied_graph
@@ -25,7 +26,10 @@ GRAPH = tied_graph(layers=2)
 PIPELINE = planned(GRAPH, layers_per_ipu=1, rows=12)
 PHASED = planned(GRAPH, layers_per_phase=1, rows=40)
 INFERENCE = planned(GRAPH, layers_per_ipu=1, optimizer=None, rows=8)
+ZERO_BUBBLE = planned(GRAPH, layers_per_ipu=1, pipeline_order="zero_bubble", rows=12)
 PROGRAMS = {
+    "zero_bubble": ZERO_BUBBLE,
+    "interleaved": planned(GRAPH, layers_per_ipu=1, pipeline_order="interleaved", rows=12),
     "1f1b": PIPELINE,
     "afab": planned(GRAPH, layers_per_ipu=1, pipeline_order="afab", recompute=True, rows=8),
     "returning head": planned(GRAPH, ipus("poptorch", 2), layers_per_ipu=1),
@@ -90,6 +94,10 @@ FAULTS = {
     "not on this device": swapped(PIPELINE, 0, Forward(0, True, 0), Forward(1, True, 0)),
     "its weights are not loaded": swapped(PHASED, 0, Load(0, ("weights",)), Load(0, ("moments",))),
     "gradients still to add": moved(PIPELINE, 0, Reduce(0), before=Backward(0, False, 2)),
+    "no Backward has deferred": moved(
+        ZERO_BUBBLE, 1, WeightGradients(1, 0), before=Backward(1, False, 0, defer=True)
+    ),
+    "block 1 has gradients still": moved(ZERO_BUBBLE, 1, Reduce(1), before=WeightGradients(1, 2)),
     "comes before a Reduce": moved(PIPELINE, 0, Clip(), before=Reduce(0)),
     "comes before Clip": moved(PIPELINE, 0, Clip(), before=Store(0, ("weights", "moments"))),
     "changes to gradients are lost": swapped(PHASED, 0, Store(2, ("gradients",)), Store(2, ())),

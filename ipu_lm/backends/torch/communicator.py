@@ -1,11 +1,15 @@
-"""Which part of a program this process plays, and how it reaches the other parts."""
+"""Which part of a program this process plays, and how it reaches the other parts.
+
+Several processes keep to NCCL's rules, whatever the transport. Any two start the calls that they
+share in the same order, and each waits for its calls on one group before it uses another.
+"""
 
 from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections import defaultdict, deque
-from typing import Any, Mapping, Sequence
+from collections import deque
+from typing import Any, Callable, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -13,12 +17,14 @@ from torch import distributed as dist
 
 from graphs.graph import flatten_boundary
 from ipu_lm.backends.torch.device import Processor
+from ipu_lm.backends.torch.replicas import Buckets
 from ipu_lm.backends.torch.store import Boundaries, boundary_key
 from ipu_lm.core import distributed
 from ipu_lm.core.errors import UserError
+from ipu_lm.core.state import Shards
 from ipu_lm.program.instructions import Operation, Receive, Send
 from ipu_lm.program.program import Program
-from ipu_lm.program.replay import linearise
+from ipu_lm.program.replay import linearise, transfer_order
 
 
 class Communicator(ABC):
@@ -27,6 +33,7 @@ class Communicator(ABC):
     devices: Sequence[int]  # those that this process plays
     operations: Sequence[Operation]  # theirs, in the order to run them
     survives_failed_step: bool
+    shards = Shards()  # of each weight, for its update
 
     @abstractmethod
     def replicas(self, rows: int) -> Sequence[int]:
@@ -34,7 +41,11 @@ class Communicator(ABC):
 
     @abstractmethod
     def owns(self, parameter: str) -> bool:
-        """True in exactly one of the processes that hold the parameter."""
+        """True on exactly one of the devices that update the parameter."""
+
+    @abstractmethod
+    def begin_step(self, is_idle: Callable[[Send], bool]) -> None:
+        """Say which transfers this step leaves out, for want of rows."""
 
     @abstractmethod
     def send(self, send: Send) -> None:
@@ -45,8 +56,20 @@ class Communicator(ABC):
         """Wait until a boundary is in this process's store."""
 
     @abstractmethod
-    def sum_gradients(self, gradients: Mapping[str, Tensor]) -> None:
-        """Sum each parameter's, in place, over all who hold it."""
+    def start_sums(self, gradients: Iterable[Tensor]) -> None:
+        """Start adding complete gradients over the replicas, after this device's last transfer."""
+
+    @abstractmethod
+    def finish_sums(self, shards: Mapping[str, Tensor]) -> None:
+        """Wait until this process's shards of those gradients hold the sum over all holders."""
+
+    @abstractmethod
+    def sum_over_replicas(self, values: Tensor) -> None:
+        """In place."""
+
+    @abstractmethod
+    def share_weights(self, weights: Iterable[Tensor]) -> None:
+        """Give every replica the shards that the others have updated."""
 
     @abstractmethod
     def total(self, value: float) -> float:
@@ -73,14 +96,26 @@ class SingleProcess(Communicator):
     def owns(self, parameter: str) -> bool:
         return True
 
+    def begin_step(self, is_idle: Callable[[Send], bool]) -> None:
+        pass
+
     def send(self, send: Send) -> None:
         pass
 
     def receive(self, receive: Receive) -> None:
         pass
 
-    def sum_gradients(self, gradients: Mapping[str, Tensor]) -> None:
+    def start_sums(self, gradients: Iterable[Tensor]) -> None:
         """Replicas and tied blocks have been adding to the same tensors."""
+
+    def finish_sums(self, shards: Mapping[str, Tensor]) -> None:
+        pass
+
+    def sum_over_replicas(self, values: Tensor) -> None:
+        pass
+
+    def share_weights(self, weights: Iterable[Tensor]) -> None:
+        pass
 
     def total(self, value: float) -> float:
         return value
@@ -102,26 +137,44 @@ class ProcessGroupCommunicator(Communicator):
         _check_fit(program)
         self._boundaries, processor = boundaries, boundaries.store.processor
         length, count = len(program.devices), distributed.world_size()
-        self._index = distributed.rank()
-        self._replica, self._device = divmod(self._index, length)
+        self._replica, self._device = divmod(distributed.rank(), length)
         self.devices = [self._device]
         self.operations = list(program.operations(self._device))
-        # One-forward-one-backward has up to `length` micro-batches under way.
-        self._channels = {
-            ends: Channel(*ends, processor, capacity=length)
-            for process in range(count)
-            if process % length
-            for ends in [(process - 1, process), (process, process - 1)]
+        self.shards = Shards(program.batch.replicas, self._replica)
+        self._first = distributed.rank() - self._device  # this replica's first process
+        self._transfers = [
+            (source, send)
+            for source, send in (transfer_order(program) if length > 1 else ())
+            if self._device in (source, send.peer)
+        ]
+        self._to_start: deque[tuple[int, Send]] = deque()
+        self._arriving: dict[str, Callable[[], Any]] = {}
+
+        def groups(members: Iterable[Sequence[int]], transport: str, purpose: str) -> Any:
+            """Every process must ask for each group. Return the one that this is in, if any."""
+            made = [(m, distributed.group_of(m, transport, purpose)) for m in members if len(m) > 1]
+            return next((group for each, group in made if distributed.rank() in each), None)
+
+        firsts, transport = range(0, count, length), processor.transport
+        pipelines = [range(first, first + length) for first in firsts]
+        self._channel = Channel(
+            groups(pipelines, "gloo", "shapes"),
+            groups(pipelines, transport, "boundaries"),
+            processor,
+            capacity=len(program.blocks),
+        )
+        peers = (range(device, count, length) for device in range(length))
+        self._replicas = groups(peers, transport, "replicas")
+        self._sums = Buckets(self.shards, self._replicas, sums=True)
+        ties = {devices for each in range(length) for devices in program.shared_updates(each)}
+        tie_groups = {
+            devices: groups(([i + d for d in devices] for i in firsts), transport, "ties")
+            for devices in sorted(ties)
         }
-        self._holders: dict[str, list[int]] = defaultdict(list)
-        for device in range(length):
-            blocks = (block for block in program.blocks if block.device == device)
-            for name in dict.fromkeys(name for block in blocks for name in block.parameters):
-                self._holders[name] += range(device, count, length)
-        self._groups = {
-            name: distributed.group_of(holders, processor.transport, "gradients")
-            for name, holders in self._holders.items()
-            if len(holders) > 1
+        shared = program.shared_updates(self._device).items()
+        self._tied = {name: tie_groups[devices] for devices, names in shared for name in names}
+        self._counted_elsewhere = {
+            name for devices, names in shared if devices[0] != self._device for name in names
         }
 
     def replicas(self, rows: int) -> Sequence[int]:
@@ -129,30 +182,56 @@ class ProcessGroupCommunicator(Communicator):
         return [self._replica]
 
     def owns(self, parameter: str) -> bool:
-        return self._holders[parameter][0] == self._index
+        return parameter not in self._counted_elsewhere
+
+    def begin_step(self, is_idle: Callable[[Send], bool]) -> None:
+        self._to_start = deque(each for each in self._transfers if not is_idle(each[1]))
 
     def send(self, send: Send) -> None:
-        key = boundary_key(send.payload, send.block, send.micro_batch)
-        boundary = self._boundaries.take(key)
+        boundary = self._boundaries.take(_key(send))
         with distributed.peer_errors():
-            self._channels[self._index, self._process_of(send.peer)].send(boundary)
+            while self._to_start[0][1] != send:
+                self._start_receiving()
+            self._to_start.popleft()
+            self._channel.send(boundary, self._first + send.peer)
 
     def receive(self, receive: Receive) -> None:
         with distributed.peer_errors():
-            boundary = self._channels[self._process_of(receive.peer), self._index].receive()
-        key = boundary_key(receive.payload, receive.block, receive.micro_batch)
-        self._boundaries.put(key, boundary)
+            while _key(receive) not in self._arriving:
+                self._start_receiving()
+            boundary = self._arriving.pop(_key(receive))()
+        self._boundaries.put(_key(receive), boundary)
+
+    def _start_receiving(self) -> None:
+        """A receive may start long before it is needed, to keep its place in the agreed order."""
+        source, send = self._to_start.popleft()
+        self._arriving[_key(send)] = self._channel.receive(self._first + source)
 
     @distributed.peer_errors()
-    def sum_gradients(self, gradients: Mapping[str, Tensor]) -> None:
-        # In the graph's order, since devices that share parameters may each list them otherwise.
-        sums = [
-            dist.all_reduce(gradients[name], group=group, async_op=True)
-            for name, group in self._groups.items()
-            if name in gradients
-        ]
-        for work in sums:
-            work.wait()
+    def start_sums(self, gradients: Iterable[Tensor]) -> None:
+        self._channel.finish()
+        if self._replicas:
+            self._sums.add(gradients)
+
+    @distributed.peer_errors()
+    def finish_sums(self, shards: Mapping[str, Tensor]) -> None:
+        self._channel.finish()
+        self._sums.finish()
+        for name, group in self._tied.items():
+            if shards[name].numel():
+                dist.all_reduce(shards[name], group=group)
+
+    @distributed.peer_errors()
+    def sum_over_replicas(self, values: Tensor) -> None:
+        if self._replicas:
+            dist.all_reduce(values, group=self._replicas)
+
+    @distributed.peer_errors()
+    def share_weights(self, weights: Iterable[Tensor]) -> None:
+        if self._replicas:
+            buckets = Buckets(self.shards, self._replicas, sums=False)
+            buckets.add(weights)
+            buckets.finish()
 
     @distributed.peer_errors()
     def total(self, value: float) -> float:
@@ -162,14 +241,14 @@ class ProcessGroupCommunicator(Communicator):
 
     @distributed.peer_errors()
     def end_step(self, outputs: Mapping[str, Tensor]) -> None:
-        for channel in self._channels.values():
-            channel.finish()
+        self._channel.finish()
         for tensor in outputs.values():
             # Only one process wrote each byte, so adding bytes is exact for every dtype.
             dist.all_reduce(tensor.view(-1).view(torch.uint8), group=distributed.everyone())
 
-    def _process_of(self, device: int) -> int:
-        return self._index - self._device + device
+
+def _key(transfer: Send | Receive) -> str:
+    return boundary_key(transfer.payload, transfer.block, transfer.micro_batch)
 
 
 def _check_fit(program: Program) -> None:
@@ -180,9 +259,6 @@ def _check_fit(program: Program) -> None:
             f"just one, and there are {distributed.world_size()}: change torchrun's "
             "--nproc_per_node, --data_parallel or --layers_per_ipu"
         )
-    # Channels have no tags: with one block a device, both ends list the messages in one order.
-    if length > 1 and [block.device for block in program.blocks] != list(range(length)):
-        raise ValueError("a pipeline over several processes needs one block on each, in order")
 
 
 _DTYPES = (
@@ -193,63 +269,56 @@ _HEADER_LENGTH = 16
 
 
 class Channel:
-    """Carries boundaries, in order, from one process to another. Every process constructs it.
+    """Carries boundaries between a pipeline's processes. NCCL has no tags, so order is all.
 
-    NCCL has no tags, and runs a group's transfers one after another. Were both directions in one
-    group, two neighbours that each send before they receive would wait for ever. Shapes travel
-    ahead between the hosts, since reading them from a GPU would stall it.
-
-    A tensor is held until its transfer is waited for, so at most `capacity` are on their way.
+    Shapes travel ahead between the hosts, since reading them from a GPU would stall it. A tensor
+    is held until its transfer is waited for, so at most `capacity` sends are on their way.
     """
 
-    def __init__(self, source: int, destination: int, processor: Processor, capacity: int) -> None:
-        self._source, self._destination, self._device = source, destination, processor.device
+    def __init__(self, shapes: Any, data: Any, processor: Processor, capacity: int) -> None:
+        self._shapes, self._data, self._device = shapes, data, processor.device
         self._capacity = capacity
         self._pending: deque[list[tuple[Any, Tensor]]] = deque()
-        ends, purpose = (source, destination), f"from {source}"
-        self._headers = distributed.group_of(ends, "gloo", purpose)
-        self._data = distributed.group_of(ends, processor.transport, purpose)
-        # NCCL connects on first use, and blocks the sender until the receiver is there too.
-        if distributed.rank() == source:
-            self.send(torch.zeros(1, device=self._device))
-            self.finish()
-        elif distributed.rank() == destination:
-            self.receive()
 
-    def send(self, boundary: Any) -> None:
-        """Send a tensor, or a tuple of tensors and Nones."""
+    def send(self, boundary: Any, destination: int) -> None:
+        """Start sending a tensor, or a tuple of tensors and Nones."""
         while len(self._pending) >= self._capacity:
             self._finish_oldest()
         tensors = flatten_boundary(boundary)
         form = torch.tensor([isinstance(boundary, tuple), len(tensors)], dtype=torch.int64)
-        parts = [(form, self._headers), (torch.tensor(list(map(_header, tensors))), self._headers)]
+        parts = [(form, self._shapes), (torch.tensor(list(map(_header, tensors))), self._shapes)]
         parts += [(tensor.contiguous(), self._data) for tensor in tensors if tensor is not None]
         self._pending.append(
-            [(dist.isend(part, self._destination, group), part) for part, group in parts]
+            [(dist.isend(part, destination, group), part) for part, group in parts]
         )
 
-    def receive(self) -> Any:
-        is_tuple, count = self._receive(self._headers, [2], torch.int64).tolist()
-        headers = self._receive(self._headers, [count, _HEADER_LENGTH], torch.int64).tolist()
+    def receive(self, source: int) -> Callable[[], Any]:
+        """Wait for a boundary's shapes and start receiving it. The result waits for the rest."""
+        is_tuple, count = self._numbers([2], source)
         tensors = tuple(
-            self._receive(self._data, sizes[:rank], _DTYPES[dtype], self._device)
+            torch.empty(sizes[:rank], dtype=_DTYPES[dtype], device=self._device)
             if dtype >= 0
             else None
-            for dtype, rank, *sizes in headers
+            for dtype, rank, *sizes in self._numbers([count, _HEADER_LENGTH], source)
         )
-        return tensors if is_tuple else tensors[0]
+        works: list[Any] = [dist.irecv(t, source, self._data) for t in tensors if t is not None]
+
+        def arrival() -> Any:
+            for work in works:
+                work.wait()
+            return tensors if is_tuple else tensors[0]
+
+        return arrival
 
     def finish(self) -> None:
         """Wait until all that was sent has gone."""
         while self._pending:
             self._finish_oldest()
 
-    def _receive(
-        self, group: Any, shape: list[int], dtype: torch.dtype, device: Any = "cpu"
-    ) -> Tensor:
-        tensor = torch.empty(shape, dtype=dtype, device=device)
-        dist.recv(tensor, self._source, group)
-        return tensor
+    def _numbers(self, shape: list[int], source: int) -> list[Any]:
+        tensor = torch.empty(shape, dtype=torch.int64)
+        dist.recv(tensor, source, self._shapes)
+        return tensor.tolist()
 
     def _finish_oldest(self) -> None:
         for work, _ in self._pending.popleft():

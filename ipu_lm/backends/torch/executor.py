@@ -35,6 +35,7 @@ class TorchExecutor(Executor):
             if target.devices > 1
             else SingleProcess(program)
         )
+        self.shards = self._communicator.shards
         self._tensors = WorkingSet(graph, program, store, getattr(torch, target.precision))
         self._shapes = {name: tensor.shape for name, tensor in graph.named_parameters()}
         self._frozen = {name for name, each in graph.named_parameters() if not each.requires_grad}
@@ -75,11 +76,15 @@ class TorchExecutor(Executor):
     def read_state(self) -> State:
         self._check_whole()
         weights = [name for name in self._shapes if name in self._held and name not in self._frozen]
-        moments = [key for key, name in self._moment_parameters.items() if name in self._held]
+        moments = {
+            self.shards.key(key, self.shards.index): key
+            for key, name in self._moment_parameters.items()
+            if name in self._held
+        }
         return dataclasses.replace(
             self._counters,
             weights=LazyTensors(weights, lambda name: self._read(f"weights/{name}")),
-            moments=LazyTensors(moments, self._read),
+            moments=LazyTensors(moments, lambda shard: self._read(moments[shard])),
         )
 
     def write_weights(self, weights: Mapping[str, Tensor]) -> None:
@@ -97,12 +102,12 @@ class TorchExecutor(Executor):
 
     def _write_moments(self, moments: Mapping[str, Tensor]) -> None:
         held = {key: name for key, name in self._moment_parameters.items() if name in self._held}
-        if moments and self._program.training:
-            for key in held:
-                self._store.put(key, _own_copy(moments[key]))
-        else:
-            for key, name in held.items():
-                self._store.put(key, torch.zeros(self._shapes[name], dtype=torch.float32))
+        for key, name in held.items():
+            if moments and self._program.training:
+                self._store.put(key, _own_copy(self.shards.own(moments[key].contiguous())))
+            else:
+                shape = self.shards.own(torch.empty(self._shapes[name], device="meta")).shape
+                self._store.put(key, torch.zeros(shape, dtype=torch.float32))
 
     def _read(self, key: str) -> Tensor:
         self._check_whole()

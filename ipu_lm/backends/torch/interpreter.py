@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
-from contextlib import contextmanager
-from typing import Any, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from graphs.graph import backward_pass, flatten_boundary, map_boundary
 from ipu_lm.backends.executor import Outputs, Step
 from ipu_lm.backends.timeline import Timeline
 from ipu_lm.backends.torch.communicator import Communicator
+from ipu_lm.backends.torch.deferral import Job, deferring
 from ipu_lm.backends.torch.device import Processor
 from ipu_lm.backends.torch.optimizers import Trained, Updater
 from ipu_lm.backends.torch.store import Boundaries, boundary_key
@@ -23,6 +25,14 @@ from ipu_lm.core.state import State
 from ipu_lm.program import instructions as ops
 from ipu_lm.program.instructions import Clip, Operation, Send
 from ipu_lm.program.program import Program
+
+
+class _Segment(NamedTuple):
+    """Stages that have run for a backward pass, with their input and their result."""
+
+    stages: range
+    previous: Any
+    result: Any
 
 
 class StepInterpreter:
@@ -53,7 +63,11 @@ class StepInterpreter:
             self._outputs[name] = torch.zeros(shape, dtype=stream.dtype, device=device)
         self._replica = 0
         self._successor: ops.Operation | None = None  # whose inputs to fetch meanwhile
-        self._kept: dict[tuple[int, int | None], tuple[Any, Any]] = {}  # inputs and results
+        # These three are by block and micro-batch.
+        self._kept: dict[tuple[int, int | None], list[_Segment]] = {}
+        self._deferred: dict[tuple[int, int | None], list[Job]] = {}
+        self._summed_meanwhile: set[tuple[int, int | None]] = set()
+        self._summing: dict[str, Tensor] = {}  # this process's shards of gradients on their way
         self._squared_norms: dict[str, Tensor] = {}
         self._grad_norm = math.nan
         self.updated: set[str] = set()
@@ -64,6 +78,7 @@ class StepInterpreter:
             ops.Store: lambda store: self._tensors.unload(store.block, store.kinds),
             ops.Forward: self._forward,
             ops.Backward: self._backward,
+            ops.WeightGradients: self._weight_gradients,
             ops.Send: self._communicator.send,
             ops.Receive: self._communicator.receive,
             ops.Reduce: self._reduce,
@@ -72,7 +87,11 @@ class StepInterpreter:
         }
         tracer = Tracer(timeline, self._program, self._processor, self._communicator.devices[0])
         agenda = list(self._agenda())
-        successors = _successors([operation for _, operation in agenda])
+        operations = [operation for _, operation in agenda]
+        successors = _successors(operations)
+        if self._communicator.shards.count > 1:
+            self._summed_meanwhile = _last_backwards(operations)
+        self._communicator.begin_step(lambda send: self._idle(agenda[0][0], send))
         try:
             for (self._replica, operation), self._successor in zip(agenda, successors):
                 with tracer.span(operation, self._replica, self._counters.step + 1):
@@ -139,13 +158,22 @@ class StepInterpreter:
         with self._tensors.precision:
             return run_stages(model, stages, previous, streams, self._processor.generator, seed)
 
-    def _differentiate(self, block: int, previous: Any, micro_batch: int | None) -> tuple[Any, Any]:
-        """Run a block's trained stages for a backward pass. Return their input and their result."""
-        if self._program.runs_backward(block - 1):
-            previous = map_boundary(_as_leaf, previous)
+    def _differentiate(self, block: int, previous: Any, micro_batch: int | None) -> list[_Segment]:
+        """Run a block's trained stages for a backward pass.
+
+        One that will sum gradients as it goes takes them singly, to know when each is done.
+        """
         stages = self._program.differentiated(self._program.blocks[block].stages)
-        with torch.enable_grad():
-            return previous, self._run(stages, previous, micro_batch)
+        singly = (block, micro_batch) in self._summed_meanwhile
+        jobs = self._deferred[block, micro_batch] = []
+        segments: list[_Segment] = []
+        with torch.enable_grad(), deferring(jobs) if self._program.defers(block) else nullcontext():
+            for part in [range(stage, stage + 1) for stage in stages] if singly else [stages]:
+                if segments or self._program.runs_backward(block - 1):
+                    previous = map_boundary(_as_leaf, previous)
+                segments.append(_Segment(part, previous, self._run(part, previous, micro_batch)))
+                previous = segments[-1].result
+        return segments
 
     @torch.no_grad()
     def _forward(self, forward: ops.Forward) -> None:
@@ -163,8 +191,8 @@ class StepInterpreter:
             if trained and not forward.keep:
                 self._boundaries.put(key, result)  # Recomputation starts after the frozen stages.
         if forward.keep:
-            previous, result = self._differentiate(block, result, micro_batch)
-            self._kept[block, micro_batch] = previous, result
+            self._kept[block, micro_batch] = self._differentiate(block, result, micro_batch)
+            result = self._kept[block, micro_batch][-1].result
         elif trained:
             result = self._run(trained, result, micro_batch)
         if self._is_last(block):
@@ -181,36 +209,61 @@ class StepInterpreter:
             has_input = block > 0 or self._program.first_trained > 0
             key = boundary_key("activations", block, micro_batch)
             previous = self._boundaries.take(key) if has_input else None
-            previous, result = self._differentiate(block, previous, micro_batch)
+            segments = self._differentiate(block, previous, micro_batch)
         else:
-            previous, result = self._kept.pop((block, micro_batch))
+            segments = self._kept.pop((block, micro_batch))
         if self._is_last(block):
-            result = result["loss"]
-            gradients: Any = (torch.full_like(result, self._backward_scale),)
+            segments[-1] = segments[-1]._replace(result=segments[-1].result["loss"])
+            gradients: Any = (torch.full_like(segments[-1].result, self._backward_scale),)
         else:
             gradients = self._boundaries.take(boundary_key("gradients", block, micro_batch))
-        roots = [
-            (tensor, gradient)
-            for tensor, gradient in zip(flatten_boundary(result), gradients)
-            if tensor.requires_grad and gradient is not None
-        ]
-        if roots:
-            tensors, gradients = zip(*roots)
-            backward_pass(tensors, gradients)
-            self._tensors.collect_gradients(block)
+        while segments:
+            stages, previous, result = segments.pop()
+            roots = [
+                (tensor, gradient)
+                for tensor, gradient in zip(flatten_boundary(result), gradients)
+                if tensor.requires_grad and gradient is not None
+            ]
+            if roots:
+                backward_pass(*zip(*roots))
+                self._tensors.collect_gradients(block)
+            gradients = tuple(tensor.grad for tensor in flatten_boundary(previous))
+            if segments:
+                self._start_sums(block, unfinished=range(segments[0].stages.start, stages.start))
         if self._program.runs_backward(block - 1):
-            passed = tuple(tensor.grad for tensor in flatten_boundary(previous))
-            self._boundaries.put(boundary_key("gradients", block - 1, micro_batch), passed)
+            self._boundaries.put(boundary_key("gradients", block - 1, micro_batch), gradients)
+
+    @torch.no_grad()
+    def _weight_gradients(self, work: ops.WeightGradients) -> None:
+        jobs = self._deferred.pop((work.block, work.micro_batch))
+        while jobs:
+            jobs.pop()()
+        self._tensors.collect_gradients(work.block)
+
+    def _start_sums(self, block: int, unfinished: range = range(0)) -> None:
+        """Start on the block's gradients, last first, up to one that `unfinished` stages read."""
+        read = {name for stage in unfinished for name in self._tensors.stage_parameters[stage]}
+        left = (n for n in reversed(self._program.blocks[block].updates) if n not in self._summing)
+        names = list(itertools.takewhile(lambda name: name not in read, left))
+        gradients = [self._tensors[f"gradients/{name}"] for name in names]
+        self._summing.update(zip(names, map(self._communicator.shards.own, gradients)))
+        self._communicator.start_sums(gradients)
+
+    def _finish_sums(self) -> None:
+        self._communicator.finish_sums(self._summing)
+        for name in filter(self._communicator.owns, self._summing):
+            flat = self._summing[name].view(-1)
+            self._squared_norms[name] = torch.dot(flat, flat)
+        self._summing.clear()
 
     def _reduce(self, reduce: ops.Reduce) -> None:
-        """Measure the gradients now, while they are loaded. A tied one's last measure stands."""
-        names = self._program.blocks[reduce.block].updates
-        gradients = {name: self._tensors[f"gradients/{name}"].view(-1) for name in names}
-        self._communicator.sum_gradients(gradients)
-        for name in filter(self._communicator.owns, names):
-            self._squared_norms[name] = torch.dot(gradients[name], gradients[name])
+        """Gradients that stay on the device go on being summed while other blocks run."""
+        self._start_sums(reduce.block)
+        if self._program.offload != "none":
+            self._finish_sums()
 
     def _clip(self, clip: ops.Clip) -> None:
+        self._finish_sums()
         squares = list(self._squared_norms.values())
         own = float(torch.stack(squares).sum(dtype=torch.float64)) if squares else 0.0
         self._grad_norm = math.sqrt(self._communicator.total(own)) / self._backward_scale
@@ -224,16 +277,30 @@ class StepInterpreter:
         names = [n for n in self._program.blocks[update.block].updates if n not in self.updated]
         self.updated.update(names)
         divisor = self._backward_scale * max(1.0, excess)
-        updater = Updater(optimizer, self._counters.updates, self._step.learning_rate, divisor)
-        tensors = self._tensors
-        updater.apply(
+        tensors, communicator = self._tensors, self._communicator
+        rate, own = self._step.learning_rate, communicator.shards.own
+        weights = [tensors[f"weights/{name}"] for name in names]
+        Updater(
+            optimizer, self._counters.updates, rate, divisor, communicator.sum_over_replicas
+        ).apply(
             Trained(
-                tensors[f"weights/{name}"],
-                tensors[f"gradients/{name}"],
+                own(weight),
+                own(tensors[f"gradients/{name}"]),
                 [tensors[f"{moment}/{name}"] for moment in optimizer.moments],
+                weight.shape,
             )
-            for name in names
+            for name, weight in zip(names, weights)
         )
+        communicator.share_weights(weights)
+
+
+def _last_backwards(operations: Sequence[Operation]) -> set[tuple[int, int | None]]:
+    """The block and micro-batch of each Backward that completes the gradients which it touches."""
+    return {
+        (operation.block, operation.micro_batch)
+        for operation, following in zip(operations, operations[1:])
+        if isinstance(operation, ops.Backward) and following == ops.Reduce(operation.block)
+    }
 
 
 def _as_leaf(tensor: Tensor) -> Tensor:

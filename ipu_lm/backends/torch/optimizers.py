@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any, Iterable, NamedTuple, Sequence
+from typing import Any, Callable, Iterable, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
@@ -20,11 +20,12 @@ _COUNTLESS_UPDATES = 10**12
 
 
 class Trained(NamedTuple):
-    """A parameter's tensors."""
+    """A parameter's tensors, or this replica's shard of each, and the shape of the whole."""
 
     weight: Tensor
     gradient: Tensor
     moments: Sequence[Tensor]
+    shape: Sequence[int]
 
 
 @dataclass(frozen=True)
@@ -35,18 +36,21 @@ class Updater:
     earlier_updates: int
     learning_rate: float
     gradient_divisor: float
+    sum_over_shards: Callable[[Tensor], None] = lambda values: None  # in place
 
     def apply(self, parameters: Iterable[Trained]) -> None:
         """Update the weights and moments in place. The gradients are used up."""
-        by_decay = defaultdict(list)
+        by_decay, rescaled = defaultdict(list), []
         for parameter in parameters:
-            decay = self.optimizer.decay_for(parameter.weight.shape)
+            decay = self.optimizer.decay_for(parameter.shape)
             if self.optimizer.name == "sgd":
                 self._sgd(parameter, decay)
-            elif self.optimizer.rescales(parameter.weight.shape):
-                self._lamb(parameter, decay)
-            else:
+            elif self.optimizer.rescales(parameter.shape):
+                rescaled.append((parameter.weight, self._lamb_step(parameter, decay)))
+            elif parameter.weight.numel():
                 by_decay[decay].append(parameter)
+        if rescaled:
+            self._take_rescaled(rescaled)
         for decay, group in by_decay.items():
             self._adam(group, decay)
 
@@ -55,25 +59,29 @@ class Updater:
         return self.earlier_updates if self.optimizer.bias_correction else _COUNTLESS_UPDATES
 
     def _sgd(self, parameter: Trained, decay: float) -> None:
-        weight, gradient, moments = parameter
+        weight, gradient, moments, _ = parameter
         step = gradient.div_(self.gradient_divisor).add_(weight, alpha=decay)
         for velocity in moments:
             step = velocity.mul_(self.optimizer.momentum).add_(step)
         weight.sub_(step, alpha=self.learning_rate)
 
-    def _lamb(self, parameter: Trained, decay: float) -> None:
-        weight, gradient, (first, second) = parameter
+    def _lamb_step(self, parameter: Trained, decay: float) -> Tensor:
+        weight, gradient, (first, second), _ = parameter
         rule, count = self.optimizer, self._counted_updates + 1
         gradient.div_(self.gradient_divisor)
         first.lerp_(gradient, 1 - rule.beta1)
         second.mul_(rule.beta2).addcmul_(gradient, gradient, value=1 - rule.beta2)
         root = torch.div(second, 1 - rule.beta2**count, out=gradient).sqrt_().add_(rule.epsilon)
-        step = (
-            torch.div(first, root, out=root).div_(1 - rule.beta1**count).add_(weight, alpha=decay)
-        )
-        weight_norm, step_norm = (torch.dot(t.view(-1), t.view(-1)).sqrt() for t in (weight, step))
-        trust = torch.where((weight_norm > 0) & (step_norm > 0), weight_norm / step_norm, 1.0)
-        weight.addcmul_(step, trust, value=-self.learning_rate)
+        torch.div(first, root, out=root).div_(1 - rule.beta1**count)
+        return root.add_(weight, alpha=decay)
+
+    def _take_rescaled(self, steps: Sequence[tuple[Tensor, Tensor]]) -> None:
+        """Scale each weight's step by LAMB's ratio of norms, which are those of whole tensors."""
+        squares = torch.stack([torch.dot(t.view(-1), t.view(-1)) for pair in steps for t in pair])
+        self.sum_over_shards(squares)
+        for (weight, step), (weight_norm, step_norm) in zip(steps, squares.sqrt().view(-1, 2)):
+            trust = torch.where((weight_norm > 0) & (step_norm > 0), weight_norm / step_norm, 1.0)
+            weight.addcmul_(step, trust, value=-self.learning_rate)
 
     def _adam(self, group: Sequence[Trained], decay: float) -> None:
         """Many parameters in each call."""

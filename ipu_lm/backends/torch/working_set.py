@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import re
 from collections import defaultdict
@@ -55,6 +56,12 @@ class WorkingSet:
         is_mixed = has_float32 and dtype != torch.float32
         # What stages run in, so that their float32 tensors can meet those in half precision.
         self.precision = _MatchedOperands(dtype) if is_mixed else nullcontext()
+
+    @functools.cached_property
+    def stage_parameters(self) -> list[set[str]]:
+        """The names of those that each stage reads."""
+        stages = range(len(self.model.stage_names))
+        return [set(self.model.stage_parameters(stage).values()) for stage in stages]
 
     def __getitem__(self, key: str) -> Tensor:
         return self._loaded[key]

@@ -13,13 +13,15 @@ import pytest
 import torch
 
 from ipu_lm.backends.session import Session
+from ipu_lm.backends.torch import replicas
 from ipu_lm.backends.torch.communicator import Channel
 from ipu_lm.core import distributed
 from ipu_lm.core.errors import Stopped, UserError
 from ipu_lm.core.state import LazyTensors, State
 from ipu_lm.program.target import Target
 from tests import support
-from tests.backends.torch.stages import Shuffle, around, tuple_graph
+from tests.backends.torch import nccl_rules
+from tests.backends.torch.stages import Gain, Shuffle, around, encoder_decoder, tuple_graph
 from tests.program.language_models import language_model
 from tests.support import assert_same_tensors, random_steps, small_graph, tied_graph, train
 
@@ -27,6 +29,8 @@ shared_graph = functools.partial(tied_graph, share_layers=True)
 TWO_STAGES = {"layers_per_ipu": (2, 1)}
 TWO_REPLICAS = {"data_parallel": 2}
 TWO_BY_TWO = {**TWO_STAGES, **TWO_REPLICAS}
+INTERLEAVED, ZERO_BUBBLE = {"pipeline_order": "interleaved"}, {"pipeline_order": "zero_bubble"}
+deep_graph = functools.partial(tied_graph, layers=7)
 FOUR_STAGES = {"layers_per_ipu": (0, 1, 1, 1)}
 
 
@@ -134,8 +138,8 @@ def bfloat16_crosses_between_processes(target):
 def channels_let_go(target):
     held, send = [], Channel.send
 
-    def watched(channel, tensor):
-        send(channel, tensor)
+    def watched(channel, *arguments):
+        send(channel, *arguments)
         held.append(len(channel._pending))
 
     with mock.patch.object(Channel, "send", watched):
@@ -143,6 +147,46 @@ def channels_let_go(target):
             execution = {**TWO_STAGES, "micro_batch_size": 1, "pipeline_order": order}
             matches_unsplit(small_graph, **execution)(target)
     assert max(held) == 2
+
+
+def replicas_share(optimizer):
+    """Each holds half of the moments, of which some are too small to divide."""
+
+    def case(target):
+        graph = around(Gain(), torch.nn.Linear(6, 6))
+        steps = random_steps(graph)
+        expected, _ = train(graph, steps, alone(target), optimizer=optimizer)
+        with support.make_session(graph, target, optimizer=optimizer, **TWO_REPLICAS) as session:
+            session.run_steps(steps)
+            assert_same_tensors(session.state().weights, expected.weights)
+            with session.gather_state() as state:
+                assert_same_tensors(state.moments, {} if distributed.rank() else expected.moments)
+            stored = session.executor._store._tensors
+            held = sum(stored[key].untyped_storage().nbytes() for key in expected.moments)
+        whole = sum(4 * tensor.numel() for tensor in expected.moments.values())
+        assert held == pytest.approx(whole / 2, rel=0.02)
+        assert sum(distributed.gather(held)) == whole
+
+    return case
+
+
+def sums_begin_during_the_backward_pass(target):
+    graph, events = small_graph(), []
+
+    def note_backward(module, inputs, result):
+        result.register_hook(lambda gradient: events.append("backward"))
+
+    def noted(*arguments, **keywords):
+        events.append("bucket")
+        return exchange(*arguments, **keywords)
+
+    graph.embeddings.register_forward_hook(note_backward)
+    exchange = torch.distributed.all_to_all_single
+    with mock.patch.object(torch.distributed, "all_to_all_single", noted):
+        train(graph, random_steps(graph, [4]), target, rows=4, **TWO_REPLICAS)
+    sums = events.count("bucket") / 2  # As many again carry the new weights.
+    assert events.index("backward") > sums / 2
+    assert sums < len(list(graph.parameters())) / 2
 
 
 def frozen_first_stage():
@@ -190,7 +234,25 @@ CASES = {
         "replicas, phases on disk": matches_unsplit(
             tied_graph, **TWO_REPLICAS, layers_per_phase=1, offload="disk"
         ),
-        "resume": resumes_with_the_same_dropout(TWO_STAGES, TWO_REPLICAS),
+        "replicas, phases, tuples": matches_unsplit(
+            tuple_graph, **TWO_REPLICAS, layers_per_phase=1
+        ),
+        "replicas, shared layers": matches_unsplit(shared_graph, **TWO_REPLICAS),
+        "replicas share AdamW": replicas_share(support.ADAMW),
+        "replicas share LAMB": replicas_share(dataclasses.replace(support.ADAMW, name="lamb")),
+        "buckets": sums_begin_during_the_backward_pass,
+        **{
+            f"{order['pipeline_order']}, {name}": matches_unsplit(make_graph, **order, **split)
+            for order in (INTERLEAVED, ZERO_BUBBLE)
+            for name, make_graph, split in [
+                ("tied, recomputed", tied_graph, {**TWO_STAGES, "recompute": True}),
+                ("shared layers", shared_graph, {"layers_per_ipu": (1, 2), "micro_batch_size": 1}),
+                ("encoder-decoder", encoder_decoder, {"pipeline_stages": 2}),
+            ]
+        },
+        "resume": resumes_with_the_same_dropout(
+            TWO_STAGES, TWO_REPLICAS, {**TWO_STAGES, **INTERLEAVED}, {**TWO_STAGES, **ZERO_BUBBLE}
+        ),
         "one session feeds another": one_session_feeds_another,
         "own tensors only": reads_and_keeps_only_its_own_tensors,
         "state without collectives": rank_0_reads_the_state_in_any_order_and_alone,
@@ -203,6 +265,19 @@ CASES = {
         "4 stages, 7 micro-batches": matches_unsplit(tied_graph, **FOUR_STAGES, micro_batch_size=1),
         "2 x 2, afab": matches_unsplit(small_graph, **TWO_BY_TWO, pipeline_order="afab"),
         "4 stages, shared layers": matches_unsplit(shared_graph, **FOUR_STAGES),
+        **{
+            f"{order['pipeline_order']}, {name}": matches_unsplit(make_graph, **order, **split)
+            for order in (INTERLEAVED, ZERO_BUBBLE)
+            for name, make_graph, split in [
+                ("2 x 2, tied", tied_graph, {**TWO_BY_TWO, "micro_batch_size": 1}),
+                (
+                    "2 x 2, encoder-decoder",
+                    encoder_decoder,
+                    {**TWO_BY_TWO, "layers_per_ipu": (3, 1)},
+                ),
+                ("4 stages", deep_graph, {"layers_per_ipu": (1, 2, 3, 1), "micro_batch_size": 1}),
+            ]
+        },
         "resume": resumes_with_the_same_dropout(TWO_BY_TWO, FOUR_STAGES),
         "overflow": all_skip_a_step_that_overflows_in_one,
         "trace": merges_the_trace,
@@ -214,11 +289,16 @@ def main(backend, folder, environment):
     os.environ.update(environment)
     torch.set_num_threads(1)
     target = Target(backend, distributed.world_size(), offload_dir=folder)
+    replicas.BUCKET_ELEMENTS, kinds = 400, set()  # Some tensors share one, and some fill several.
     passed = Path(folder) / f"passed-{distributed.rank()}.txt"
     with distributed.join_processes(backend), passed.open("w") as file:
         for name, case in CASES[target.devices].items():
-            case(target)
+            with nccl_rules.recording(on_gpus=backend == "cuda") as log:
+                case(target)
+            nccl_rules.check(distributed.gather(log))
+            kinds.update(entry.kind for entry in log if isinstance(entry, nccl_rules.Call))
             print(name, file=file, flush=True)
+    assert kinds == {"transfer", "all_reduce", "all_to_all_single"}
     with pytest.raises(Stopped), distributed.join_processes(backend):
         raise Stopped("as by max_hours", None)
     assert torch.distributed.is_initialized()

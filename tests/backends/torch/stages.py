@@ -73,3 +73,49 @@ def around(*middle):
     torch.manual_seed(0)
     stages = {f"middle{index}": stage for index, stage in enumerate(middle)}
     return Graph({"lookup": Lookup(), **stages, "head": Head()}, INPUTS, LOSS)
+
+
+class Gain(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Parameter(torch.tensor(1.5))
+
+    def forward(self, hidden):
+        return hidden * self.gain
+
+
+class Encode(nn.TransformerEncoderLayer):
+    def __init__(self):
+        super().__init__(WIDTH, 2, 8, dropout=0.0, batch_first=True)
+
+
+class Decode(nn.TransformerDecoderLayer):
+    """The first looks its targets up in the encoder's table. The encoder's states ride along."""
+
+    def __init__(self, table=None):
+        super().__init__(WIDTH, 2, 8, dropout=0.0, batch_first=True)
+        self.table = table
+
+    def forward(self, boundary, input_ids):
+        targets, states = (self.table(input_ids.flip(1)), boundary) if self.table else boundary
+        return super().forward(targets, states), states
+
+
+class Predict(nn.Linear):
+    def __init__(self, table):
+        super().__init__(WIDTH, VOCABULARY)
+        self.weight = table.weight
+
+    def forward(self, boundary, input_ids, token_weights):
+        logits = super().forward(boundary[0]).transpose(1, 2)
+        losses = nn.functional.cross_entropy(logits, input_ids.long(), reduction="none")
+        return {"loss": (losses * token_weights).sum(-1)}
+
+
+def encoder_decoder():
+    """As in T5, one table serves the encoder, the decoder and the head."""
+    torch.manual_seed(0)
+    table = Lookup()
+    encoder = {"lookup": table, "encode0": Encode(), "encode1": Encode()}
+    decoder = {"decode0": Decode(table), "decode1": Decode(), "head": Predict(table)}
+    return Graph({**encoder, **decoder}, INPUTS, LOSS)

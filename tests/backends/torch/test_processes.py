@@ -10,7 +10,8 @@ import torch
 
 from ipu_lm.core import distributed
 from tests import kills
-from tests.backends.torch import process_cases
+from tests.backends.torch import nccl_rules, process_cases
+from tests.backends.torch.nccl_rules import Call, Wait
 from tests.runs import LOOPBACK, free_port
 
 
@@ -36,6 +37,16 @@ def test_every_case_passes_in_every_process(backend, count, tmp_path):
     for index in range(count):
         passed = (tmp_path / f"passed-{index}.txt").read_text().splitlines()
         assert passed == list(process_cases.CASES[count])
+
+
+def test_the_rules_check_finds_what_nccl_would_hang_on():
+    there, back = Call("one", "transfer", (0, 1), 8), Call("one", "transfer", (1, 0), 8)
+    waits, elsewhere = [Wait(0), Wait(1)], back._replace(group="another")
+    nccl_rules.check([[there, back, *waits]] * 2)
+    with pytest.raises(AssertionError, match="wait for each other"):
+        nccl_rules.check([[there, back, *waits], [back, there, *waits]])
+    with pytest.raises(AssertionError, match="unwaited"):
+        nccl_rules.check([[there, elsewhere, *waits]] * 2)
 
 
 def test_a_dead_process_ends_the_others_and_a_frozen_one_does_not(pytestconfig):

@@ -9,6 +9,8 @@ EXECUTIONS = {
     "phases on disk": {"layers_per_phase": 1, "offload": "disk"},
     "1f1b": {"layers_per_ipu": 1, "recompute": True, "data_parallel": 2},
     "afab": {"layers_per_ipu": (1, 2), "pipeline_order": "afab"},
+    "interleaved": {"layers_per_ipu": (1, 2), "pipeline_order": "interleaved"},
+    "zero_bubble": {"layers_per_ipu": 1, "pipeline_order": "zero_bubble"},
 }
 
 

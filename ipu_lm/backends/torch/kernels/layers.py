@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from graphs.lstm import LstmLayer, MaxPooling
 from graphs.pretraining import TokenPredictor
+from ipu_lm.backends.torch.deferral import weight_gradient_runner
 
 
 def is_plain(module: nn.Module) -> bool:
@@ -37,6 +38,7 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(inputs, weight)
         ctx.accumulator = weight.grad  # Under checkpointing, a saved tensor comes back without it.
+        ctx.run = weight_gradient_runner()
         outputs = inputs.new_empty(*inputs.shape[:-1], len(weight))
         rows, out = inputs.reshape(-1, weight.shape[1]), outputs.view(-1, len(weight))
         if bias is None:
@@ -50,7 +52,8 @@ class _Linear(torch.autograd.Function):
         inputs, weight = ctx.saved_tensors
         for_inputs, _, for_bias = ctx.needs_input_grad
         rows = gradient.reshape(-1, len(weight))
-        ctx.accumulator.addmm_(rows.t(), inputs.reshape(-1, weight.shape[1]))
+        accumulator = ctx.accumulator
+        ctx.run(lambda: accumulator.addmm_(rows.t(), inputs.reshape(-1, weight.shape[1])))
         return (
             (rows @ weight).view(inputs.shape) if for_inputs else None,
             None,
