@@ -4,7 +4,7 @@ Each family gets one update of plain SGD through `to_graph` and `train`, on five
 micro-batches of two. The change in each weight must be the gradient of the model's own loss.
 
   matches    so it is, and the loss agrees too
-  refused    a UserError came before any training
+  refused    a UserError came before any weight had changed
   crashed    any other error, or the limit on time or memory
   WRONG      it trained without complaint, to another result
   not built  plain torch cannot train the shrunken model, so ipu-lm was not tried
@@ -172,8 +172,6 @@ def main() -> int:
     names = list(known) if arguments.families == ["all"] else arguments.families
     if unknown := [name for name in names if name not in known]:
         parser.error(f"this Transformers has no {', '.join(unknown)} with a head that is tried")
-    if arguments.page and set(arguments.backends) != set(EXECUTIONS):
-        parser.error("--page needs every back end")
 
     use_one_thread()
     warnings.simplefilter("ignore")
@@ -195,7 +193,7 @@ def main() -> int:
     for backend, found in outcomes.items():
         print(f"{backend}:", ", ".join(f"{found.count(each)} {each}" for each in OUTCOMES))
     if arguments.page:
-        Path(arguments.page).write_text(page(results, names), "utf-8")
+        Path(arguments.page).write_text(page(results, known), "utf-8")
     return int(any(WRONG in found for found in outcomes.values()))
 
 

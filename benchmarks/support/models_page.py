@@ -35,10 +35,13 @@ _TEMPLATE = Path(__file__).with_suffix(".txt")
 
 
 def page(results: Mapping[tuple[str, str], Mapping[str, Any]], names: Iterable[str]) -> str:
-    """`results` has each of these families on each back end."""
-    matching, others, not_built = defaultdict(list), defaultdict(list), []
+    """A family counts once `results` has it on each back end."""
+    matching, others, not_built, waiting = defaultdict(list), defaultdict(list), [], []
     counts: Counter[tuple[str, str]] = Counter()
     for name in names:
+        if any((name, backend) not in results for backend in _BACKENDS):
+            waiting.append(name)
+            continue
         tries = [results[name, backend] for backend in _BACKENDS]
         outcomes = tuple(each["outcome"] for each in tries)
         counts.update(zip(_BACKENDS, outcomes))
@@ -52,20 +55,28 @@ def page(results: Mapping[tuple[str, str], Mapping[str, Any]], names: Iterable[s
     totals = [(kind, *(counts[each, kind] for each in _BACKENDS)) for kind in OUTCOMES[:-1]]
     heads = [(title, _listed(matching[head])) for head, title in _HEADS.items() if matching[head]]
     causes = [(_listed(families), *row) for row, families in sorted(others.items())]
-    return _TEMPLATE.read_text("utf-8").format(
+    text = _TEMPLATE.read_text("utf-8").format(
         transformers=transformers.__version__,
         torch=torch.__version__.partition("+")[0],
         counts=_table(["Families", *_BACKENDS.values()], totals),
         matching=_table(["Head", "Families"], heads),
         others=_table(["Families", *_BACKENDS.values(), "Cause"], causes),
-        not_built=textwrap.fill(_listed(not_built), 105, break_on_hyphens=False),
+        not_built=_paragraph(not_built),
     )
+    if waiting:
+        text += f"\nThe sweep has not been run on these {len(waiting)}:\n\n{_paragraph(waiting)}\n"
+    return text
 
 
 def _cause(message: str) -> str:
     """Its first clause, without the place, so that families with one cause share a row."""
-    cause = re.sub(r"^.*\.py:\d+\W*", "", message)
-    return re.split(r"[.;] ", cause)[0].replace("|", "/")
+    cause = re.sub(r"^.*(\.py:\d+\W*|cannot cut \w+: )", "", message)
+    cause = re.sub(r"^.*cannot run this stage, as (it has (?=no rule))?", "", cause)
+    return re.split(r"[.;:] | \(", cause)[0].replace("|", "/")
+
+
+def _paragraph(names: Iterable[str]) -> str:
+    return textwrap.fill(_listed(names), 105, break_on_hyphens=False)
 
 
 def _listed(names: Iterable[str]) -> str:

@@ -48,6 +48,11 @@ def for_inference(graph: Graph) -> Graph:
 def for_training(graph: Graph) -> Graph:
     """A graph whose loss is weighted by the stream LABEL_WEIGHTS, since devices only ever sum."""
     check_graph(graph)
+    if "loss" not in graph.outputs and isinstance(graph, CapturedGraph):
+        raise UserError(
+            f"the model returns {list(graph.outputs)} and no loss; give to_graph data with labels "
+            "(for a causal language model, a copy of input_ids), or a `loss` function"
+        )
     if "loss" not in graph.outputs:
         raise UserError(
             f"training needs an output stream called 'loss'; the graph has {list(graph.outputs)}"

@@ -23,6 +23,7 @@ from ipu_lm.core.errors import UserError
 
 _ROWS_CHECKED = 3
 _ROWS_SAMPLED = 64
+_BATCHES_SAMPLED = 4
 _ROWS_OF_A_STREAM = 10_000
 
 
@@ -85,7 +86,10 @@ class _Rows:
         self._count = len(data) if indexed and not isinstance(data, IterableDataset) else None
         with torch.random.fork_rng(devices=[]):
             if self._count is None:
-                self.sample = list(itertools.islice(self, _ROWS_SAMPLED))
+                # A collator pads each batch to one length, so several must be seen.
+                rows = _BATCHES_SAMPLED * (getattr(data, "batch_size", None) or 1)
+                step = max(1, rows // _ROWS_SAMPLED)
+                self.sample = list(itertools.islice(self, 0, _ROWS_SAMPLED * step, step))
             else:
                 step = max(1, self._count // _ROWS_SAMPLED)
                 self.sample = [data[index] for index in range(0, self._count, step)]

@@ -69,8 +69,7 @@ class DivergenceGuard:
     """Tells one bad batch from a run that has diverged, by its latest updates."""
 
     def __init__(self, total: int | None) -> None:
-        # A shorter run that skips every update must not pass for a finished one.
-        self._most_skipped = min(_MOST_SKIPPED_IN_A_ROW, total or math.inf)
+        self._total = total
         self._skipped_in_a_row = self._step = 0
         self.is_suspect = False  # whether the last loss was not finite
 
@@ -85,17 +84,26 @@ class DivergenceGuard:
     @property
     def is_stuck(self) -> bool:
         """Whether nothing is being learned. The weights may be sound, and the scale too high."""
-        return self._skipped_in_a_row >= self._most_skipped
+        return self._skipped_in_a_row >= _MOST_SKIPPED_IN_A_ROW
 
     @property
     def has_diverged(self) -> bool:
-        """Whether the loss stays infinite, which points to the weights and not to one batch."""
-        return self.is_suspect and self._skipped_in_a_row > 1
+        """Whether the loss stays infinite, which points to the weights and not to one batch.
+
+        A run that skipped all of its updates counts too, or it would pass for a finished one.
+        """
+        skipped = self._skipped_in_a_row
+        return (self.is_suspect and skipped > 1) or skipped == self._total
 
     def error(self, checkpoint: Path | None) -> UserError:
         again = f"--resume_from {checkpoint} (or an earlier checkpoint), " if checkpoint else ""
-        return UserError(
+        skipped = (
             f"{self._skipped_in_a_row} updates in a row, up to step {self._step}, had no finite "
-            f"gradient and were skipped. Run again with {again}a new --output_dir if you gave one, "
-            "and a lower --learning_rate or --loss_scaling"
+            "gradient and were skipped"
+            if self._skipped_in_a_row > 1
+            else "The only update had no finite gradient and was skipped"
+        )
+        return UserError(
+            f"{skipped}. Run again with {again}a new --output_dir if you gave one, and a lower "
+            "--learning_rate or --loss_scaling"
         )

@@ -281,6 +281,17 @@ def test_a_row_may_hold_several_sequences_with_their_masks():
     assert_step_matches(ipu_lm.to_graph(model, data), model, data, model(**data).loss, **CPU)
 
 
+def test_a_loader_whose_large_batches_differ_in_length_gets_the_longest():
+    model, rows = Tagger(), [TAGS[1]] * 64 + [TAGS[2]]
+    loader = torch.utils.data.DataLoader(rows, 64, collate_fn=lambda rows: padded(model, rows))
+    assert ipu_lm.to_graph(model, loader, loss=tag_loss).inputs["input_ids"].shape == (12,)
+
+
+def test_training_without_a_loss_says_how_to_get_one():
+    with pytest.raises(ipu_lm.UserError, match="no loss; give to_graph data with labels"):
+        ipu_lm.train(ipu_lm.to_graph(Tagger(), TAGS), TAGS, learning_rate=0.1)
+
+
 def test_a_layer_that_is_replaced_after_the_cut_is_noticed():
     model = Tagger()
     graph = ipu_lm.to_graph(model, TAGS, loss=tag_loss)

@@ -318,8 +318,9 @@ def test_a_diverged_run_raises_and_leaves_the_graph_usable(output_dir):
 
 def test_a_short_run_that_skips_every_update_raises_too():
     graph = classifier(head=Head(lambda losses: (losses * 0).sqrt()))
-    with pytest.raises(UserError, match="2 updates in a row"):
-        train(graph, arrays(), learning_rate=0.1, steps=2)
+    for _ in "first", "again":
+        with pytest.raises(UserError, match="2 updates in a row"):
+            train(graph, arrays(), learning_rate=0.1, steps=2, output_dir="run")
 
 
 def hub_data_set():

@@ -50,7 +50,8 @@ def test_refusals_errors_and_deaths_are_told_apart_and_listed(tmp_path, monkeypa
         monkeypatch.setattr(sweep, "_build_and_try", lambda *arguments, fail=fail: fail())
         sweep.try_family(families()[name], list(model_sweep.EXECUTIONS))
 
-    text = page(sweep.results(), failures)
+    text = page(sweep.results(), [*failures, "vit"])
+    assert text.endswith("not been run on these 1:\n\n`vit`\n")
     assert "| refused | 1 | 1 | 1 |\n| crashed | 2 | 2 | 2 |" in text
     assert "| `bert` | refused | refused | refused | it branches |" in text
     assert "| `gpt2` | crashed | crashed | crashed | division by zero |" in text
