@@ -4,16 +4,11 @@ from __future__ import annotations
 
 from torch import Tensor, nn
 
-# Low enough that its exponential is exactly zero, and finite in float16.
-_HIDDEN_SCORE = -1e4
+from graphs.operations import packed_attention
 
 
 class PackedAttention(nn.Module):
-    """Self-attention among the tokens that share a segment id. Back ends may substitute a kernel.
-
-    Padding attends to padding, so even a filler row has a finite softmax. A token with a negated id
-    is hidden: it attends to its segment, which needs a token that isn't, and none attends to it.
-    """
+    """`packed_attention` for queries, keys and values that one linear layer has made."""
 
     def __init__(self, heads: int, head_size: int, dropout: float) -> None:
         super().__init__()
@@ -23,12 +18,10 @@ class PackedAttention(nn.Module):
 
     def forward(self, qkv: Tensor, segment_ids: Tensor) -> Tensor:
         """`qkv` is `[rows, length, 3 * hidden]`: all queries, then all keys, then all values."""
-        length = qkv.shape[1]
-        parts = qkv.reshape(-1, length, 3, self.heads, self.head_size).permute(2, 0, 3, 1, 4)
-        query, key, value = parts[0], parts[1], parts[2]
-        scores = (query * self.head_size**-0.5) @ key.transpose(-1, -2)
-        apart = segment_ids.abs().reshape(-1, 1, length, 1) != segment_ids.reshape(-1, 1, 1, length)
-        # Added, since choosing among every head's scores is slow on an IPU.
-        mask = scores.new_zeros(()).masked_fill(apart, _HIDDEN_SCORE)
-        weights = self.dropout((scores + mask).softmax(-1))
-        return (weights @ value).transpose(1, 2).reshape(-1, length, self.heads * self.head_size)
+        length, width = qkv.shape[1], self.heads * self.head_size
+        query, key, value = (
+            part.reshape(-1, length, self.heads, self.head_size).transpose(1, 2)
+            for part in qkv.split(width, -1)
+        )
+        context = packed_attention(query, key, value, segment_ids, dropout=self.dropout)
+        return context.transpose(1, 2).reshape(-1, length, width)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from graphs.attention import PackedAttention
 from graphs.graph import Stream
+from graphs.operations import add_norm
 
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "gelu": nn.GELU,
@@ -105,9 +106,9 @@ class EncoderLayer(nn.Module):
 
     def forward(self, hidden: Tensor, segment_ids: Tensor) -> Tensor:
         attended = self.attention_output(self.attention(self.qkv(hidden), segment_ids))
-        hidden = self.attention_norm(hidden + self.dropout(attended))
+        hidden = add_norm(attended, hidden, self.attention_norm, self.dropout)
         transformed = self.output(self.activation(self.intermediate(hidden)))
-        return self.output_norm(hidden + self.dropout(transformed))
+        return add_norm(transformed, hidden, self.output_norm, self.dropout)
 
 
 class LayerGroup(nn.Module):

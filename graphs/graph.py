@@ -87,7 +87,7 @@ class Graph(nn.Module):
 
     With packed rows, `segments` names the input that numbers each row's examples from 1, with 0 for
     padding. A stage may then set `per_token = True` to promise that it takes and returns
-    `[rows, length, ...]` tensors of any length, and that tokens meet only in `PackedAttention`.
+    `[rows, length, ...]` tensors of any length, and that tokens meet only in `packed_attention`.
     A back end may skip padding in such a stage, so nothing may depend on its result there.
     """
 

@@ -13,10 +13,12 @@ from torch import Tensor, nn
 from graphs.capture import losses
 from graphs.capture.blueprint import Blueprint, Forward
 from graphs.capture.cutting import find_blocks
+from graphs.capture.heads import with_fused_heads
 from graphs.capture.padding import IGNORED_LABEL, pad_to
 from graphs.capture.recording import CaptureError, Node, Recording, call, leaves, map_leaves
 from graphs.closures import borrow_parameters
 from graphs.graph import Boundary, Graph, Stream, flatten_boundary
+from graphs.operations import kernel_of, linear_cross_entropy
 
 _ROWS = 2
 
@@ -213,6 +215,8 @@ class CapturedStage(ReplayingStage):
             result = self.replay(part, {**streams, **given}, first.device)
             return result[0] if len(result) == 1 else result
         part = Recording.of(part.nodes, {name: part.outputs[name] for name in self.outputs})
+        if kernel_of(linear_cross_entropy):
+            part = with_fused_heads(part, lambda path: getattr(self, self._own_names[path]))
         results = self.replay(part, {**streams, **given}, first.device)
         if isinstance(results.get("loss"), list):
             results["loss"] = losses.row_losses(results["loss"], len(first))

@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from graphs.classifier import lstm_classifier
 from graphs.lstm import LstmConfig
-from ipu_lm.backends.torch.kernels import CPU_KERNELS, substitute_kernels
+from ipu_lm.backends.torch.kernels import PORTABLE_KERNELS, Kernels
 from ipu_lm.core.errors import UserError
 from ipu_lm.program.target import Target
 from tests.backends.poptorch.targets import FLOAT16, FLOAT32
@@ -68,13 +68,13 @@ def packed_reference(graph, rows, bidirectional, pooling):
     return outputs, logits, {name: tensor.grad for name, tensor in tensors.items()}
 
 
-@pytest.mark.parametrize("kernels", [{}, CPU_KERNELS], ids=["definition", "kernels"])
+@pytest.mark.parametrize("kernels", [Kernels({}), PORTABLE_KERNELS], ids=["definition", "kernels"])
 @pytest.mark.parametrize("pooling", ["max", "ends"])
 @pytest.mark.parametrize("bidirectional", [True, False])
 def test_outputs_and_gradients_are_those_of_packed_sequences(bidirectional, pooling, kernels):
     graph, rows = make_graph(bidirectional=bidirectional, pooling=pooling), make_rows()
     outputs, logits, expected = packed_reference(graph, rows, bidirectional, pooling)
-    substitute_kernels(graph, kernels)
+    kernels.substitute(graph)
     hidden, streams = None, {name: torch.tensor(array) for name, array in rows.items()}
     for stage in range(3):
         hidden = graph.run_stage(stage, hidden, streams)
@@ -116,7 +116,7 @@ def test_float16_on_poptorch_trains_all_but_the_frozen_vectors():
 
 def test_the_kernel_stops_at_the_longest_text():
     graph, read = make_graph(), []
-    substitute_kernels(graph, CPU_KERNELS)
+    PORTABLE_KERNELS.substitute(graph)
     graph.layer1.reverse.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0].shape))
     unsplit_outputs(graph, make_rows((7, 2)))
     assert read == [(2, 8, 12)]

@@ -18,6 +18,7 @@ from ipu_lm.backends.timeline import Timeline
 from ipu_lm.backends.torch.communicator import Communicator
 from ipu_lm.backends.torch.deferral import Job, deferring
 from ipu_lm.backends.torch.device import Processor
+from ipu_lm.backends.torch.kernels.cuda import note_examples
 from ipu_lm.backends.torch.optimizers import Trained, Updater
 from ipu_lm.backends.torch.store import Boundaries, boundary_key
 from ipu_lm.backends.torch.working_set import WorkingSet, run_stages
@@ -153,9 +154,11 @@ class StepInterpreter:
         rows, model = self._rows(micro_batch), self._tensors.model
         read = {model.segments, *(name for index in stages for name in model.stage_streams[index])}
         streams = {name: self._streams[name][rows].clone() for name in filter(None, read)}
+        if model.segments and self._processor.has_own_memory:
+            note_examples(streams[model.segments], self._step.streams[model.segments][rows])
         seed = (self._counters.seed, self._counters.step, rows.start)
         previous = map_boundary(Tensor.clone, previous)
-        with self._tensors.precision:
+        with self._tensors.kernels.running(), self._tensors.precision:
             return run_stages(model, stages, previous, streams, self._processor.generator, seed)
 
     def _differentiate(self, block: int, previous: Any, micro_batch: int | None) -> list[_Segment]:
@@ -225,7 +228,8 @@ class StepInterpreter:
                 if tensor.requires_grad and gradient is not None
             ]
             if roots:
-                backward_pass(*zip(*roots))
+                with self._tensors.kernels.running():
+                    backward_pass(*zip(*roots))
                 self._tensors.collect_gradients(block)
             gradients = tuple(tensor.grad for tensor in flatten_boundary(previous))
             if segments:

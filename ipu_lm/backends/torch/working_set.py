@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from graphs.capture.recording import leaves, map_leaves
 from graphs.graph import Boundary, Graph, map_boundary
-from ipu_lm.backends.torch.kernels import substitute_kernels
+from ipu_lm.backends.torch.kernels.gradients import set_accumulator
 from ipu_lm.backends.torch.store import Store
 from ipu_lm.program.instructions import Kind
 from ipu_lm.program.program import Program
@@ -45,13 +45,15 @@ class WorkingSet:
         self._holders: dict[str, set[int]] = defaultdict(set)
         self._stored_gradients: set[str] = set()
         self.model = graph.copy_with(self._placeholder).train(program.training)
-        substitute_kernels(self.model, store.processor.kernels)
+        self.kernels = store.processor.kernels
+        self.kernels.substitute(self.model)
         self._parameters = dict(self.model.named_parameters())
         features = (
             graph.inputs[name] for name in {*graph.stage_streams[0]} - {graph.filler_weights}
         )
         has_float32 = graph.float32_parameters or any(
-            each.dtype.is_floating_point for each in (*graph.buffers(), *features)
+            dtype.is_floating_point
+            for dtype in (*(b.dtype for b in graph.buffers()), *(f.dtype for f in features))
         )
         is_mixed = has_float32 and dtype != torch.float32
         # What stages run in, so that their float32 tensors can meet those in half precision.
@@ -120,16 +122,26 @@ class WorkingSet:
             parameter = self._parameters[name]
             if parameter.numel() == 0:
                 parameter.data = self._loaded[f"weights/{name}"].to(parameter.dtype)
+            total = self._loaded.get(f"gradients/{name}")
+            set_accumulator(parameter, total)
             if parameter.dtype == torch.float32:
-                parameter.grad = self._loaded.get(f"gradients/{name}")
+                parameter.grad = total
 
     def collect_gradients(self, block: int) -> None:
         """Move half-precision gradients into the float32 accumulators."""
+        totals, gradients = [], []
         for name in self._blocks[block].parameters:
             parameter = self._parameters[name]
             if parameter.dtype != torch.float32 and parameter.grad is not None:
-                self._loaded[f"gradients/{name}"].add_(parameter.grad)
+                totals.append(self._loaded[f"gradients/{name}"])
+                gradients.append(parameter.grad)
                 parameter.grad = None
+        if totals and totals[0].is_cuda:  # A fused call needs one type, and launches cost time.
+            flat = torch.cat([gradient.reshape(-1) for gradient in gradients]).float()
+            parts = flat.split([total.numel() for total in totals])
+            gradients = [part.view_as(total) for part, total in zip(parts, totals)]
+        if totals:
+            torch._foreach_add_(totals, gradients)
 
     def keys_of(self, block: int, kinds: Sequence[Kind]) -> Iterator[tuple[str, str]]:
         """Each key of these kinds, with its parameter's name."""
@@ -157,6 +169,7 @@ class WorkingSet:
         if kind == "weights":
             parameter = self._parameters[name]
             parameter.grad = None
+            set_accumulator(parameter, None)
             parameter.data = parameter.new_empty(0)
 
     def _placeholder(self, name: str, tensor: Tensor) -> Tensor:

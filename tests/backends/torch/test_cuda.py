@@ -3,15 +3,15 @@
 import pytest
 import torch
 
-from graphs.attention import PackedAttention
+from graphs import packed_attention
 from ipu_lm.backends.torch import executor
 from ipu_lm.backends.torch.device import Processor
 from ipu_lm.backends.torch.interpreter import StepInterpreter
-from ipu_lm.backends.torch.kernels import CUDA_KERNELS
-from ipu_lm.backends.torch.kernels.attention import BatchedAttention
+from ipu_lm.backends.torch.kernels import CUDA_KERNELS, cuda
 from ipu_lm.program.target import Target
 from tests import support
-from tests.backends.torch.test_kernels import CONTIGUOUS, WITH_HOLES, outputs_and_gradients
+from tests.backends.torch.kernel_support import Calling, WithKernels, assert_same
+from tests.backends.torch.test_kernels import CONTIGUOUS, WITH_HOLES
 from tests.support import assert_same_tensors, random_steps, tied_graph, train
 
 ON_GPU = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
@@ -39,16 +39,48 @@ def target(request, monkeypatch):
     return Target()
 
 
-@pytest.mark.parametrize("training", [True, False])
-@pytest.mark.parametrize("segments", [CONTIGUOUS, WITH_HOLES])
-def test_batched_attention_matches_the_definition(segments, training):
+def attention_on_noted_examples(segments, causal, dropout):
+    ids = torch.tensor(segments)
+    cuda.note_examples(ids, ids.numpy())
+    return Calling(lambda *heads: packed_attention(*heads, ids, causal=causal, dropout=dropout))
+
+
+def flash_stand_in(query, key, value, starts, _, longest, __, dropout, causal, ___):
+    """The operator's contract, as its documentation gives it."""
+    lengths = starts.diff().tolist()
+    assert starts.dtype == torch.int32 and longest == max(lengths)
+    examples = zip(*(each.transpose(0, 1).split(lengths, 1) for each in (query, key, value)))
+    attend = torch.nn.functional.scaled_dot_product_attention
+    contexts = [attend(*each, dropout_p=dropout, is_causal=causal) for each in examples]
+    return (torch.cat(contexts, 1).transpose(0, 1),)
+
+
+@pytest.fixture
+def flash(monkeypatch):
+    """Puts a function in the place of the GPU's operator."""
+    cuda._has_flash.cache_clear()
+    yield lambda function: monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", function)
+    cuda._has_flash.cache_clear()
+
+
+@pytest.mark.parametrize("operator", ["missing", "right", "wrong"])
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("segments", [CONTIGUOUS, WITH_HOLES, [[1] * 7] * 3])
+def test_attention_matches_the_definition(segments, causal, operator, flash):
+    if operator != "missing":
+        flash(lambda *given: (flash_stand_in(*given)[0] * (1 if operator == "right" else 2),))
     torch.manual_seed(0)
-    inputs, dropout = (torch.randn(3, 7, 18), torch.tensor(segments)), 0.0 if training else 0.5
-    actual, expected = (
-        outputs_and_gradients(kind(2, 3, dropout).train(training), *inputs)
-        for kind in (BatchedAttention, PackedAttention)
-    )
-    torch.testing.assert_close(actual, expected)
+    attention = attention_on_noted_examples(segments, causal, torch.nn.Dropout(0.5).eval())
+    inputs = torch.randn(3, 4, 7, 8), *torch.randn(2, 3, 2, 7, 8)
+    assert_same(WithKernels(attention, CUDA_KERNELS), attention, *inputs)
+    assert cuda._has_flash(torch.device("cpu"), torch.float32, 8) == (operator == "right")
+
+
+@pytest.mark.skipif(torch.__version__ < (2, 2), reason="this torch's operator has no meta kernel")
+def test_the_flash_operator_takes_the_arguments_that_it_is_given():
+    heads = torch.empty(3, 2, 4, 16, 64, dtype=torch.bfloat16, device="meta")
+    starts = torch.empty(4, dtype=torch.int32, device="meta")
+    assert cuda._flash(heads.unbind(), starts, 16, 0.1, True).shape == heads.shape[1:]
 
 
 @pytest.mark.parametrize(
@@ -91,9 +123,10 @@ def test_bfloat16_micro_batches_never_wait_for_the_gpu(offload, monkeypatch):
 
         return handle
 
-    for name in "_forward", "_backward":
-        monkeypatch.setattr(StepInterpreter, name, forbidding_waits(getattr(StepInterpreter, name)))
     graph, target = support.small_graph(), Target("cuda", precision="bfloat16")
     rows = support.random_rows(graph, 7)
+    support.gradients(graph, rows, target)  # The flash kernel's first use checks it, and waits.
+    for name in "_forward", "_backward":
+        monkeypatch.setattr(StepInterpreter, name, forbidding_waits(getattr(StepInterpreter, name)))
     actual = support.gradients(graph, rows, target, layers_per_phase=1, offload=offload)
     assert_same_tensors(actual, support.unsplit_gradients(graph, rows), atol=0.01, rtol=0.1)

@@ -1,24 +1,32 @@
-"""The C kernels against the modules that they stand in for, computed in float64."""
+"""The C kernels against the functions that they stand in for, computed in float64."""
 
-import copy
 import logging
 import math
-import os
 import platform
 import shutil
 
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional
 
+import graphs
 from graphs.attention import PackedAttention
 from graphs.encoder import EncoderConfig, EncoderLayer
-from ipu_lm.backends.torch.kernels import CPU_KERNELS, best_cpu_kernels, library, substitute_kernels
-
-pytestmark = pytest.mark.skipif(
-    platform.system() != "Linux" or not shutil.which("gcc") or "CC" in os.environ,
-    reason="needs GCC as the system's compiler",
+from ipu_lm.backends.torch.kernels import PORTABLE_KERNELS, best_cpu_kernels, library, product
+from ipu_lm.core.cpu import Cpu
+from tests.backends.torch import arm
+from tests.backends.torch.kernel_support import (
+    NEEDS_COMPILER,
+    Calling,
+    WithKernels,
+    assert_same,
+    backward_names,
+    results,
 )
+
+pytestmark = NEEDS_COMPILER
+native = WithKernels
 
 # Around the sizes of a vector, a tile and a chunk.
 LENGTHS = [1, 2, 7, 8, 9, 15, 16, 17, 31, 32, 33, 64, 97]
@@ -38,13 +46,6 @@ def rebuilt(tmp_path, monkeypatch):
     library.load.cache_clear()
 
 
-def native(module):
-    kernel = copy.deepcopy(module)
-    substitute_kernels(kernel, best_cpu_kernels())
-    assert type(kernel).__name__.startswith("Native")
-    return kernel
-
-
 def segments(lengths):
     return torch.arange(1, len(lengths) + 1).repeat_interleave(torch.tensor(lengths)).unsqueeze(0)
 
@@ -57,22 +58,139 @@ def random_layer(width=24, heads=2, dropout=0.0, attention_dropout=0.0, **option
     return layer
 
 
-def results(module, inputs, segment_ids):
-    """The output and every gradient, with the same masks each time."""
-    torch.manual_seed(1)
-    inputs = inputs.clone().requires_grad_()
-    trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    for parameter in trained:
-        parameter.grad = torch.ones_like(parameter)
-    output = module(inputs, segment_ids)
-    output.backward(torch.arange(output.numel()).sin().view_as(output).to(output.dtype))
-    return [output.detach(), inputs.grad, *(parameter.grad for parameter in trained)]
+@pytest.fixture
+def own_product(monkeypatch):
+    """Whichever route this CPU would take."""
+    monkeypatch.setattr(product, "uses_own_kernel", lambda dtype: True)
 
 
-def assert_same(kernel, definition, inputs, segment_ids):
-    expected = results(copy.deepcopy(definition).double(), inputs.double(), segment_ids)
-    for ours, exact in zip(results(kernel, inputs, segment_ids), expected):
-        torch.testing.assert_close(ours.double(), exact, rtol=0, atol=2e-5 * exact.abs().max())
+def assert_right_product(rows, depth, columns, dtype):
+    """Small whole numbers make every sum exact, so that no tolerance hides a missing term."""
+    left, right, other = (
+        torch.randint(-3, 4, shape).to(dtype)
+        for shape in ((rows, depth), (depth, columns), (rows, columns))
+    )
+    exact = left.double() @ right.double() + other[0]
+    for first in left, left.t().contiguous().t():
+        for second in right, right.t().contiguous().t():
+            assert torch.equal(product.product(first, second, other[0]), exact.to(dtype))
+    for total in torch.ones(depth, columns), torch.ones(columns, depth).t():
+        product.add_product(total, left, other)
+        assert torch.equal(total.double(), 1 + left.double().t() @ other.double())
+
+
+# Around a vector, a tile, and a block in each direction.
+SHAPES = [(1, 1, 1), (7, 2, 15), (17, 33, 49), (9, 1101, 50), (130, 31, 401), (2100, 5, 3)]
+
+
+@pytest.mark.parametrize("dtype", library.FLOAT_TYPES)
+@pytest.mark.parametrize("shape", SHAPES)
+def test_product(shape, dtype, own_product):
+    assert_right_product(*shape, dtype)
+
+
+def test_a_product_of_views_reads_only_their_elements(own_product):
+    around = torch.full((40, 90), math.nan).bfloat16()
+    left = around[3:20, 5:38].copy_(torch.randint(-3, 4, (17, 33)))
+    for right in left.t(), left[:1].expand(5, -1).t(), around[3:20:2, 5:38].t():
+        assert torch.equal(product.product(left, right), (left.float() @ right.float()).bfloat16())
+
+
+def test_torchs_route_pads_bfloat16_tokens_and_gives_the_same(monkeypatch):
+    monkeypatch.setattr(product, "uses_own_kernel", lambda dtype: False)
+    for dtype in library.FLOAT_TYPES:
+        assert_right_product(17, 9, 5, dtype)
+
+
+ROUTES = [
+    ("AuthenticAMD", "avx2", True, True),
+    ("GenuineIntel", "avx2", False, True),
+    ("GenuineIntel", "avx2 avx512_bf16 amx_bf16", False, False),
+    ("", "asimd", False, True),
+]
+
+
+@pytest.mark.parametrize("vendor, features, in_float32, in_bfloat16", ROUTES)
+def test_the_cpu_alone_decides_the_route(vendor, features, in_float32, in_bfloat16, monkeypatch):
+    monkeypatch.setattr(product, "this_cpu", lambda: Cpu("", vendor, frozenset(features.split())))
+    found = map(product.uses_own_kernel.__wrapped__, library.FLOAT_TYPES)
+    assert tuple(found) == (in_float32, in_bfloat16)
+
+
+def masks_of(length):
+    """For two rows, where the second has padding on its left."""
+    ids = torch.cat([segments([3, 40, length - 43]), segments([9, length - 9]) - 1])
+    ahead = torch.arange(length) - torch.arange(length).unsqueeze(1)
+    together = ids[:, None, :, None] == ids[:, None, None, :]
+    added = torch.zeros(together.shape).masked_fill(~together, torch.finfo(torch.float32).min)
+    return {
+        "padding": (ids > 0)[:, None, None],
+        "packed": together & (ahead <= 0),
+        "window": ahead.abs() <= 5,
+        "added": added,
+        "holes": (ahead % 2 == 0)[None],
+        "by head": ahead <= torch.arange(4).view(4, 1, 1),
+        "a bias": -ahead.abs().float(),
+    }
+
+
+@pytest.mark.parametrize("kind", ["none", "causal", *masks_of(70)])
+def test_torchs_attention_with_each_kind_of_mask(kind):
+    mask = masks_of(70).get(kind)
+
+    def attend(*inputs):
+        own = mask.to(inputs[0].dtype) if mask is not None and mask.is_floating_point() else mask
+        return functional.scaled_dot_product_attention(*inputs, own, is_causal=kind == "causal")
+
+    inputs = torch.randn(3, 2, 70, 4, 10).transpose(2, 3).unbind()
+    assert_same(native(Calling(attend)), Calling(attend), *inputs)
+    names = backward_names(native(Calling(attend))(*(t.requires_grad_() for t in inputs)))
+    assert ("_AttentionBackward" in names) == (kind not in ("holes", "by head", "a bias"))
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_across_sequences_of_other_lengths_and_sizes(causal):
+    attention = Calling(functional.scaled_dot_product_attention, is_causal=causal)
+    for queries, keys in (5, 40), (40, 5):
+        shapes = (2, 3, queries, 6), (2, 3, keys, 6), (2, 3, keys, 20)
+        assert_same(native(attention), attention, *map(torch.randn, shapes))
+
+
+def test_a_query_that_sees_no_key_gives_zero():
+    mask, inputs = torch.ones(6, 6).bool().tril(-2), torch.randn(3, 1, 2, 6, 4)
+    attention = Calling(functional.scaled_dot_product_attention, attn_mask=mask)
+    found = results(native(attention), *inputs)
+    assert not found[0][:, :, :2].any() and all(each.isfinite().all() for each in found)
+    torch.testing.assert_close(found[0][:, :, 2:], attention(*inputs)[:, :, 2:])
+
+
+def test_causal_attention_with_grouped_heads():
+    attention, length = Calling(graphs.packed_attention, causal=True), sum(LENGTHS)
+    inputs = torch.randn(1, 6, length, 20), *torch.randn(2, 1, 2, length, 20), segments(LENGTHS)
+    assert_same(native(attention), attention, *inputs)
+
+
+def test_attention_keeps_nothing_but_its_inputs():
+    inputs, saved = torch.randn(3, 1, 2, 300, 4, requires_grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()), print):
+        native(Calling(graphs.packed_attention, dropout=nn.Dropout()))(*inputs, segments([300]))
+    assert sum(saved) == inputs.numel()
+
+
+def test_a_layer_in_bfloat16_uses_every_kernel():
+    layer, ids = random_layer(width=40).bfloat16(), segments([40, 1, 30])
+    hidden = torch.randn(1, 71, 40).bfloat16()
+    assert_same(native(layer), layer, hidden, ids, tolerance=0.04)
+    kernels = {f"_{name}Backward" for name in ("Linear", "Attention", "Gelu", "AddNorm")}
+    assert kernels <= backward_names(native(layer)(hidden, ids))
+
+
+def test_a_second_derivative_has_the_first_ones_dropout():
+    kernel = native(random_layer(dropout=0.3, attention_dropout=0.3))
+    hidden = torch.randn(1, 50, 24, requires_grad=True)
+    loss = kernel(hidden, segments([10, 40])).sin().sum()
+    once, twice = (torch.autograd.grad(loss, hidden, None, True, flag) for flag in (False, True))
+    torch.testing.assert_close(twice, once, rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.parametrize("head_size", [1, 3, 26, 32, 64, 80])
@@ -120,9 +238,7 @@ CHANGES = {
 def test_a_layer_with_a_changed_child_still_calls_it(change):
     layer = random_layer()
     CHANGES[change](layer)
-    kernel = copy.deepcopy(layer)
-    substitute_kernels(kernel, best_cpu_kernels())
-    assert_same(kernel, layer, torch.randn(1, 12, 24), segments([5, 7]))
+    assert_same(native(layer), layer, torch.randn(1, 12, 24), segments([5, 7]))
 
 
 def test_a_layer_with_hidden_tokens():
@@ -166,13 +282,13 @@ def attention_masks(dropout, heads, length):
 
 def residual_mask(dropout, rows, width):
     """Normalising leaves the ones that were kept above the zeros."""
-    ones, zeros = torch.ones(rows, width), torch.zeros(rows, width)
-    outputs = torch.empty(rows, width), torch.empty(rows)
-    tensors = ones, zeros[0], zeros, torch.ones(width), zeros[0], *outputs
-    library.call(
-        "add_norm_forward", *tensors, rows, width, 0.0, dropout, library.draw_seed(dropout)
-    )
-    return (outputs[0] > 0) / (1 - dropout)
+    options = {
+        "norm": nn.LayerNorm(width, 0.0, dtype=torch.float32),
+        "dropout": nn.Dropout(dropout),
+    }
+    with best_cpu_kernels().running():
+        output = graphs.add_norm(torch.ones(rows, width), torch.zeros(rows, width), **options)
+    return (output > 0) / (1 - dropout)
 
 
 def test_attention_with_dropout_is_the_definition_with_the_same_masks():
@@ -218,9 +334,9 @@ def test_attention_broadcasts_segment_ids_as_its_definition_does():
 
 
 def test_a_tensor_that_c_would_misread_is_refused():
-    for tensor in torch.zeros(2, 2).bfloat16(), torch.zeros(2, 2).t():
+    for tensor in torch.zeros(4).half(), torch.zeros(4, device="meta"):
         with pytest.raises(TypeError, match="cannot take"):
-            library.call("gelu_forward", tensor, torch.zeros(2), torch.zeros(2, 2), 2, 2, 0, 0)
+            library.call("gelu", tensor, None, torch.zeros(4), 0, 1)
 
 
 @pytest.mark.parametrize("approximate", ["none", "tanh"])
@@ -228,11 +344,11 @@ def test_gelu_over_its_range(approximate):
     exact = torch.linspace(-30, 30, 60001).double().requires_grad_()
     expected = nn.functional.gelu(exact, approximate=approximate)
     expected.sum().backward()
-    values, result = exact.detach().float(), torch.empty(60001)
-    tanh_form = approximate == "tanh"
-    library.call("gelu_forward", values, torch.zeros(60001), result, 1, 60001, tanh_form, True)
+    values = exact.detach().float().requires_grad_()
+    result = native(nn.GELU(approximate))(values)
+    result.sum().backward()
     torch.testing.assert_close(result, expected.float(), rtol=5e-7, atol=5e-7)
-    torch.testing.assert_close(values, exact.grad.float(), rtol=0, atol=1e-6)
+    torch.testing.assert_close(values.grad, exact.grad.float(), rtol=0, atol=1e-6)
     assert result[result != 0].abs().min() > 1e-20, "a denormal could follow"
 
 
@@ -246,9 +362,10 @@ def test_an_overflow_reaches_its_own_example_and_the_gradients(bad):
     assert all(gradient.isnan().any() for gradient in gradients if gradient.ndim == 2)
 
 
-def test_the_number_of_threads_changes_no_bit():
-    kernel = native(PackedAttention(3, 20, dropout=0.1))
-    inputs, before = (torch.randn(1, sum(LENGTHS), 180), segments(LENGTHS)), torch.get_num_threads()
+def test_the_number_of_threads_changes_no_bit(own_product):
+    kernel = native(random_layer(60, 3, dropout=0.1, attention_dropout=0.1).bfloat16())
+    hidden = torch.randn(1, sum(LENGTHS), 60).bfloat16()
+    inputs, before = (hidden, segments(LENGTHS)), torch.get_num_threads()
     try:
         torch.set_num_threads(1)
         expected = results(kernel, *inputs)
@@ -258,14 +375,44 @@ def test_the_number_of_threads_changes_no_bit():
         torch.set_num_threads(before)
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86's extensions")
-@pytest.mark.parametrize("flag", ["-mno-avx512f", "-mno-avx"])
-def test_cpus_with_narrower_vectors(flag, rebuilt, monkeypatch):
-    monkeypatch.setenv("CC", f"cc {flag}")
+def assert_all_kernels_are_right():
     layer = random_layer(width=52)
     assert_same(native(layer), layer, torch.randn(1, sum(LENGTHS), 52), segments(LENGTHS))
+    test_torchs_attention_with_each_kind_of_mask("packed")
+    test_a_layer_in_bfloat16_uses_every_kernel()
+    for dtype in library.FLOAT_TYPES:
+        assert_right_product(17, 601, 49, dtype)
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86's extensions")
+@pytest.mark.parametrize("flag", ["-mno-avx512f", "-mno-avx"])
+def test_cpus_with_narrower_vectors(flag, rebuilt, own_product, monkeypatch):
+    monkeypatch.setenv("CC", f"cc {flag}")
+    assert_all_kernels_are_right()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("clang"), reason="needs Clang")
+def test_a_clang_with_no_openmp(rebuilt, own_product, monkeypatch, tmp_path):
+    script = tmp_path / "clang.sh"
+    script.write_text('case " $* " in *" -fopenmp "*) exit 1;; esac; exec clang "$@"')
+    monkeypatch.setenv("CC", f"sh {script}")
+    assert_all_kernels_are_right()
+    test_the_number_of_threads_changes_no_bit(own_product)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not arm.is_available(), reason="needs qemu-user and gcc-aarch64-linux-gnu")
+def test_on_an_emulated_arm_cpu(own_product, monkeypatch, tmp_path):
+    emulated = arm.EmulatedLibrary(tmp_path)
+    with monkeypatch.context() as patch, emulated:
+        patch.setattr(library, "_call", emulated.call)
+        assert_all_kernels_are_right()
+    assert emulated.called >= {"product", "attention", "find_intervals", "gelu", "add_norm"}
+
+
+@pytest.mark.slow
 def test_it_is_compiled_once(rebuilt):
     assert library.load()
     (built,) = rebuilt.iterdir()
@@ -275,6 +422,7 @@ def test_it_is_compiled_once(rebuilt):
     assert [(path.stat().st_ino, path.stat().st_mtime_ns) for path in rebuilt.iterdir()] == [before]
 
 
+@pytest.mark.slow
 def test_a_damaged_library_is_built_again(rebuilt):
     assert library.load()
     (built,) = rebuilt.iterdir()
@@ -286,6 +434,7 @@ def test_a_damaged_library_is_built_again(rebuilt):
     assert len(whole) in [path.stat().st_size for path in rebuilt.iterdir()]
 
 
+@pytest.mark.slow
 def test_it_works_with_nowhere_to_keep_it(rebuilt):
     rebuilt.parent.write_text("a file, where the cache's folder would go")
     layer = random_layer()
@@ -296,5 +445,5 @@ def test_it_works_with_nowhere_to_keep_it(rebuilt):
 def test_without_a_compiler_torch_stands_in_and_says_so(compiler, rebuilt, monkeypatch, caplog):
     monkeypatch.setenv("CC", compiler)
     with caplog.at_level(logging.INFO):
-        assert best_cpu_kernels() == best_cpu_kernels() == CPU_KERNELS
+        assert best_cpu_kernels() == best_cpu_kernels() == PORTABLE_KERNELS
     assert caplog.text.count("need a C compiler") == 1

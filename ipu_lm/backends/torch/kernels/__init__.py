@@ -1,66 +1,116 @@
-"""Faster stand-ins for leaf modules. Each is a subclass, tested against its parent."""
+"""Faster forms of torch's functions and of our operations, each tested against its original."""
 
 from __future__ import annotations
 
-from typing import Dict, Type
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, Iterator, Mapping
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
-from graphs.attention import PackedAttention
-from graphs.encoder import EncoderLayer
+from graphs import operations
 from graphs.lstm import LstmLayer, MaxPooling
+from graphs.operations import Kernels as Table
 from graphs.pretraining import TokenPredictor
-from ipu_lm.backends.torch.kernels import library
-from ipu_lm.backends.torch.kernels.attention import BatchedAttention, PerExampleAttention
-from ipu_lm.backends.torch.kernels.fused import NativeAttention, NativeEncoderLayer
-from ipu_lm.backends.torch.kernels.layers import (
-    AccumulatingEmbedding,
-    AccumulatingLinear,
-    CutLstmLayer,
-    CutMaxPooling,
-    LabelledTokenPredictor,
-    RawBitsDropout,
-    is_plain,
+from ipu_lm.backends.torch.kernels import attention, cuda, layers, library, linear, losses, rows
+from ipu_lm.backends.torch.kernels.gradients import returning_gradients
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """What stands in for `graphs`' operations, for torch's functions, and for modules."""
+
+    operations: Table
+    functions: Table = field(default_factory=dict)
+    modules: Mapping[type[nn.Module], type[nn.Module]] = field(default_factory=dict)
+
+    def substitute(self, model: nn.Module) -> None:
+        """Change a model's modules in place. A subclass stays as it is."""
+        for module in model.modules():
+            module.__class__ = self.modules.get(type(module), type(module))
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Use the kernels inside. Backward passes need it too, since checkpointing recomputes."""
+        functions = _Functions(self.functions) if self.functions else nullcontext()
+        with operations.using(self.operations), functions:
+            yield
+
+
+CUDA_KERNELS = Kernels(
+    {
+        operations.packed_attention: cuda.packed_attention,
+        operations.linear_cross_entropy: losses.linear_cross_entropy,
+    }
 )
-
-Kernels = Dict[Type[nn.Module], Type[nn.Module]]
-
-CPU_KERNELS: Kernels = {
-    nn.Dropout: RawBitsDropout,
-    nn.Embedding: AccumulatingEmbedding,
-    nn.Linear: AccumulatingLinear,
-    PackedAttention: PerExampleAttention,
-    TokenPredictor: LabelledTokenPredictor,
-    LstmLayer: CutLstmLayer,
-    MaxPooling: CutMaxPooling,
-}
-NATIVE_KERNELS: Kernels = {PackedAttention: NativeAttention, EncoderLayer: NativeEncoderLayer}
-CUDA_KERNELS: Kernels = {PackedAttention: BatchedAttention}
-# The children whose work a module's kernel does itself, without calling them.
-_FUSED_CHILDREN: dict[type[nn.Module], dict[str, type[nn.Module]]] = {
-    PackedAttention: {"dropout": nn.Dropout},
-    EncoderLayer: {
-        **dict.fromkeys(("qkv", "attention_output", "intermediate", "output"), nn.Linear),
-        **dict.fromkeys(("attention_norm", "output_norm"), nn.LayerNorm),
-        "attention": PackedAttention,
-        "dropout": nn.Dropout,
+# These need no C compiler.
+PORTABLE_KERNELS = Kernels(
+    {
+        operations.packed_attention: attention.packed_attention,
+        operations.linear_cross_entropy: losses.linear_cross_entropy,
     },
-}
+    {
+        functional.linear: linear.linear,
+        **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), linear.matmul),
+        torch.addmm: linear.addmm,
+        functional.embedding: linear.embedding,
+        functional.dropout: rows.dropout,
+    },
+    {
+        TokenPredictor: layers.LabelledTokenPredictor,
+        LstmLayer: layers.CutLstmLayer,
+        MaxPooling: layers.CutMaxPooling,
+    },
+)
+NATIVE_KERNELS = Kernels(
+    {**PORTABLE_KERNELS.operations, operations.add_norm: rows.add_norm},
+    {
+        **PORTABLE_KERNELS.functions,
+        functional.gelu: rows.gelu,
+        functional.scaled_dot_product_attention: attention.scaled_dot_product_attention,
+    },
+    PORTABLE_KERNELS.modules,
+)
 
 
 def best_cpu_kernels() -> Kernels:
-    return {**CPU_KERNELS, **NATIVE_KERNELS} if library.load() else CPU_KERNELS
+    return NATIVE_KERNELS if library.load() else PORTABLE_KERNELS
 
 
-def substitute_kernels(model: nn.Module, kernels: Kernels) -> None:
-    """Change modules in place. A subclass, or a module with changed children, stays as it is."""
-    for module in list(filter(_has_plain_children, model.modules())):
-        module.__class__ = kernels.get(type(module), type(module))
+class _Functions(TorchFunctionMode):
+    """Sends calls of torch's functions to their kernels. It is off inside what it calls."""
+
+    def __init__(self, kernels: Table) -> None:
+        super().__init__()
+        self._kernels = kernels
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, kernel = kwargs or {}, self._kernels.get(func)
+        if kernel and (result := kernel(*args, **kwargs)) is not NotImplemented:
+            return result
+        if func is torch.autograd.grad:
+            with returning_gradients():
+                return func(*args, **kwargs)
+        if func is torch.autograd.backward and _is_simple_backward(*args, **kwargs):
+            with self:  # Calling `func` would come back here.
+                return _run_backward(*args, **kwargs)
+        if func is functional.multi_head_attention_forward and _REDISPATCH:
+            with self:  # Its linear layers and its attention are calls inside it.
+                return _REDISPATCH(func, types, args, kwargs)
+        return func(*args, **kwargs)
 
 
-def _has_plain_children(module: nn.Module) -> bool:
-    for name, kind in _FUSED_CHILDREN.get(type(module), {}).items():
-        child = module.get_submodule(name)
-        if type(child) is not kind or not is_plain(child) or not _has_plain_children(child):
-            return False
-    return True
+_REDISPATCH: Any = getattr(torch.overrides, "redispatch_function", None)
+
+
+def _is_simple_backward(tensors: Any, grad_tensors: Any = None, **options: Any) -> bool:
+    is_given = isinstance(grad_tensors, (tuple, list)) and all(map(torch.is_tensor, grad_tensors))
+    return is_given and not any(options.values())
+
+
+def _run_backward(tensors: Any, grad_tensors: Any, **options: Any) -> None:
+    engine = torch.autograd.Variable._execution_engine
+    engine.run_backward(tuple(tensors), tuple(grad_tensors), False, False, (), True, True)

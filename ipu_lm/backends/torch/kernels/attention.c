@@ -1,146 +1,210 @@
-// Attention with dropout. A thread takes one head of one example from start to finish.
+// Attention with dropout, in which each query sees one interval of the keys.
 //
-// `qkv` is [tokens, 3, heads, size], with `bias` yet to be added, and `context` is [tokens, heads,
-// size]. Example e has the tokens from starts[e] to starts[e + 1]. `saved` has each example's
-// [heads, length, length] weights in turn, negated where they were dropped.
-#include <omp.h>
-
+// Tensors are [rows, heads, length, size], and keys and values may have fewer heads. `intervals` is
+// int64 [rows, queries, 2]. `groups` is int64 [groups, 5]: the queries that share keys, such as one
+// example's. A task takes one head of one group, a block of queries at a time. The backward pass
+// computes the weights again, so memory is linear in the length.
 #include "matrices.h"
 
+enum { BLOCK = 32 };  // queries
+
+typedef struct { int64_t row, first_query, end_query, first_key, end_key; } Group;
+typedef struct { int64_t first, end; } Interval;
+
 typedef struct {
-    int64_t length;
-    int64_t in_qkv, in_bias, in_context, in_saved;  // where it begins in each
+    const Tensor *query, *key, *value, *intervals, *groups;
+    double scale, dropout;
+    int64_t seed;
+    const Tensor *scratch;  // [threads, floats]
+    const Tensor *context;  // or its gradient
+    const Tensor *for_query, *for_key, *for_value;
+} Attention;
+
+// One head of one group.
+typedef struct {
+    Group group;
+    int64_t index, head, key_head, queries, keys;
+    const Interval *intervals;
+    float *scratch;
 } Head;
 
-static Head find_head(int64_t index, const int64_t *starts, int64_t heads, int64_t size) {
-    int64_t example = index / heads, head = index % heads, earlier_pairs = 0;
-    for (int64_t e = 0; e < example; e++)
-        earlier_pairs += (starts[e + 1] - starts[e]) * (starts[e + 1] - starts[e]);
-    int64_t start = starts[example], length = starts[example + 1] - start;
-    return (Head){length, (start * 3 * heads + head) * size, head * size,
-                  (start * heads + head) * size, earlier_pairs * heads + head * length * length};
+static Head find_head(const Attention *job, int64_t index, int64_t thread) {
+    int64_t heads = job->query->sizes[1], head = index % heads;
+    Group group = ((Group *)job->groups->data)[index / heads];
+    const Interval *intervals = job->intervals->data;
+    return (Head){group, index, head, head / (heads / job->key->sizes[1]),
+                  group.end_query - group.first_query, group.end_key - group.first_key,
+                  intervals + group.row * job->query->sizes[2] + group.first_query,
+                  address(job->scratch, thread * job->scratch->steps[0])};
 }
 
-static int64_t longest_of(const int64_t *starts, int64_t examples) {
-    int64_t longest = 0;
-    for (int64_t e = 0; e < examples; e++)
-        if (starts[e + 1] - starts[e] > longest) longest = starts[e + 1] - starts[e];
-    return longest;
-}
+// The arguments of `load` and `store` for a head's rows from `position` on.
+#define AT(tensor, row, head, position)                                                    \
+    *tensor, (row) * tensor->steps[0] + (head) * tensor->steps[1] + (position) * tensor->steps[2], \
+    tensor->steps[2]
+#define QUERIES(tensor) AT(tensor, h.group.row, h.head, h.group.first_query + first)
+#define KEYS(tensor, head) AT(tensor, h.group.row, head, h.group.first_key)
 
 // The floats of scratch memory that each thread needs. They should start at zero, since stale
 // denormals beyond a matrix's edge would slow its products.
-int64_t attention_scratch(int64_t longest, int64_t size) {
-    return room_for(longest, longest) + room_for(size, longest) + 2 * room_for(longest, size);
+int64_t attention_scratch(int64_t keys, int64_t size) {
+    return 2 * (BLOCK + rounded_up(size, LANES)) * row_room(keys)
+           + 3 * (BLOCK + rounded_up(keys, LANES)) * row_room(size);
 }
 
-// Turn a row of scores into weights, and zero those that are dropped.
-static void softmax(float *scores, int length, float scale, Mask mask, float *saved) {
+// The keys of its group that any query of a block sees, from a whole vector on.
+static Interval keys_seen(Head h, int64_t first, int64_t count) {
+    Interval all = {h.group.end_key, h.group.first_key};
+    for (const Interval *own = h.intervals + first; own < h.intervals + first + count; own++)
+        if (own->first < own->end) all = (Interval){smaller(all.first, own->first), larger(all.end, own->end)};
+    if (all.first >= all.end) return (Interval){0, 0};
+    return (Interval){(all.first - h.group.first_key) / LANES * LANES, all.end - h.group.first_key};
+}
+
+// Turn scores into weights, which are zero outside `seen` and negated where they are dropped.
+// Whole vectors are quicker than a last few scalars, so `length` is a multiple of LANES.
+static void softmax(float *scores, int length, Interval seen, float scale, Mask mask, int first_key) {
+    int first = seen.first, end = seen.end;
     float largest = -INFINITY, sum = 0;
     #pragma omp simd reduction(max : largest)
-    for (int i = 0; i < length; i++) largest = scores[i] > largest ? scores[i] : largest;
-    // Whole vectors are quicker than a last few scalars, and the row has room for them.
-    int padded = (length + LANES - 1) / LANES * LANES;
-    for (int i = length; i < padded; i++) scores[i] = -INFINITY;
+    for (int i = 0; i < length; i++) {
+        scores[i] = (i >= first) & (i < end) ? scores[i] : -INFINITY;
+        largest = scores[i] > largest ? scores[i] : largest;
+    }
+    if (first >= end) largest = 0;
     #pragma omp simd reduction(+ : sum)
-    for (int i = 0; i < padded; i++) {
+    for (int i = 0; i < length; i++) {
         scores[i] = exp_negative((scores[i] - largest) * scale);
         sum += scores[i];
     }
-    float share = 1 / sum;
-    #pragma omp simd
-    for (int i = 0; i < padded; i++) scores[i] *= is_kept(mask, i) ? share : -share;
-    if (saved) memcpy(saved, scores, length * sizeof(float));
-    #pragma omp simd
-    for (int i = 0; i < padded; i++) scores[i] = scores[i] < 0 ? 0 : scores[i];
-}
-
-enum { QUERY, KEY, VALUE };
-
-static inline void load_part(Matrix matrix, int part, Head head, const float *qkv,
-                             const float *bias, int64_t width) {
-    load(matrix, qkv + head.in_qkv + part * width, 3 * width, bias + head.in_bias + part * width);
-}
-
-// `saved` may be null.
-void attention_forward(const float *qkv, const float *bias, float *context, float *saved,
-                       const int64_t *starts, int64_t examples, int64_t heads, int64_t size,
-                       double dropout, int64_t seed, float *scratch) {
-    int64_t width = heads * size;
-    int64_t scratch_each = attention_scratch(longest_of(starts, examples), size);
-    #pragma omp parallel for schedule(dynamic)
-    for (int64_t index = 0; index < examples * heads; index++) {
-        Head head = find_head(index, starts, heads, size);
-        int64_t length = head.length;
-        float *next = scratch + omp_get_thread_num() * scratch_each;
-        Matrix pairs = take_matrix(&next, length, length);
-        Matrix keys = take_matrix(&next, size, length);
-        Matrix operand = take_matrix(&next, length, size);
-        Matrix result = take_matrix(&next, length, size);
-
-        load_part(operand, QUERY, head, qkv, bias, width);
-        load_part(transposed(keys), KEY, head, qkv, bias, width);
-        multiply(pairs, operand, keys);
-        for (int64_t row = 0; row < length; row++)
-            softmax(row_of(pairs, row), length, 1 / sqrtf(size),
-                    row_mask(seed, index << 32 | row, dropout),
-                    saved ? saved + head.in_saved + row * length : NULL);
-        load_part(operand, VALUE, head, qkv, bias, width);
-        multiply(result, pairs, operand);
-        store(result, kept_scale(dropout), context + head.in_context, width);
+    float share = first < end ? 1 / sum : 0;
+    if (mask.threshold) {
+        #pragma omp simd
+        for (int i = 0; i < length; i++) scores[i] *= is_kept(mask, first_key + i) ? share : -share;
+    } else {
+        for (int i = 0; i < length; i += LANES) *(Vector *)(scores + i) *= share;
     }
 }
 
-// Turn a row of the kept weights' gradients into the scores'.
-static void softmax_backward(float *gradients, const float *saved, int length) {
+// Fill `weights` for the block of `queries` at `first`, over the keys from `first_key` on.
+static void weigh(const Attention *job, Head h, Matrix weights, Matrix queries, Matrix keys,
+                  int64_t first, int64_t first_key) {
+    multiply(weights, queries, some_columns(keys, first_key, weights.columns), false);
+    int64_t origin = h.group.first_key + first_key;
+    for (int64_t row = 0; row < weights.rows; row++) {
+        Interval seen = h.intervals[first + row];
+        softmax(row_of(weights, row), rounded_up(weights.columns, LANES),
+                (Interval){seen.first - origin, seen.end - origin}, job->scale,
+                row_mask(job->seed, h.index << 32 | (first + row), job->dropout), first_key);
+    }
+}
+
+static void zero_dropped(Matrix weights) {
+    int length = rounded_up(weights.columns, LANES);
+    for (int64_t row = 0; row < weights.rows; row++) {
+        float *own = row_of(weights, row);
+        #pragma omp simd
+        for (int i = 0; i < length; i++) own[i] = own[i] < 0 ? 0 : own[i];
+    }
+}
+
+static void forward(const void *given, int64_t index, int64_t thread) {
+    const Attention *job = given;
+    Head h = find_head(job, index, thread);
+    int64_t size = job->key->sizes[3], value_size = job->value->sizes[3];
+    Matrix keys = take_matrix(&h.scratch, size, h.keys);
+    Matrix values = take_matrix(&h.scratch, h.keys, value_size);
+    load_transposed(keys, KEYS(job->key, h.key_head));
+    load(values, KEYS(job->value, h.key_head));
+    for (int64_t first = 0; first < h.queries; first += BLOCK) {
+        int64_t count = smaller(BLOCK, h.queries - first);
+        Interval seen = keys_seen(h, first, count);
+        float *next = h.scratch;
+        Matrix queries = take_matrix(&next, count, size), context = take_matrix(&next, count, value_size);
+        Matrix weights = take_matrix(&next, count, seen.end - seen.first);
+        load(queries, QUERIES(job->query));
+        weigh(job, h, weights, queries, keys, first, seen.first);
+        if (job->dropout) zero_dropped(weights);
+        multiply(context, weights, some_rows(values, seen.first, weights.columns), false);
+        store(context, kept_scale(job->dropout), QUERIES(job->context));
+    }
+}
+
+// Turn a row of the kept weights' gradients into the scores'. It is zero past `length`.
+static void softmax_backward(float *gradients, const float *weights, int length) {
+    int padded = rounded_up(length, LANES);
     float expected = 0;
     #pragma omp simd reduction(+ : expected)
-    for (int i = 0; i < length; i++) {
-        gradients[i] *= saved[i] < 0 ? 0 : saved[i];
+    for (int i = 0; i < padded; i++) {
+        gradients[i] *= weights[i] < 0 ? 0 : weights[i];
+        gradients[i] = i < length ? gradients[i] : 0;
         expected += gradients[i];
     }
     #pragma omp simd
-    for (int i = 0; i < length; i++) gradients[i] -= fabsf(saved[i]) * expected;
+    for (int i = 0; i < padded; i++) gradients[i] -= fabsf(weights[i]) * expected;
 }
 
-void attention_backward(const float *qkv, const float *bias, const float *for_context,
-                        const float *saved, float *for_qkv, const int64_t *starts, int64_t examples,
-                        int64_t heads, int64_t size, double dropout, float *scratch) {
-    int64_t width = heads * size;
-    float scale = kept_scale(dropout), score_scale = scale / sqrtf(size);
-    int64_t scratch_each = attention_scratch(longest_of(starts, examples), size);
-    #pragma omp parallel for schedule(dynamic)
-    for (int64_t index = 0; index < examples * heads; index++) {
-        Head head = find_head(index, starts, heads, size);
-        int64_t length = head.length;
-        float *for_query = for_qkv + head.in_qkv, *for_key = for_query + width;
-        float *for_value = for_key + width;
-        const float *weights = saved + head.in_saved;
-        float *next = scratch + omp_get_thread_num() * scratch_each;
-        Matrix pairs = take_matrix(&next, length, length);
-        Matrix values = take_matrix(&next, size, length);
-        Matrix operand = take_matrix(&next, length, size);
-        Matrix result = take_matrix(&next, length, size);
-
-        for (int64_t row = 0; row < length; row++) {
-            const float *in = weights + row * length;
-            float *out = row_of(pairs, row);
-            #pragma omp simd
-            for (int i = 0; i < length; i++) out[i] = in[i] < 0 ? 0 : in[i];
-        }
-        load(operand, for_context + head.in_context, width, NULL);
-        multiply(result, transposed(pairs), operand);
-        store(result, scale, for_value, 3 * width);
-
-        load_part(transposed(values), VALUE, head, qkv, bias, width);
-        multiply(pairs, operand, values);
-        for (int64_t row = 0; row < length; row++)
-            softmax_backward(row_of(pairs, row), weights + row * length, length);
-        load_part(operand, KEY, head, qkv, bias, width);
-        multiply(result, pairs, operand);
-        store(result, score_scale, for_query, 3 * width);
-        load_part(operand, QUERY, head, qkv, bias, width);
-        multiply(result, transposed(pairs), operand);
-        store(result, score_scale, for_key, 3 * width);
+static void backward(const void *given, int64_t index, int64_t thread) {
+    const Attention *job = given;
+    Head h = find_head(job, index, thread);
+    int64_t size = job->key->sizes[3], value_size = job->value->sizes[3];
+    float scale = kept_scale(job->dropout), score_scale = scale * job->scale;
+    Matrix key_columns = take_matrix(&h.scratch, size, h.keys), keys = take_matrix(&h.scratch, h.keys, size);
+    Matrix value_columns = take_matrix(&h.scratch, value_size, h.keys);
+    Matrix for_keys = take_matrix(&h.scratch, h.keys, size);
+    Matrix for_values = take_matrix(&h.scratch, h.keys, value_size);
+    load(keys, KEYS(job->key, h.key_head));
+    load_transposed(key_columns, KEYS(job->key, h.key_head));
+    load_transposed(value_columns, KEYS(job->value, h.key_head));
+    clear(for_keys);
+    clear(for_values);
+    for (int64_t first = 0; first < h.queries; first += BLOCK) {
+        int64_t count = smaller(BLOCK, h.queries - first);
+        Interval seen = keys_seen(h, first, count);
+        int64_t width = seen.end - seen.first;
+        float *next = h.scratch;
+        Matrix queries = take_matrix(&next, count, size), for_queries = take_matrix(&next, count, size);
+        Matrix for_context = take_matrix(&next, count, value_size);
+        Matrix weights = take_matrix(&next, count, width), for_scores = take_matrix(&next, count, width);
+        load(queries, QUERIES(job->query));
+        load(for_context, QUERIES(job->context));
+        weigh(job, h, weights, queries, key_columns, first, seen.first);
+        multiply(for_scores, for_context, some_columns(value_columns, seen.first, width), false);
+        for (int64_t row = 0; row < count; row++)
+            softmax_backward(row_of(for_scores, row), row_of(weights, row), width);
+        if (job->dropout) zero_dropped(weights);
+        multiply(some_rows(for_values, seen.first, width), transposed(weights), for_context, true);
+        multiply(some_rows(for_keys, seen.first, width), transposed(for_scores), queries, true);
+        multiply(for_queries, for_scores, some_rows(keys, seen.first, width), false);
+        store(for_queries, score_scale, QUERIES(job->for_query));
     }
+    store(for_keys, score_scale, KEYS(job->for_key, h.head));
+    store(for_values, scale, KEYS(job->for_value, h.head));
+}
+
+// With a null `for_query` this is the forward pass, which writes `context`. Otherwise `context` is
+// the gradient, and `for_key` and `for_value` have all of the query's heads.
+void attention(const Tensor *query, const Tensor *key, const Tensor *value, const Tensor *intervals,
+               const Tensor *groups, double scale, double dropout, int64_t seed, const Tensor *scratch,
+               const Tensor *context, const Tensor *for_query, const Tensor *for_key,
+               const Tensor *for_value) {
+    Attention job = {query, key, value, intervals, groups, scale, dropout, seed, scratch,
+                     context, for_query, for_key, for_value};
+    run_tasks(for_query ? backward : forward, &job, groups->sizes[0] * query->sizes[1], scratch->sizes[0]);
+}
+
+// Fill `intervals` from a contiguous mask of bytes, [queries, keys]. Return whether the keys that
+// each query sees are an interval.
+int64_t find_intervals(const Tensor *mask, const Tensor *intervals) {
+    int keys = mask->sizes[1];
+    for (int64_t query = 0; query < mask->sizes[0]; query++) {
+        const uint8_t *sees = (uint8_t *)mask->data + query * keys, *first = memchr(sees, 1, keys);
+        int count = 0;
+        #pragma omp simd reduction(+ : count)
+        for (int i = 0; i < keys; i++) count += sees[i];
+        if (first && memchr(first, 0, count)) return false;
+        ((Interval *)intervals->data)[query] = first ? (Interval){first - sees, first - sees + count}
+                                                     : (Interval){0, 0};
+    }
+    return true;
 }

@@ -14,6 +14,7 @@ import subprocess
 import tempfile
 from contextlib import suppress
 from pathlib import Path
+from typing import Sequence
 
 import torch
 from torch import Tensor
@@ -22,69 +23,83 @@ from ipu_lm.core.caches import cache_folder
 
 logger = logging.getLogger(__name__)
 
-_SOURCES = sorted(Path(__file__).parent.glob("*.[ch]"))
+SOURCES = sorted(Path(__file__).parent.glob("*.[ch]"))
 # No -ffast-math: an overflow must still reach the gradient norm, which then skips the update.
-_FLAGS = ["-O3", "-march=native", "-fopenmp", "-fno-math-errno", "-fno-trapping-math", "-fPIC"]
-if platform.machine() == "x86_64":
-    _FLAGS.append("-mprefer-vector-width=512")
+FLAGS = ["-O3", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=fast", "-fPIC"]
+# Every 64-bit Arm has NEON, which is all that they use there.
+_TUNING = ["-march=native", "-mprefer-vector-width=512"] if platform.machine() == "x86_64" else []
+_OPENMP, OWN_THREADS = ["-fopenmp"], ["-fopenmp-simd", "-pthread"]
+# On macOS, a second OpenMP library beside torch's ends the process.
+_THREADINGS = [OWN_THREADS] if platform.system() == "Darwin" else [_OPENMP, OWN_THREADS]
 
-# Each function's arguments: t for a tensor's memory, i for int64_t and d for double.
-_SIGNATURES = {
+# Each function's arguments: t for a tensor, i for int64_t and d for double.
+SIGNATURES = {
+    "multiplies_bfloat16": "",
+    "product_scratch": "ttti",
+    "product": "ttttti",
     "attention_scratch": "ii",
-    "attention_forward": "ttttt iii di t",
-    "attention_backward": "tttttt iii d t",
-    "gelu_forward": "ttt ii ii",
-    "gelu_backward": "ttt iii",
-    "add_norm_forward": "ttttttt ii d di",
-    "add_norm_backward": "tttttt iii di",
+    "attention": "tttttddittttt",
+    "find_intervals": "tt",
+    "gelu": "tttii",
+    "add_norm": "tttddiitttti",
+    "dropout_factors": "tdi",
 }
+FLOAT_TYPES = (torch.float32, torch.bfloat16)
+_TYPES = (*FLOAT_TYPES, torch.int64, torch.bool)
+_Described = ctypes.c_int64 * 10  # `Tensor` in common.h
 _C_TYPES = {"t": ctypes.c_void_p, "i": ctypes.c_int64, "d": ctypes.c_double}
-_TENSOR_TYPES = (torch.float32, torch.int64)
 
 
 @functools.lru_cache(maxsize=None)
 def load() -> ctypes.CDLL | None:
     """The library, or None where it can't be built."""
-    try:
-        library = _open_or_build()
-    except (OSError, ValueError, subprocess.CalledProcessError) as error:
-        logger.warning(
-            "The CPU kernels could not be compiled, so slower ones in torch stand in. They need a "
-            "C compiler with OpenMP, as `cc` or in $CC; --log_level debug shows the cause."
-        )
-        logger.debug("%s", getattr(error, "stderr", None) or error)
-        return None
-    for name, letters in _SIGNATURES.items():
-        getattr(library, name).argtypes = [_C_TYPES[each] for each in letters.replace(" ", "")]
-        getattr(library, name).restype = ctypes.c_int64
-    return library
+    for threading in _THREADINGS:
+        try:
+            library = _open_or_build([*FLAGS, *_TUNING, *threading])
+        except (OSError, ValueError, subprocess.CalledProcessError) as error:
+            logger.debug("%s", getattr(error, "stderr", None) or error)
+            continue
+        for name, letters in SIGNATURES.items():
+            getattr(library, name).argtypes = [_C_TYPES[letter] for letter in letters]
+            getattr(library, name).restype = ctypes.c_int64
+        return library
+    logger.warning(
+        "The CPU kernels could not be compiled, so slower ones in torch stand in. They need a "
+        "C compiler, as `cc` or in $CC; --log_level debug shows the cause."
+    )
+    return None
 
 
 def call(name: str, *arguments: Tensor | float | None) -> int:
-    library = load()
-    assert library is not None
-    library.omp_set_num_threads(torch.get_num_threads())  # Clang's OpenMP is not torch's.
-    passed = (_address(each) if isinstance(each, Tensor) else each for each in arguments)
-    return getattr(library, name)(*passed)
+    """Call a C function, which trusts that its tensors have the shapes and strides it asks for."""
+    return _call(name, arguments)
+
+
+def _call(name: str, arguments: Sequence[Tensor | float | None]) -> int:
+    passed = (_Described(*describe(t)) if isinstance(t, Tensor) else t for t in arguments)
+    return getattr(load(), name)(*passed)
+
+
+def describe(tensor: Tensor) -> tuple[int, ...]:
+    """A tensor's fields in C: its address, whether it is bfloat16, four sizes and four steps."""
+    if not tensor.is_cpu or tensor.dtype not in _TYPES or tensor.ndim > 4:
+        raise TypeError(f"a C kernel cannot take {tensor.type()} of shape {list(tensor.shape)}")
+    rest = (0,) * (4 - tensor.ndim)
+    is_half = tensor.dtype == torch.bfloat16
+    return (tensor.data_ptr(), is_half, *tensor.shape, *rest, *tensor.stride(), *rest)
 
 
 def draw_seed(dropout: float) -> int:
     """From torch's generator, so that seeding that replays the masks."""
-    return int(torch.randint(2**62, ())) if dropout else 0
+    return int(torch.randint(2**62, (), device="cpu")) if dropout else 0
 
 
-def _address(tensor: Tensor) -> int:
-    if not (tensor.is_cpu and tensor.is_contiguous() and tensor.dtype in _TENSOR_TYPES):
-        raise TypeError(f"a C kernel cannot take {tensor.type()} with strides {tensor.stride()}")
-    return tensor.data_ptr()
-
-
-def _open_or_build() -> ctypes.CDLL:
+def _open_or_build(flags: list[str]) -> ctypes.CDLL:
     """A kept library's name has a digest of its content, since loading a damaged one can crash."""
-    compiler = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS]
+    compiler = [*shlex.split(os.environ.get("CC") or "cc"), *flags]
     # Its macros name its version and this CPU's features; unlike machines may share a home folder.
     macros = _run(*compiler, "-dM", "-E", "-x", "c", os.devnull)
-    recipe = _digest(repr((compiler, macros, [path.read_bytes() for path in _SOURCES])).encode())
+    recipe = _digest(repr((compiler, macros, [path.read_bytes() for path in SOURCES])).encode())
     cache = cache_folder("kernels")
 
     def place_of(library: Path) -> Path:
@@ -96,8 +111,8 @@ def _open_or_build() -> ctypes.CDLL:
                 return ctypes.CDLL(str(kept))
     with tempfile.TemporaryDirectory() as folder:
         built = Path(folder, "kernels.so")
-        units = (str(path) for path in _SOURCES if path.suffix == ".c")
-        _run(*compiler, "-shared", *units, "-o", str(built))
+        units = (str(path) for path in SOURCES if path.suffix == ".c")
+        _run(*compiler, "-shared", *units, "-lm", "-o", str(built))
         with suppress(OSError):  # With nowhere to keep it, each process builds its own.
             cache.mkdir(parents=True, exist_ok=True)
             os.replace(shutil.copy(built, cache / Path(folder).name), place_of(built))
@@ -113,3 +128,20 @@ def _run(*command: str) -> str:
     return subprocess.run(
         command, check=True, capture_output=True, text=True, errors="replace"
     ).stdout
+
+
+def can_take(first: Tensor, *others: Tensor | None) -> bool:
+    """Whether these are ordinary tensors on a CPU, of one type that the kernels compute with."""
+    for tensor in (first, *others):
+        if tensor is None:
+            continue
+        if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.dtype != first.dtype:
+            return False
+        if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_nested:
+            return False
+        if not tensor.numel():
+            return False
+    # These watch or transform torch's own operations, and would miss a call of C.
+    if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active():
+        return False
+    return first.dtype in FLOAT_TYPES and not torch._C._is_any_autocast_enabled()

@@ -247,7 +247,7 @@ def _taps(padded: torch.Tensor, windows: Sequence[_Window]) -> Iterator[torch.Te
             slice(start, start + (w.positions - 1) * w.stride + 1, w.stride)
             for start, w in zip(starts, windows)
         )
-        yield padded[(..., *slices)]
+        yield padded[(*[slice(None)] * (padded.ndim - len(windows)), *slices)]
 
 
 def average_pool(

@@ -1,0 +1,210 @@
+// The matrix product, for CPUs on which torch's is slow.
+//
+// The left operand is packed whole. A task then packs a block of the right one, which stays in its
+// core's cache while the left one streams past. Sums are float32, in an order that is always the same.
+#include "vectors.h"
+
+#ifdef __AVX512BF16__
+#include <immintrin.h>
+#define HAS_PAIRS true
+#else
+#define HAS_PAIRS false
+#endif
+
+enum {
+    TILE_COLUMNS = 3 * LANES,
+    BLOCK_DEPTH = LANES == 16 ? 512 : 256,  // in words
+    BLOCK_TILES = LANES == 16 ? 4 : 8,      // so that a block takes under half of the level 2 cache
+    BLOCK_COLUMNS = BLOCK_TILES * TILE_COLUMNS,
+    BLOCK_ROWS = 2048,
+    PACKED_AT_ONCE = 128,  // rows of the left operand
+};
+
+// Whether bfloat16 is multiplied as it is. Otherwise it is widened, and as fast as float32.
+int64_t multiplies_bfloat16(void) { return HAS_PAIRS; }
+
+// For lines whose own elements are adjacent.
+INLINE void pack_transposing(Word *panels, Lines lines, int64_t width, int64_t room, bool in_pairs) {
+    int64_t in_word = in_pairs ? 2 : 1, words = pieces(lines.depth, in_word);
+    for (int64_t line = 0; line < lines.count; line += LANES) {
+        Word *out = panels + line / width * room + line % width;
+        for (int64_t word = 0; word < words; word += LANES) {
+            int64_t offset = lines.offset + line * lines.line_step + word * in_word;
+            int64_t rest = lines.depth - word * in_word;
+            Words square[LANES] = {0};
+            for (int i = 0; i < smaller(LANES, lines.count - line); i++, offset += lines.line_step) {
+                __builtin_prefetch(address(lines.tensor, offset + LANES * lines.line_step), 0, 2);
+                square[i] = in_pairs ? read_pairs(lines.tensor, offset, rest)
+                                     : read_widened(lines.tensor, offset, rest);
+            }
+            transpose(square);
+            for (int i = 0; i < smaller(LANES, words - word); i++)
+                *(Words *)(out + (word + i) * width) = square[i];
+        }
+    }
+}
+
+// For lines that lie side by side.
+INLINE void pack_copying(Word *panels, Lines lines, int64_t width, int64_t room, bool in_pairs) {
+    int64_t in_word = in_pairs ? 2 : 1, step = lines.depth_step;
+    for (int64_t depth = 0; depth < lines.depth; depth += in_word) {
+        int64_t offset = lines.offset + depth * step;
+        for (int64_t i = 0; i < in_word; i++) prefetch(lines.tensor, offset + (8 + i) * step, lines.count);
+        Word *out = panels + depth / in_word * width;
+        for (int64_t line = 0, in_panel = 0; line < lines.count; line += LANES, in_panel += LANES) {
+            if (in_panel == width) out += room, in_panel = 0;
+            Words words = read_widened(lines.tensor, offset + line, lines.count - line);
+            if (in_pairs) words >>= 16;
+            if (in_pairs && depth + 1 < lines.depth)
+                words |= read_widened(lines.tensor, offset + step + line, lines.count - line);
+            *(Words *)(out + in_panel) = words;
+        }
+    }
+}
+
+void pack(Word *panels, Lines lines, int64_t width, int64_t room, bool in_pairs) {
+    Tensor own = *lines.tensor;  // The compiler then knows that no store changes it.
+    lines.tensor = &own;
+    if (lines.depth_step == 1 && in_pairs) pack_transposing(panels, lines, width, room, true);
+    else if (lines.depth_step == 1) pack_transposing(panels, lines, width, room, false);
+    else if (in_pairs) pack_copying(panels, lines, width, room, true);
+    else pack_copying(panels, lines, width, room, false);
+}
+
+INLINE Vector multiply_add(Vector sums, const Word *factor, Vector others, bool in_pairs) {
+#if HAS_PAIRS
+    if (in_pairs) return _mm512_dpbf16_ps(sums, (__m512bh)others, (__m512bh)_mm512_set1_epi32(*factor));
+#endif
+    return sums + *(const float *)factor * others;
+}
+
+typedef float Tile[TILE_ROWS][TILE_COLUMNS];
+
+INLINE void multiply_vectors(Tile tile, const Word *left, const Word *right, int64_t words,
+                             int vectors, bool in_pairs) {
+    Vector sums[TILE_ROWS][3] = {0};
+    #pragma GCC unroll 2
+    for (int64_t word = 0; word < words; word++, left += LANES, right += TILE_COLUMNS) {
+        #pragma GCC unroll 8
+        for (int i = 0; i < TILE_ROWS; i++)
+            #pragma GCC unroll 3
+            for (int j = 0; j < vectors; j++)
+                sums[i][j] = multiply_add(sums[i][j], left + i, ((Vector *)right)[j], in_pairs);
+    }
+    #pragma GCC unroll 8
+    for (int i = 0; i < TILE_ROWS; i++)
+        #pragma GCC unroll 3
+        for (int j = 0; j < vectors; j++) ((Vector *)tile[i])[j] = sums[i][j];
+}
+
+INLINE void multiply_tile(Tile tile, const Word *left, const Word *right, int64_t words,
+                          int64_t columns, bool in_pairs) {
+    if (columns > 2 * LANES) multiply_vectors(tile, left, right, words, 3, in_pairs);
+    else if (columns > LANES) multiply_vectors(tile, left, right, words, 2, in_pairs);
+    else multiply_vectors(tile, left, right, words, 1, in_pairs);
+}
+
+// Write a tile to `out`, with the sums so far added if `in` has any. Both start at the tile.
+INLINE void store_tile(Tile tile, Tensor in, Tensor out, int64_t rows, int64_t columns) {
+    for (int64_t i = 0; i < rows; i++) {
+        if (in.data) {
+            const float *earlier = (float *)in.data + i * in.steps[0];
+            #pragma omp simd
+            for (int64_t j = 0; j < columns; j++) tile[i][j] += earlier[j];
+        }
+        write_floats(&out, i * out.steps[0], tile[i], columns);
+    }
+}
+
+INLINE Tensor from(Tensor matrix, int64_t row, int64_t column) {
+    if (matrix.data) matrix.data = address(&matrix, row * matrix.steps[0] + column);
+    return matrix;
+}
+
+typedef struct {
+    const Tensor *result, *left, *right, *start;
+    bool in_pairs;
+    int64_t words, block_words, block_rows, block_columns, row_blocks;
+    Word *packed_left, *scratch;
+    int64_t scratch_each;
+} Product;
+
+static Product plan(const Tensor *result, const Tensor *left, const Tensor *right, int64_t threads) {
+    Product job = {result, left, right, .in_pairs = HAS_PAIRS && left->is_half && right->is_half};
+    job.words = pieces(left->sizes[1], job.in_pairs ? 2 : 1);
+    job.block_words = rounded_up(pieces(job.words, pieces(job.words, BLOCK_DEPTH)), LANES);
+    // Each thread gets the same number of blocks: of columns where there are enough, else of rows.
+    int64_t rows = result->sizes[0], tiles = pieces(result->sizes[1], TILE_COLUMNS);
+    int64_t block_tiles = pieces(tiles, rounded_up(pieces(tiles, BLOCK_TILES), threads));
+    int64_t row_blocks = larger(pieces(rows, BLOCK_ROWS), threads / pieces(tiles, block_tiles));
+    job.block_columns = block_tiles * TILE_COLUMNS;
+    job.block_rows = rounded_up(pieces(rows, row_blocks), LANES);
+    job.row_blocks = pieces(rows, job.block_rows);
+    bool keeps_sums = result->is_half && job.words > job.block_words;
+    job.scratch_each = job.block_columns * (job.block_words + (keeps_sums ? job.block_rows : 0));
+    return job;
+}
+
+static void pack_left(const void *given, int64_t index, int64_t thread) {
+    const Product *job = given;
+    const Tensor *left = job->left;
+    int64_t row = index * PACKED_AT_ONCE, rows = smaller(PACKED_AT_ONCE, left->sizes[0] - row);
+    Lines lines = {left, row * left->steps[0], rows, left->steps[0], left->sizes[1], left->steps[1]};
+    pack(job->packed_left + row * job->words, lines, LANES, LANES * job->words, job->in_pairs);
+}
+
+static void multiply_block(const void *given, int64_t index, int64_t thread) {
+    const Product job = *(const Product *)given;
+    const Tensor *right = job.right;
+    int64_t first_row = index % job.row_blocks * job.block_rows;
+    int64_t first_column = index / job.row_blocks * job.block_columns;
+    int64_t rows = smaller(job.block_rows, job.result->sizes[0] - first_row);
+    int64_t columns = smaller(job.block_columns, job.result->sizes[1] - first_column);
+    Word *block = job.scratch + thread * job.scratch_each;
+    Tensor result = from(*job.result, first_row, first_column);
+    Tensor own_sums = {block + job.block_columns * job.block_words, .steps = {job.block_columns}};
+    Tensor in = job.start ? from(*job.start, first_row, first_column) : (Tensor){NULL};
+    int64_t in_word = job.in_pairs ? 2 : 1;
+
+    for (int64_t word = 0; word < job.words; word += job.block_words) {
+        int64_t words = smaller(job.block_words, job.words - word), depth = word * in_word;
+        Lines lines = {right, depth * right->steps[0] + first_column * right->steps[1], columns,
+                       right->steps[1], smaller(words * in_word, right->sizes[0] - depth), right->steps[0]};
+        pack(block, lines, TILE_COLUMNS, TILE_COLUMNS * words, job.in_pairs);
+        Tensor out = result.is_half && word + words < job.words ? own_sums : result;
+        for (int64_t panel = 0; panel < rows; panel += LANES)
+            for (int64_t column = 0; column < columns; column += TILE_COLUMNS)
+                for (int64_t row = panel; row < smaller(panel + LANES, rows); row += TILE_ROWS) {
+                    const Word *left = job.packed_left + (first_row + panel) * job.words
+                                       + word * LANES + row - panel;
+                    int64_t height = smaller(TILE_ROWS, rows - row);
+                    int64_t width = smaller(TILE_COLUMNS, columns - column);
+                    Tensor earlier = from(in, row, column), target = from(out, row, column);
+                    for (int64_t i = 0; i < height; i++) prefetch(&target, i * target.steps[0], width);
+                    _Alignas(64) Tile tile;
+                    if (job.in_pairs) multiply_tile(tile, left, block + column * words, words, width, true);
+                    else multiply_tile(tile, left, block + column * words, words, width, false);
+                    if (width == TILE_COLUMNS) store_tile(tile, earlier, target, height, TILE_COLUMNS);
+                    else store_tile(tile, earlier, target, height, width);
+                }
+        in = out;
+    }
+}
+
+// The words of scratch memory that `product` needs.
+int64_t product_scratch(const Tensor *result, const Tensor *left, const Tensor *right, int64_t threads) {
+    Product job = plan(result, left, right, threads);
+    return rounded_up(left->sizes[0], LANES) * job.words + threads * job.scratch_each;
+}
+
+// result = left * right + start, for matrices that aren't empty. Either operand may be transposed.
+// `start` is null or float32. It may be the result itself, or a bias whose rows are 0 apart.
+void product(const Tensor *result, const Tensor *left, const Tensor *right, const Tensor *start,
+             const Tensor *scratch, int64_t threads) {
+    Product job = plan(result, left, right, threads);
+    job.start = start;
+    job.packed_left = scratch->data;
+    job.scratch = job.packed_left + rounded_up(left->sizes[0], LANES) * job.words;
+    run_tasks(pack_left, &job, pieces(left->sizes[0], PACKED_AT_ONCE), threads);
+    run_tasks(multiply_block, &job, job.row_blocks * pieces(result->sizes[1], job.block_columns), threads);
+}
