@@ -1,11 +1,13 @@
 """Runs a function with and without kernels, as a back end would."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
 from torch import nn
 
+from graphs.graph import backward_pass
 from ipu_lm.backends.torch.kernels import NATIVE_KERNELS, library
 from ipu_lm.backends.torch.kernels.gradients import accumulator_of, set_accumulator
 
@@ -43,7 +45,9 @@ def results(module, *inputs):
         set_accumulator(parameter, torch.ones_like(parameter, dtype=wide))
         parameter.grad = None
     output = module(*inputs)
-    output.backward(torch.arange(output.numel()).sin().view(output.shape).bfloat16().to(output))
+    gradient = torch.arange(output.numel()).sin().view(output.shape).bfloat16().to(output)
+    with module.kernels.running() if isinstance(module, WithKernels) else nullcontext():
+        backward_pass((output,), (gradient,))
     totals = [accumulator_of(each) + (0 if each.grad is None else each.grad) for each in trained]
     return [output.detach(), *(each.grad for each in inputs if each.requires_grad), *totals]
 
