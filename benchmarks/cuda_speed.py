@@ -17,7 +17,7 @@ def main() -> int:
     parser.set_defaults(
         contenders=[key for key in squad_speed.CONTENDERS if key != "no-compiler"],
         device="cuda",
-        precision="bfloat16",
+        precision=["bfloat16"],
         steps=20,  # One is over too soon to time.
         rounds=5,
         micro_batch=16,

@@ -22,6 +22,7 @@ def main() -> None:
     parser = Parser(__doc__)
     parser.option("models", list(MODELS), "which to score", quick=["BERT-tiny"], choices=MODELS)
     parser.option("dropouts", [0.1, 0.15], "a training run for each", quick=[0.1])
+    parser.option("precision", "float32", "of every run", choices=("float32", "bfloat16"))
     arguments = parser.parse()
 
     with tempfile.TemporaryDirectory() as folder:
@@ -35,7 +36,12 @@ def main() -> None:
             runs = {f"dropout {p}": {**training, "dropout_prob": p} for p in arguments.dropouts}
             for label, flags in (runs if rate else {"as published": {"do_train": False}}).items():
                 run = run_once(
-                    ipu_lm.squad, "tiny", hf_model=model, validation_file=validation, **flags
+                    ipu_lm.squad,
+                    "tiny",
+                    hf_model=model,
+                    validation_file=validation,
+                    precision=arguments.precision,
+                    **flags,
                 )
                 print(
                     f"{model}, {label}: exact match {run.metrics['exact_match']:.1f}, "

@@ -30,7 +30,8 @@ def borrow_parameters(stage: nn.Module, known: Collection[int]) -> None:
 def _reached_parameters(stage: nn.Module) -> list[nn.Parameter]:
     """The parameters of layers that a stage's hooks, lambdas and methods refer to."""
     found, seen, own = [], set(), set(stage.modules())
-    layers, attributes = [], set()
+    layers = []
+    attributes: set[str] = set()
     pending = [value for module in stage.modules() for value in _functions(module).values()]
     while pending:
         if id(value := pending.pop()) in seen:

@@ -16,6 +16,8 @@ Operation = TypeVar("Operation", bound=Callable[..., Any])
 Kernels = Mapping[Callable[..., Any], Callable[..., Any]]
 
 _kernels: ContextVar[Kernels | None] = ContextVar("kernels", default=None)
+# The positions whose logits a CPU has at once. With fewer, reading the weight takes the time.
+POSITIONS_AT_ONCE = 256
 # Low enough that its exponential is exactly zero, and finite in float16.
 _HIDDEN_SCORE = -1e4
 

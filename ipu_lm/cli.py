@@ -10,6 +10,7 @@ from typing import Sequence
 
 from ipu_lm.config.schema import suggestion
 from ipu_lm.core.errors import Stopped, UserError
+from ipu_lm.core.memory import explaining_out_of_memory
 from ipu_lm.core.version import VERSION
 from ipu_lm.core.watchdog import defer_to_first_process
 from ipu_lm.tasks.catalogue import TASKS
@@ -114,7 +115,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if name not in _COMMANDS:
             known = ", ".join(_COMMANDS)
             raise UserError(f"{name} is not one of {known}{suggestion(name, _COMMANDS)}")
-        status = _COMMANDS[name].main(rest)
+        with explaining_out_of_memory("docs/limits.md says what is held in it"):
+            status = _COMMANDS[name].main(rest)
         sys.stdout.flush()
         return status
     except UserError as error:
@@ -132,9 +134,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(
             f"error: Cannot write {error.filename or 'a file'}: {error.strerror}", file=sys.stderr
         )
-        return 1
-    except MemoryError:
-        print("error: Out of memory; docs/limits.md says what is held in it", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         resumes = " The same command resumes from the last checkpoint."

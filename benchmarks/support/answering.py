@@ -65,7 +65,7 @@ def best_spans(start_logits: Tensor, end_logits: Tensor, in_passage: Tensor) -> 
     """For each window, the score, first token and last token of its best span."""
     count = min(CANDIDATES, in_passage.shape[1])
     starts, ends = (
-        logits.masked_fill(~in_passage, -torch.inf).topk(count)
+        logits.float().masked_fill(~in_passage, -torch.inf).topk(count)
         for logits in (start_logits, end_logits)
     )
     extents = ends.indices[:, None, :] - starts.indices[:, :, None]
@@ -94,9 +94,11 @@ def score(questions: Sequence[dict[str, Any]], answers: dict[str, str]) -> dict[
 
 
 @torch.inference_mode()
-def evaluate(model: str, path: str, batch_size: int) -> tuple[dict[str, float], dict[str, str]]:
+def evaluate(
+    model: str, path: str, batch_size: int, precision: str
+) -> tuple[dict[str, float], dict[str, str]]:
     """The scores, and each question's answer."""
-    network, questions = load_model(model), read(path)
+    network, questions = load_model(model).to(getattr(torch, precision)), read(path)
     windows = make_windows(model, questions)
     best: dict[str, tuple[float, str]] = {}
     for start in range(0, len(windows), batch_size):

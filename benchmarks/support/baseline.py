@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from benchmarks.support.ours import RATE, Streams
 from benchmarks.support.turns import Round, fastest_size
+from ipu_lm.backends import heap
 
 Examples = List[Dict[str, Any]]
 IGNORED = -100  # the label of a token that has none
@@ -77,6 +78,7 @@ class Baseline:
     device: str = "cpu"
     precision: str = "float32"
     checkpointing: bool = False
+    keeps_freed_memory: bool = False  # faster, as with MALLOC_TRIM_THRESHOLD_, but larger
 
     def tuned(self, sizes: Sequence[int], step: Examples) -> Baseline:
         """With the micro-batch size that is fastest on this step."""
@@ -109,6 +111,8 @@ class Baseline:
             (loss * len(part) / len(examples)).backward()
 
     def _model(self) -> Any:
+        if self.keeps_freed_memory:
+            heap.keep_freed_memory()
         model = self.make_model().to(self.device).train()
         if self.checkpointing:
             newer = getattr(model, "activation_checkpointing_enable", None)

@@ -20,15 +20,16 @@ from ipu_lm.training.trainer import Trainer
 
 RATE = 3e-5
 EMULATED = {"emulate": True, "executable_cache_dir": None}
+_USUAL = {"backend": "cpu", "precision": "auto"}
 Streams = Mapping[str, np.ndarray]
 
 
 class Job:
-    """A task's preset and flags, on the CPU unless they say otherwise."""
+    """A task's preset and flags, on the CPU and in float32 unless they say otherwise."""
 
     def __init__(self, task: str, preset: str, **flags: Any) -> None:
         self._name = task
-        self.settings: Any = find_task(task).settings(preset, {"backend": "cpu", **flags})
+        self.settings: Any = find_task(task).settings(preset, {**_USUAL, **flags})
 
     def task(self) -> Any:
         return find_task(self._name).make_task(self.settings)

@@ -11,6 +11,7 @@ from typing import Any, Callable, Mapping, Sequence
 import torch
 
 from benchmarks.support.processes import fresh_process, in_fresh_process, peak_memory
+from ipu_lm.core.cpu import this_cpu
 
 Round = Callable[[int], Any]  # does the numbered round's work; round 0 warms up
 Contender = Callable[[], Round]  # called once, in a process of its own, and not timed
@@ -61,7 +62,8 @@ def print_comparison(
 ) -> None:
     """Each contender's `work` a second, its time as a multiple of the first's, and its memory."""
     first = next(iter(timings.values()))
-    print(f"\n{title}; {torch.get_num_threads()} threads, median of {len(first.seconds)} rounds")
+    machine = f"{torch.get_num_threads()} threads of {this_cpu().name}"
+    print(f"\n{title}; {machine}, median of {len(first.seconds)} rounds")
     print(f"{'':32}{unit + '/s':>12}{'time':>9}{'(range)':>15}{'peak GiB':>10}")
     for name, timing in timings.items():
         ratios = timing.ratios(first)

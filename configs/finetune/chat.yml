@@ -16,5 +16,7 @@ learning_rate:
   maximum: 5.0e-4
   function: constant
 execution:
+  precision: fastest
+  grow_micro_batches: true
   data_parallel: auto
   micro_batch_size: 1

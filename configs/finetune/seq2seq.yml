@@ -13,6 +13,8 @@ optimizer:
 learning_rate:
   maximum: 3.0e-4
 execution:
+  precision: fastest
+  grow_micro_batches: true
   data_parallel: auto
   phased:
     micro_batch_size: 8

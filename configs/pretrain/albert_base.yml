@@ -20,6 +20,8 @@ learning_rate:
   maximum: 1.76e-3
   warmup_proportion: 0.025
 execution:
+  precision: fastest
+  grow_micro_batches: true
   data_parallel: auto
   loss_scaling: 4096
   phased:

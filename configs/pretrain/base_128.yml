@@ -11,6 +11,8 @@ learning_rate:
   maximum: 5.3e-4
   warmup_proportion: 0.00625
 execution:
+  precision: fastest
+  grow_micro_batches: true
   data_parallel: auto
   loss_scaling: 4096
   half_partials: true

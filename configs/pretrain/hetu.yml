@@ -14,6 +14,8 @@ learning_rate:
   function: constant
   maximum: 1.0e-4
 execution:
+  precision: fastest
+  grow_micro_batches: true
   data_parallel: auto
   phased:
     micro_batch_size: 2

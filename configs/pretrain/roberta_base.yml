@@ -18,6 +18,8 @@ learning_rate:
   maximum: 6.0e-4
   warmup_proportion: 0.048
 execution:
+  precision: fastest
+  grow_micro_batches: true
   data_parallel: auto
   loss_scaling: 4096
   phased:

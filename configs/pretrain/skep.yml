@@ -16,6 +16,8 @@ learning_rate:
   maximum: 1.0e-4
   warmup_proportion: 0.005
 execution:
+  precision: fastest
+  grow_micro_batches: true
   data_parallel: auto
   phased:
     micro_batch_size: 2

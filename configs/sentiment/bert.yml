@@ -11,6 +11,8 @@ learning_rate:
   maximum: 3.0e-5
   warmup_proportion: 0.1
 execution:
+  precision: fastest
+  grow_micro_batches: true
   data_parallel: auto
   phased:
     micro_batch_size: 2

@@ -9,6 +9,8 @@ learning_rate:
   maximum: 6.0e-5
   warmup_proportion: 0.1
 execution:
+  precision: fastest
+  grow_micro_batches: true
   data_parallel: auto
   half_partials: true
   phased:

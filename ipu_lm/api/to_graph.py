@@ -254,12 +254,12 @@ def _streams(
             fill = 0 if is_mask(name) else IGNORED_LABEL
         streams[name] = PaddedStream(tuple(shape), dtype, fill)
     main = next(iter(first))
-    shape = streams[main].shape
-    is_missing = len(shape) == 1 and "attention_mask" in {*_arguments(model)[0]} - {*streams}
-    mask = streams.get("attention_mask", PaddedStream(shape, torch.int64))
-    if is_missing and length is None and {*shapes[main]} == {shape}:
+    row = streams[main].shape
+    is_missing = len(row) == 1 and "attention_mask" in {*_arguments(model)[0]} - {*streams}
+    mask = streams.get("attention_mask", PaddedStream(row, torch.int64))
+    if is_missing and length is None and {*shapes[main]} == {row}:
         streams[main] = dataclasses.replace(streams[main], lacks_mask=True)
-    elif is_missing or ("attention_mask" in call.arguments and mask.shape == shape):
+    elif is_missing or ("attention_mask" in call.arguments and mask.shape == row):
         streams["attention_mask"] = dataclasses.replace(mask, mask_of=main)
     return streams
 

@@ -115,7 +115,7 @@ def open_ipus(backend: str, settings: ExecutionSettings, only_planning: bool) ->
         backend,
         devices,
         IPU_MEMORY,
-        precision="float16" if settings.precision == "auto" else settings.precision,
+        precision="float16" if settings.precision in ("auto", "fastest") else settings.precision,
         emulated=emulated,
         name=name,
         ipu=IpuOptions(

@@ -12,8 +12,10 @@ from typing import Any, Callable, Hashable, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from graphs import operations
 from graphs.capture.recording import leaves, map_leaves
 from graphs.capture.sliced_graph import SlicedGraph
 from graphs.capture.stand_ins import run_operation, stand_ins
@@ -64,12 +66,15 @@ class Parameters:
 class GraphCosts:
     """The cost and the parameters of each stage. The graph may be on the meta device.
 
-    `measured` holds what is known of stages already, and gains this graph's.
+    `measured` holds what is known of stages already, and gains this graph's. `with_kernels`
+    counts the operations of `graphs` as kernels compute them, and not as they are defined.
     """
 
-    def __init__(self, graph: Graph, measured: dict[Hashable, Any] | None = None) -> None:
+    def __init__(
+        self, graph: Graph, measured: dict[Hashable, Any] | None = None, with_kernels: bool = False
+    ) -> None:
         self.graph, self.names = graph, graph.stage_names
-        self.stages = _measure_stages(graph, {} if measured is None else measured)
+        self.stages = _measure_stages(graph, {} if measured is None else measured, with_kernels)
         sliced = graph if isinstance(graph, SlicedGraph) else None
         self.slices: int = sliced.count if sliced else 1
         # Each stage's index before any was cut into slices.
@@ -137,7 +142,7 @@ class GraphCosts:
 
 
 @torch.inference_mode(False)
-def _measure_stages(graph: Graph, measured: dict[Hashable, Any]) -> list[Cost]:
+def _measure_stages(graph: Graph, measured: dict[Hashable, Any], with_kernels: bool) -> list[Cost]:
     costs, result = [], None
     with torch.device("cpu"), torch.random.fork_rng(devices=[]):
         model = graph.copy_with(stand_ins(graph, torch.float32)).eval()
@@ -148,7 +153,9 @@ def _measure_stages(graph: Graph, measured: dict[Hashable, Any]) -> list[Cost]:
             if key not in measured:
                 with torch.enable_grad():  # A stage may change its input in place.
                     previous = map_leaves(Tensor.clone, result, Tensor)
-                measured[key] = _Meter(weights).measure(model.run_stage, index, previous, row)
+                meter = _Meter(weights)
+                with operations.using(meter.kernels if with_kernels else {}):
+                    measured[key] = meter.measure(model.run_stage, index, previous, row)
             cost, result = measured[key]
             costs.append(cost)
     return costs
@@ -163,6 +170,33 @@ class _Meter(TorchFunctionMode):
         self._saved: dict[int, Tensor] = {}
         self._wide: dict[int, Tensor] = {}  # kept, so that no other tensor takes an address
         self._counts: Counter[str] = Counter()
+
+    @property
+    def kernels(self) -> operations.Kernels:
+        """Stand-ins that keep what a back end's kernels keep."""
+        return {
+            operations.packed_attention: self._attention,
+            operations.linear_cross_entropy: self._vocabulary_loss,
+        }
+
+    def _attention(self, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Tensor:
+        key, value = (operations.repeat_heads(each, query.shape[1]) for each in (key, value))
+        pairs = math.prod(query.shape[:-1]) * key.shape[2]
+        self._counts["flops"] += 2 * pairs * (query.shape[3] + value.shape[3])
+        for tensor in query, key, value:
+            self._save(tensor)
+        return value.transpose(1, 2).clone(memory_format=torch.contiguous_format).transpose(1, 2)
+
+    def _vocabulary_loss(
+        self, hidden: Tensor, head: nn.Module, labels: Tensor, *_: Any, **__: Any
+    ) -> Tensor:
+        rows, before = hidden.flatten(0, -2), self._counts["flops"]
+        chunk = rows[: operations.POSITIONS_AT_ONCE]
+        losses = functional.log_softmax(head(chunk).float(), -1)
+        self._counts["flops"] += (
+            (self._counts["flops"] - before) * (len(rows) - len(chunk)) // len(chunk)
+        )
+        return (rows.square().sum(-1) + losses.sum()).reshape(labels.shape)
 
     def measure(self, run: Callable[..., Any], *arguments: Any) -> tuple[Cost, Any]:
         saving = torch.autograd.graph.saved_tensors_hooks(self._save, lambda tensor: tensor)

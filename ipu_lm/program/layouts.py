@@ -67,7 +67,7 @@ class Request:
         size = self.settings.micro_batch_size
         replicas = self._replicas(devices, math.ceil(self.rows / (size * fewest_micro_batches)))
         micro_batches = max(fewest_micro_batches, math.ceil(self.rows / (size * replicas)))
-        return Batch(size, micro_batches, replicas, self.settings.device_iterations)
+        return Batch(size, micro_batches, replicas, self.settings.device_iterations, self.rows)
 
     def _replicas(self, devices: int, useful: int) -> int:
         target, asked = self.target, self.settings.data_parallel

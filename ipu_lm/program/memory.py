@@ -60,6 +60,8 @@ class MemoryModel:
         self._element = _FLOAT32 if target.precision == "float32" else 2
         self._rows = layout.batch.micro_batch_size
         self._shards = 1 if target.plays_all_devices else layout.batch.replicas
+        if not target.spec.compiled:  # Filler is then never computed.
+            self._rows = min(self._rows, layout.batch.real_rows or self._rows)
         modules = costs.graph.stages
         self._checkpointed = [getattr(stage, "checkpointed", True) for stage in modules]
         # A head computes its losses in float32.
@@ -223,7 +225,7 @@ class MemoryModel:
         largest = max(self._costs.stages[stage].largest, self._scores(stage))
         operands = 2 * largest * self._elements[stage] * self._rows
         operands += self._boundary(stage)
-        adds_in_place = self._rules.accumulates_in_place and self._element == _FLOAT32
+        adds_in_place = self._rules.accumulates_in_place and self._target.precision != "float16"
         # A slice of a table is not in a module that has such a kernel.
         if (adds_in_place and self._costs.slices == 1) or not self._layout.training:
             return operands
@@ -244,6 +246,10 @@ class MemoryModel:
     def _in_store(self, kinds: Mapping[str, int]) -> Usage:
         if self._layout.offload == "disk":
             return Usage("the disk", kinds, None)
+        if self._rules.pins_store:
+            sizes = [tensor.numel() for tensor in self._costs.graph.parameters()]
+            growth = sum(1 << (size - 1).bit_length() for size in sizes) / max(1, sum(sizes))
+            kinds = {**kinds, "reserved": int(_total(kinds) * max(0, growth - 1))}
         return Usage(self._rules.store, kinds, self._rules.store_size or self._target.host_memory)
 
 

@@ -51,6 +51,14 @@ class Plan:
         in_flight = most_in_flight(self.program) if self.program.order else None
         return MemoryModel(self._costs, self.target, self.program, in_flight).usages()
 
+    def spare_memory(self) -> int:
+        """What a second program has on each device between this one's steps."""
+        if self.target.spec.compiled or self.program.offload != "none":  # It leaves the device.
+            return self.target.memory
+        state = ("weights", "gradients", "moments")
+        kept = max(sum(usage.kinds.get(kind, 0) for kind in state) for usage in self.memory)
+        return self.target.memory - kept
+
     @property
     def idle_share(self) -> float:
         """The estimated share of a step that devices spend waiting for each other."""

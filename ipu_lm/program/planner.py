@@ -23,6 +23,7 @@ from ipu_lm.program.target import NAMED_SYSTEMS, BackendSpec, Target
 
 Changes = Mapping[str, Any]
 
+_LARGEST_GROWN = 64  # rows; more gain a GPU little
 _SLICES = (4, 8, 16, 32, 64)  # what `auto` tries
 _LAMB = "LAMB scales each table's step as a whole"
 _SMALL_VOCABULARY = 4096  # A table of fewer rows is no larger than a layer's matrices.
@@ -67,10 +68,13 @@ def make_plan(
 
     @functools.lru_cache(maxsize=None)
     def costs_with(slices: int) -> GraphCosts:
-        return GraphCosts(with_slices(graph, slices, outputs, optimizer), measured)
+        sliced = with_slices(graph, slices, outputs, optimizer)
+        return GraphCosts(sliced, measured, target.spec.memory.has_kernels)
 
     request = Request(costs_with, target, settings, rows, optimizer)
     layout, fits = _choose_layout(request)
+    if fits and settings.grow_micro_batches and target.spec.reads("grow_micro_batches"):
+        layout = _with_larger_micro_batches(request, layout)
     dynamic = DynamicScaling(
         settings.incr_every_n_steps,
         settings.decr_every_n_nan_or_inf,
@@ -194,6 +198,20 @@ def _choose_layout(request: Request) -> tuple[Layout, bool]:
             break
         excess, layout = less, sliced
     return layout, not excess
+
+
+def _with_larger_micro_batches(request: Request, layout: Layout) -> Layout:
+    """Double a phased micro-batch while nothing else must change. A GPU idles on small ones."""
+    while not layout.order and layout.batch.micro_batches > 1:
+        size = 2 * layout.batch.micro_batch_size
+        settings = dataclasses.replace(request.settings, micro_batch_size=size)
+        larger = dataclasses.replace(
+            layout, batch=dataclasses.replace(request, settings=settings).batch(1)
+        )
+        if size > _LARGEST_GROWN or request.memory(larger).worst().excess:
+            break
+        layout = larger
+    return layout
 
 
 def _has_large_vocabulary(request: Request) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import dataclasses
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Iterator
 
 from ipu_lm.core.state import LossScale
@@ -40,6 +40,9 @@ class Batch:
     micro_batches: int  # for each replica
     replicas: int = 1
     device_iterations: int = 1
+    real_rows: int | None = field(
+        default=None, compare=False
+    )  # if the others are sure to be filler
 
     @property
     def rows(self) -> int:

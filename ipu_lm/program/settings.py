@@ -46,8 +46,10 @@ class ExecutionSettings:
         "auto", "auto takes an IPU, else CUDA, else the CPU", choices=lambda: ("auto", *BACKENDS)
     )
     emulate: bool = option(False, "run an IPU back end on the emulator, without the SDK")
-    precision: Literal["auto", "float32", "float16", "bfloat16"] = option(
-        "auto", "auto is float16 on an IPU, bfloat16 on a GPU that has it, else float32"
+    precision: Literal["auto", "fastest", "float32", "float16", "bfloat16"] = option(
+        "auto",
+        "auto is float16 on an IPU, bfloat16 on a GPU that has it, else float32; fastest is "
+        "also bfloat16 on a CPU that has it",
     )
     schedule: Literal["auto", "phased", "pipelined"] = option(
         "auto", "auto is phased, unless the back end or another setting needs a pipeline"
@@ -94,6 +96,12 @@ class ExecutionSettings:
         idle=[_ALREADY_IN_RAM],
     )
     micro_batch_size: int = option(4, "packed rows that a device computes at once", minimum=1)
+    grow_micro_batches: bool = option(
+        False,
+        "on a GPU, double the phased micro-batch while it fits; off if --micro_batch_size is given",
+        yields_to="micro_batch_size",
+        idle=[_UNREAD, _PIPELINED],
+    )
     data_parallel: Union[Auto, int] = option(
         "auto", "replicas; auto fills the devices at hand", minimum=1
     )

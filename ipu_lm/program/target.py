@@ -38,11 +38,13 @@ class MemoryRules:
     log_softmax_copies: int = 0  # of the logits, beyond torch's
     fuses_attention: bool = True  # `scaled_dot_product_attention` never holds all of its scores,
     fuses_attention_dropout: bool = True  # even with dropout.
-    accumulates_in_place: bool = False  # In float32, a weight's gradient needs no temporary.
+    has_kernels: bool = False  # for `packed_attention` and `linear_cross_entropy`
+    accumulates_in_place: bool = False  # A weight's gradient needs no temporary.
     # Freed memory that an allocator holds on to, as a share of the tensors; seen with glibc.
     tensor_overhead: float = 0.10
     device_overhead: float = 0.0  # the share of a device's memory that tensors cannot use
     store: str = "host RAM"  # where `offload="ram"` keeps things
+    pins_store: bool = False  # which rounds each tensor in RAM up to a power of two
     store_size: int | None = None  # in bytes for each device, if it is not the host's RAM
 
 
@@ -76,6 +78,7 @@ class BackendSpec:
         False  # A call makes exactly `device_iterations` updates, at one rate.
     )
     runs_recurrent_layers: bool = True
+    describe_kernels: Callable[[Target], str] | None = None  # in a line for the run's log
     # These raise UserError for anything else that it cannot honour.
     check_target: Callable[[Target], None] = lambda target: None
     check_optimizer: Callable[[Optimizer], None] = lambda optimizer: None

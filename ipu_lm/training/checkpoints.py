@@ -89,12 +89,12 @@ def open_checkpoint(path: str | Path, checksums: bool = True) -> Checkpoint:
     return Checkpoint(path, state, _read_json(path, METADATA))
 
 
-def recorded_commits(path: Path) -> dict[str, str]:
-    """The hub commits that a checkpoint, or the newest in a folder or a run, was trained from."""
+def recorded_metadata(path: Path) -> dict[str, Any]:
+    """The metadata of a checkpoint, or of the newest in a folder or a run. It reads no tensor."""
     for folder in (path, *_checkpoints(path / "checkpoints"), *_checkpoints(path)):
         with suppress(UserError, OSError):
             _read_manifest(folder)
-            return dict(_read_json(folder, METADATA).get("commits", {}))
+            return dict(_read_json(folder, METADATA))
     return {}
 
 

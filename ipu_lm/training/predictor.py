@@ -121,6 +121,11 @@ class Predictor:
         assert self._session is not None
         return self._session.run(streams)
 
+    def free_memory(self) -> None:
+        """Drop the weights from a CPU or GPU. A compiled program has left its device already."""
+        if self._session and not self._session.target.spec.compiled:
+            self.close()
+
     def close(self) -> None:
         session, self._session, self._weights = self._session, None, None
         if session:

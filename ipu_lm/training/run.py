@@ -23,7 +23,7 @@ from ipu_lm.training.predictor import Predictor, inference_plan
 from ipu_lm.training.rates import learning_rate
 from ipu_lm.training.run_folder import METRICS, RunFolder, RunRecord, without_nan
 from ipu_lm.training.settings import RunSettings
-from ipu_lm.training.start import earlier_commits, find_start, open_run
+from ipu_lm.training.start import earlier_metadata, find_start, folder_of, open_run
 from ipu_lm.training.stopping import Deadline
 from ipu_lm.training.task import InternalTask, Scores
 from ipu_lm.training.trainer import Trainer, training_plan
@@ -61,11 +61,11 @@ def run(
     are read while the processes are still joined, so that each of them gets the lines.
     """
     actions, deadline = settings.actions, Deadline(settings.actions.max_hours)
-    with open_run(settings) as target, ExitStack() as stack:
-        folder = RunFolder(settings, name) if name or settings.output.output_dir else None
+    with open_run(settings, name=name) as target, ExitStack() as stack:
+        folder = folder_of(settings, name)
         if folder:
             target = dataclasses.replace(target, offload_dir=str(folder.path))
-        stack.enter_context(one_commit_each(earlier_commits(settings, folder)))
+        stack.enter_context(one_commit_each(earlier_metadata(settings, folder).get("commits", {})))
         task = make_task()
         if actions.plan and folder:
             _show_plan(plan_without_data(task, settings, target), folder)
@@ -133,7 +133,8 @@ class _Run:
         self._predictor = None
         if scored := [each for each in (self._evaluation, monitor and monitor.evaluation) if each]:
             outputs = tuple(dict.fromkeys(name for each in scored for name in each.outputs))
-            self._predictor = Predictor(task.graph, outputs, settings, target)
+            beside = self._trainer.spare_target if self._trainer and monitor else target
+            self._predictor = Predictor(task.graph, outputs, settings, beside)
         self._tracker = Tracker()
         self._scores_at: Mapping[int, Scores] = {}  # those that validation has found already
 

@@ -6,6 +6,7 @@ import dataclasses
 import json
 import math
 import os
+import re
 import subprocess
 from collections import defaultdict
 from contextlib import contextmanager, suppress
@@ -175,6 +176,11 @@ class RunFolder(RunRecord):
         if not config.exists():
             raise UserError(f"{self.path} must be on a file system that every process shares")
         self._recall_validation()
+
+    def asked_precision(self) -> str | None:
+        """The precision that the folder's last command named, if it named one."""
+        found = re.search(r"^ +precision: (b?float\d+)$", "".join(self._lines("config.yml")), re.M)
+        return found[1] if found else None
 
     def write_text(self, name: str, text: str) -> None:
         """Replace a file, never leaving half of it."""

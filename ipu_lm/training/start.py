@@ -42,10 +42,13 @@ class Start:
 
 
 @contextmanager
-def open_run(settings: RunSettings, keeps_logging: bool = False) -> Iterator[Target]:
+def open_run(
+    settings: RunSettings, keeps_logging: bool = False, name: str | None = None
+) -> Iterator[Target]:
     """Find the devices, say which they are, and name the settings that have no effect on them.
 
-    With `keeps_logging`, an application's own log handlers are left in charge.
+    With `keeps_logging`, an application's own log handlers are left in charge. `name` begins
+    the default folder's name.
     """
     actions = settings.actions
     _refuse_bad_settings(settings)
@@ -55,9 +58,16 @@ def open_run(settings: RunSettings, keeps_logging: bool = False) -> Iterator[Tar
         if actions.compile_only and not target.spec.compiled:
             able = " and ".join(name for name, spec in BACKENDS.items() if spec.compiled)
             raise UserError(f"--compile_only is for {able}, not {target.backend}")
+        target = with_earlier_precision(target, settings, folder_of(settings, name))
         headlines.info(f"Back end: {target}")
+        if target.spec.describe_kernels and not actions.plan:
+            logger.info(target.spec.describe_kernels(target))
         report_idle_settings(settings, target)
         yield target
+
+
+def folder_of(settings: RunSettings, name: str | None) -> RunFolder | None:
+    return RunFolder(settings, name) if name or settings.output.output_dir else None
 
 
 def report_idle_settings(settings: RunSettings, target: Target) -> None:
@@ -101,11 +111,28 @@ def _refuse_bad_settings(settings: RunSettings) -> None:
                 )
 
 
-def earlier_commits(settings: RunSettings, folder: RunFolder | None) -> Mapping[str, str]:
-    """The hub commits of the run that this continues, whose branches may have moved on since."""
+def earlier_metadata(settings: RunSettings, folder: RunFolder | None) -> Mapping[str, Any]:
+    """What the run that this continues has recorded, or nothing if this is a new run."""
     places = (folder and folder.checkpoints, settings.training.resume_from)
-    found = (checkpoints.recorded_commits(Path(place)) for place in places if place)
+    found = (checkpoints.recorded_metadata(Path(place)) for place in places if place)
     return next(filter(None, found), {})
+
+
+def with_earlier_precision(
+    target: Target, settings: RunSettings, folder: RunFolder | None
+) -> Target:
+    """Under `fastest`, a run that continues on the same back end keeps its precision."""
+    if settings.execution.precision != "fastest" or not (
+        earlier := earlier_metadata(settings, folder)
+    ):
+        return target
+    if "precision" in earlier:
+        precision = earlier["precision"].get(target.backend)
+    else:  # Older checkpoints lack it, and `fastest` differs from their `auto` only on a CPU.
+        asked = folder.asked_precision() if folder else None
+        precision = asked or (None if target.spec.memory.separate else "float32")
+    is_possible = precision in target.spec.precisions
+    return dataclasses.replace(target, precision=precision) if is_possible else target
 
 
 def find_start(task: InternalTask, settings: RunSettings, folder: RunFolder | None) -> Start:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import math
 import sys
@@ -277,6 +278,7 @@ class Trainer:
             "data": self._fingerprint,
             "position": self._position,
             "learning_rate": last.learning_rate,
+            "precision": {self._target.backend: self._target.precision},
             "loss_scaling": self._settings.execution.loss_scaling,
             "wandb_id": self._record.wandb_id,
         }
@@ -351,7 +353,9 @@ class Trainer:
             rows = needed
         elif rows < needed and rows < (needed := self._feed.most_rows(steps, exactly=True)):
             raise UserError(f"--rows_per_step is {rows}, but a step may need {needed}")
-        program = fitting_program(training_plan(task, settings, self._target, rows))
+        plan = training_plan(task, settings, self._target, rows)
+        program = fitting_program(plan)
+        self.spare_target = dataclasses.replace(self._target, memory=plan.spare_memory())
         logger.info(
             f"Batch: {task.describe_batch(settings.training.global_batch_size)} in up to {needed} "
             f"rows, with room for {program.batch}; {self.total or 'an unknown number of'} updates"

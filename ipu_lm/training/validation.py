@@ -81,6 +81,7 @@ class Validator:
     def _score(self, state: State) -> Scores:
         with self._predictor.using(state.weights):
             scores = self._monitor.evaluation.score(self._predictor, state.step)
+        self._predictor.free_memory()
         # Processes that disagreed about the best weights would wait for each other for ever.
         scores = dataclasses.replace(scores, metrics=distributed.broadcast(scores.metrics))
         if self._metric == FIRST_METRIC:

@@ -45,6 +45,9 @@ PUBLIC = {
     "graphs": """
         Graph(stages, inputs, outputs, ...) .inputs .outputs
         Stream(shape, dtype) .shape .dtype
+        add_norm(values, residual, norm, dropout=None)
+        linear_cross_entropy(hidden, head, labels, ignore_index=-100)
+        packed_attention(query, key, value, segment_ids, *, causal=False, dropout=None)
     """,
     "ipu_lm.testing": """
         assert_same_gradients(graph, data, *, backends=None, tolerance=0.001)

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 from typing import Any, Callable, ContextManager, Iterator
 
-import psutil
 import torch
 from torch import Tensor
 
 from ipu_lm.backends.torch.kernels import CUDA_KERNELS, Kernels, best_cpu_kernels
 from ipu_lm.core import distributed
+from ipu_lm.core.cpu import this_cpu
 from ipu_lm.core.errors import UserError
+from ipu_lm.core.memory import free_memory
 from ipu_lm.program.settings import ExecutionSettings
 from ipu_lm.program.target import Target
 
@@ -134,31 +134,27 @@ def open_processes(backend: str, settings: ExecutionSettings) -> Iterator[Target
 
 def _torch_target(backend: str, settings: ExecutionSettings) -> Target:
     precision: str = settings.precision
-    host_memory = memory = _free_ram() // distributed.local_world_size()
+    host_memory = memory = free_memory(distributed.local_world_size())
     if backend == "cuda":
         name, memory = torch.cuda.get_device_name(), torch.cuda.mem_get_info()[0]
-        best = "bfloat16" if torch.cuda.get_device_capability() >= (8, 0) else "float32"
+        has_bfloat16 = torch.cuda.get_device_capability() >= (8, 0)
     else:
-        name, best = f"CPU, {torch.get_num_threads()} thread(s)", "float32"
+        name, has_bfloat16 = f"CPU, {torch.get_num_threads()} thread(s)", this_cpu().has_bfloat16
         if precision == "float16" and torch.__version__ < (2, 2):  # type: ignore[operator]
             raise UserError(f"torch {torch.__version__} has no float16 on a CPU; use bfloat16")
     count = distributed.world_size()
     # Every process must arrive at the same plan.
-    memory, host_memory = map(min, zip(*distributed.gather((memory, host_memory))))
+    found = distributed.gather((memory, host_memory, has_bfloat16))
+    memory, host_memory, has_bfloat16 = map(min, zip(*found))
+    if precision in ("auto", "fastest"):
+        # Unit tests on a CPU rely on float32.
+        is_half = has_bfloat16 and (backend == "cuda" or precision == "fastest")
+        precision = "bfloat16" if is_half else "float32"
     return Target(
         backend,
         count,
         memory,
-        precision=best if precision == "auto" else precision,
+        precision=precision,
         name=name if count == 1 else f"{count} processes, each {name}",
         host_memory=host_memory,
     )
-
-
-def _free_ram() -> int:
-    free = psutil.virtual_memory().available
-    # In a container, such as a cloud notebook's, psutil reports the whole host.
-    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):
-            free = min(free, int(Path(limit).read_text()) - psutil.Process().memory_info().rss)
-    return free

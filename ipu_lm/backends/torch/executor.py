@@ -18,6 +18,7 @@ from ipu_lm.backends.torch.interpreter import StepInterpreter
 from ipu_lm.backends.torch.store import Boundaries, DeviceStore, DiskStore, HostStore, Store
 from ipu_lm.backends.torch.working_set import WorkingSet
 from ipu_lm.core.errors import UserError
+from ipu_lm.core.memory import explaining_out_of_memory
 from ipu_lm.core.state import LazyTensors, LossScale, State
 from ipu_lm.program.program import Program
 from ipu_lm.program.target import Target
@@ -26,6 +27,7 @@ from ipu_lm.program.target import Target
 class TorchExecutor(Executor):
     """Keeps a program's state in a store, and interprets each step on a CPU or a GPU."""
 
+    @explaining_out_of_memory("use --offload disk, with --layers_per_phase 1")
     def __init__(self, graph: Graph, program: Program, target: Target, state: State) -> None:
         self._program, self._precision = program, target.precision
         self._store = store = _make_store(program, target)
@@ -62,6 +64,9 @@ class TorchExecutor(Executor):
     def detach(self) -> None:
         """As for `attach`."""
 
+    @explaining_out_of_memory(
+        "use a smaller --micro_batch_size, --layers_per_phase 1 or --offload disk"
+    )
     def run(self, steps: Sequence[Step]) -> list[Outputs]:
         processor = self._store.processor
         # All at once, so that later steps' inputs travel while earlier steps compute.

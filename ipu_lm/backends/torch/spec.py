@@ -21,6 +21,14 @@ def _make_executor(*arguments: Any) -> Any:
     return TorchExecutor(*arguments)
 
 
+def _describe_product(target: Target) -> str:
+    import torch
+
+    from ipu_lm.backends.torch.kernels.product import route
+
+    return route(getattr(torch, target.precision))
+
+
 def _has_gpu() -> bool:
     import torch
 
@@ -34,12 +42,13 @@ CPU = BackendSpec(
     open_target=functools.partial(_open, "cpu"),
     make_executor=_make_executor,
     is_at_hand=lambda: True,
+    describe_kernels=_describe_product,
     own_settings=("dynamic_loss_scaling",),
-    # Its attention kernel applies the dropout mask again, and its linear layer adds into `.grad`.
+    # Its dropout keeps only a mask, and its linear layer adds to the gradient in place.
     memory=MemoryRules(
         separate=False,
         keeps_dropout_result=False,
-        fuses_attention_dropout=False,
+        has_kernels=True,
         accumulates_in_place=True,
     ),
 )
@@ -50,5 +59,6 @@ CUDA = BackendSpec(
     open_target=functools.partial(_open, "cuda"),
     make_executor=_make_executor,
     is_at_hand=_has_gpu,
-    own_settings=("dynamic_loss_scaling",),
+    own_settings=("dynamic_loss_scaling", "grow_micro_batches"),
+    memory=MemoryRules(has_kernels=True, pins_store=True),
 )

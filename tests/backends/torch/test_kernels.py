@@ -212,7 +212,7 @@ class Scored(nn.Module):
 
 @pytest.mark.parametrize("frozen", [False, True])
 def test_the_vocabulary_loss_takes_a_few_labelled_positions_at_a_time(frozen, monkeypatch):
-    monkeypatch.setattr(losses, "CPU_POSITIONS", 4)
+    monkeypatch.setattr(losses, "POSITIONS_AT_ONCE", 4)
     model, hidden = Scored().requires_grad_(not frozen), torch.randn(3, 7, 6)
     labels = torch.randint(11, (3, 7)).masked_fill(torch.tensor(CONTIGUOUS) != 1, -100)
     kernel, seen = kernel_for(model), []

@@ -39,11 +39,12 @@ def packed_attention(
     rate = dropout_rate(dropout)
     if rate is None or not is_self_attention(query, key, value, segment_ids):
         return NotImplemented
-    tensors = [repeat_heads(each, query.shape[1]) for each in (query, key, value)]
+    key, value = (repeat_heads(each, query.shape[1]) for each in (key, value))
+    tensors = query, key, value
     starts, longest = vars(segment_ids).get("examples", {}).get(segment_ids._version, (None, 0))
     if starts is not None and len(starts) == len(query) + 1:  # Each row is one example.
-        return functional.scaled_dot_product_attention(*tensors, None, rate, causal)  # type: ignore[call-overload]
-    is_square = query.shape == tensors[2].shape
+        return functional.scaled_dot_product_attention(query, key, value, None, rate, causal)
+    is_square = query.shape == value.shape
     if starts is not None and is_square and _has_flash(query.device, query.dtype, query.shape[3]):
         return _flash(tensors, starts, longest, rate, causal)
     return _masked(tensors, segment_ids, rate, causal)

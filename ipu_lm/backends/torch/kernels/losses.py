@@ -10,8 +10,9 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-# The positions whose logits exist at once. With fewer, reading the head's weight takes the time.
-CPU_POSITIONS, GPU_POSITIONS = 256, 2048
+from graphs.operations import POSITIONS_AT_ONCE
+
+_MORE_ON_A_GPU = 8
 
 
 def linear_cross_entropy(
@@ -23,7 +24,7 @@ def linear_cross_entropy(
     flat = labels.reshape(-1).long()
     places = (flat != ignore_index).nonzero().squeeze(1)
     labelled = hidden.reshape(len(flat), -1).index_select(0, places)
-    size = CPU_POSITIONS if hidden.is_cpu else GPU_POSITIONS
+    size = POSITIONS_AT_ONCE * (1 if hidden.is_cpu else _MORE_ON_A_GPU)
     # Float16 needs the loss scale, which only the real backward pass has.
     trains = any(parameter.requires_grad for parameter in head.parameters())
     needs_real_gradient = trains or hidden.dtype == torch.float16

@@ -29,7 +29,8 @@ def uses_own_kernel(dtype: torch.dtype) -> bool:
 
 def route(dtype: torch.dtype) -> str:
     """Whose product a run uses, for its log."""
-    return "ipu-lm's matrix product" if uses_own_kernel(dtype) else "torch's matrix product"
+    whose = "ipu-lm's" if uses_own_kernel(dtype) else "torch's"
+    return f"Matrix products: {whose} kernel, on {this_cpu().name}"
 
 
 def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:

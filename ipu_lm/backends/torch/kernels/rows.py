@@ -142,9 +142,9 @@ class _AddNorm(torch.autograd.Function):
             factors = torch.empty(gradient.shape, dtype=torch.float32)
             call("dropout_factors", _rows(factors), *mask)
 
-            def definition(values: Tensor, residual: Tensor, *parameters: Tensor) -> Tensor:
+            def definition(values: Tensor, residual: Tensor, gain: Tensor, shift: Tensor) -> Tensor:
                 summed = residual + values * factors.to(values.dtype)
-                return functional.layer_norm(summed, (width,), *parameters, eps=epsilon)  # type: ignore[misc]
+                return functional.layer_norm(summed, (width,), gain, shift, epsilon)
 
             return *differentiate(definition, inputs, gradient), None, None, None
         rows = _rows(gradient)

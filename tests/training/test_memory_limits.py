@@ -1,0 +1,92 @@
+"""How much memory a run plans for, and what it says when that runs out."""
+
+import resource
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from ipu_lm.core import memory
+from ipu_lm.core.errors import UserError
+from ipu_lm.program.planner import make_plan
+from ipu_lm.program.settings import ExecutionSettings
+from ipu_lm.program.target import Target
+from tests import support
+from tests.runs import squad
+
+pytestmark = pytest.mark.usefixtures("in_tmp_path")
+
+
+@pytest.mark.parametrize(
+    "own, folder, limit, used",
+    [
+        ("0::/jobs/mine", "jobs", "memory.max", "anon"),
+        ("5:cpu:/\n4:memory:/jobs/mine", "memory/jobs", "memory.limit_in_bytes", "total_rss"),
+    ],
+)
+def test_free_memory_is_within_every_cgroup_above(own, folder, limit, used, monkeypatch):
+    Path("own").write_text(own)
+    for path, size in (Path(folder), "5000"), (Path(folder, "mine"), "max"):
+        path.mkdir(parents=True)
+        (path / limit).write_text(size + "\n")
+        (path / "memory.stat").write_text(f"file 3000\n{used} 1000\n")
+    monkeypatch.setattr(memory, "_CGROUPS", Path())
+    monkeypatch.setattr(memory, "_OWN_CGROUPS", Path("own"))
+    assert memory.free_memory(processes=2) == 2000
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="needs ulimit -v")
+def test_free_memory_is_within_the_limit_on_addresses():
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**28, before[1]))
+    try:
+        assert memory.free_memory() == pytest.approx(2**28, rel=0.1)
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, before)
+
+
+def plan(target, rows, graph=None, **settings):
+    graph, settings = graph or support.small_graph(), ExecutionSettings(**settings)
+    return make_plan(graph, target, settings, rows=rows, optimizer=support.ADAMW)
+
+
+def test_filler_takes_no_memory_on_a_cpu():
+    tight, roomy = (plan(Target(), 3, micro_batch_size=size).memory[0] for size in (3, 3000))
+    assert roomy.total == tight.total
+
+
+def test_a_gpus_micro_batches_grow_while_they_fit():
+    def size(memory, **settings):
+        target = Target("cuda", memory=memory)
+        return plan(target, 32, grow_micro_batches=True, **settings).program.batch.micro_batch_size
+
+    just_enough = plan(Target("cuda"), 32, micro_batch_size=16).memory[0].total * 1.01
+    assert (size(2**40), size(int(just_enough)), size(2**40, pipeline_stages=2)) == (32, 16, 4)
+    assert plan(Target(), 32, grow_micro_batches=True).program.batch.micro_batch_size == 4
+
+
+def test_validation_is_planned_beside_what_training_keeps():
+    graph = support.small_graph()
+    kept = 16 * sum(parameter.numel() for parameter in graph.parameters())
+    assert plan(Target("cuda", memory=2**30), 4, graph).spare_memory() == 2**30 - kept
+
+
+@pytest.mark.parametrize("place", ["", " on the GPU"])
+def test_running_out_of_memory_is_one_line_with_a_remedy(place, monkeypatch, capsys):
+    def allocate(*arguments):
+        if place:
+            raise torch.cuda.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB.\nMore")
+        torch.empty(2**50)
+
+    monkeypatch.setattr("ipu_lm.backends.torch.working_set.RealTokens", allocate)
+    assert squad() == 1
+    error = capsys.readouterr().err.splitlines()[-1]
+    assert error.startswith(f"error: Out of memory{place}; use a smaller --micro_batch_size")
+
+
+def test_a_caller_can_still_catch_torchs_own_error():
+    with pytest.raises(torch.cuda.OutOfMemoryError) as caught:  # noqa: SIM117
+        with memory.explaining_out_of_memory("do less"):
+            raise torch.cuda.OutOfMemoryError("CUDA out of memory")
+    assert isinstance(caught.value, UserError)
