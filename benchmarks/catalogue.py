@@ -15,6 +15,8 @@ class Benchmark(NamedTuple):
 BENCHMARKS = {
     "squad_speed": Benchmark("performance.md", 12),
     "evaluation_speed": Benchmark("performance.md", 5),
+    "captured_speed": Benchmark("performance.md", 6),
+    "attention_memory": Benchmark("performance.md", 1),
     "feed_speed": Benchmark("performance.md", 1),
     "pipeline_speed": Benchmark("performance.md", 4),
     "cuda_speed": Benchmark("performance.md", 3),

@@ -145,6 +145,10 @@ class Graph(nn.Module):
         """A micro-batch without the padding that its rows share, if the stages can take that."""
         return streams
 
+    def row_lengths(self, streams: Mapping[str, Tensor]) -> np.ndarray | None:
+        """Each row's length without its padding, if `drop_padding` gains from alike neighbours."""
+        return None
+
     def weigh_labels(self, streams: Mapping[str, Any]) -> np.ndarray | None:
         """The weight of each value of `loss` in a step, if the step's labels decide it."""
         return None

@@ -16,10 +16,14 @@ from ipu_lm.core.cpu import this_cpu
 _PREFIX = "product by "
 
 
-def add_options(parser: Parser) -> None:
+def add_precisions(parser: Parser) -> None:
     usual = ["float32", "bfloat16"] if this_cpu().has_bfloat16 else ["float32"]
     choices = ("float32", "bfloat16")
     parser.option("precision", usual, "a comparison for each", quick=["float32"], choices=choices)
+
+
+def add_options(parser: Parser) -> None:
+    add_precisions(parser)
     parser.option("matmul_side", 3072, "of the square matrices of the limit", quick=256)
     parser.option("matmul_products", 6, "in a round", quick=2)
 

@@ -103,6 +103,10 @@ class CapturedGraph(Graph):
             return streams
         return trimmed
 
+    def row_lengths(self, streams: Mapping[str, Tensor]) -> np.ndarray | None:
+        blueprint = self.blueprint
+        return blueprint.sequences.total_lengths(streams) if blueprint.skips_padding else None
+
     def weigh_labels(self, streams: Mapping[str, Any]) -> np.ndarray | None:
         shapes = {name: (_ROWS, *streams[name].shape[1:]) for name in self.blueprint.inputs}
         last = self.blueprint.parts(shapes, torch.float32, True)[-1]

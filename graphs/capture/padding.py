@@ -120,6 +120,11 @@ class Sequences:
                     ]
         return short if self._groups else streams
 
+    def total_lengths(self, streams: Mapping[str, Tensor]) -> np.ndarray | None:
+        """The real positions of each row, over all of its sequences."""
+        lengths = [self._lengths(streams, names) for names in self._groups]
+        return np.sum(lengths, 0) if lengths else None
+
     def _lengths(self, streams: Mapping[str, Tensor], names: list[str]) -> list[int]:
         used = [streams[name] != self._fills[name] for name in names if name in self._markers]
         positions = torch.arange(1, used[0].shape[1] + 1)

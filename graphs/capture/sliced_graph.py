@@ -6,6 +6,7 @@ import functools
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Collection, Hashable, Iterator, Mapping, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -79,6 +80,9 @@ class SlicedGraph(Graph):
 
     def drop_padding(self, streams: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         return self._slicer.hollow(torch.float32).drop_padding(streams)
+
+    def row_lengths(self, streams: Mapping[str, Tensor]) -> np.ndarray | None:
+        return self._slicer.hollow(torch.float32).row_lengths(streams)
 
     def _stages_for(self, model: Graph, origin: int) -> Iterator[tuple[str, nn.Module, Any]]:
         """What takes the place of one stage, with the names and the streams."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Dict, Mapping, Sequence
 
 import numpy as np
@@ -22,6 +22,11 @@ class Step:
     streams: Mapping[str, np.ndarray]
     rows: int
     learning_rate: float
+
+    def reordered(self, order: np.ndarray | None) -> Step:
+        if order is None:
+            return self
+        return replace(self, streams={name: rows[order] for name, rows in self.streams.items()})
 
     def padded(self, name: str, rows: int) -> np.ndarray:
         """A stream with filler rows added, for a program whose shapes are fixed."""

@@ -144,7 +144,8 @@ def test_a_cpu_skips_the_padding_that_a_micro_batch_shares():
         **CPU,
     )
 
-    assert seen == {9, 12, 7, 3}
+    longest_first = sorted((len(row["input_ids"]) for row in rows), reverse=True)
+    assert seen == set(longest_first[::2])
 
 
 @pytest.mark.slow

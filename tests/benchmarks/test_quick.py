@@ -56,6 +56,7 @@ IN_THIS_PROCESS = {
             "F1 #.*F1 #\n28 of 28 answers are the same", lambda ours, theirs: 0 < ours == theirs
         ),
     ),
+    "captured_speed": ("", comparison("ipu-lm", "Transformers, sorted")),
     "feed_speed": ("", figures("training: # windows/s.*decoding and scoring: # windows/s")),
     "offload_memory": (
         "",
@@ -121,6 +122,7 @@ IN_THIS_PROCESS = {
 # These cap their memory, subtract a peak, fork or start a second stage.
 NEED_A_CHECKOUT = ("graphcore_programs", "graphcore_bert")
 IN_THEIR_OWN = {
+    "attention_memory": figures("256 tokens: # MiB.*1,024 tokens: # MiB"),
     "refusal_cost": figures(
         "peak memory # MB: [^\n]*a value is over 1,048,576 characters", lambda peak: peak < 500
     ),

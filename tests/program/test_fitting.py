@@ -18,6 +18,8 @@ SHIPPED = {
     "squad_large_384_4x4": (LARGE, (3, 7, 7, 7), 2, 64, 4),
 }
 SIX = small_graph(layers=6)
+# A layer holds more than its inputs for a whole step, so that finer phases need less memory.
+WIDE = small_graph(layers=6, feed_forward_size=80)
 
 
 @pytest.mark.parametrize("name", SHIPPED)
@@ -84,13 +86,13 @@ def test_ipu_replicas_share_the_moments():
     assert one.kinds["moments"] == 4 * four.kinds["moments"] > 0
 
 
-def needs(**settings):
-    return described(SIX, **settings).memory[0].total
+def needs(graph=SIX, **settings):
+    return described(graph, **settings).memory[0].total
 
 
 @pytest.mark.parametrize(("fitting", "phases"), [(6, 1), (3, 4), (2, 5), (1, 8)])
 def test_auto_takes_the_fewest_phases_that_fit(fitting, phases):
-    program = planned(SIX, Target(memory=needs(layers_per_phase=fitting)))
+    program = planned(WIDE, Target(memory=needs(WIDE, layers_per_phase=fitting)))
     assert (len(program.blocks), program.offload) == (phases, "none")
 
 
@@ -99,8 +101,8 @@ def test_auto_takes_the_fewest_phases_that_fit(fitting, phases):
     [("cpu", 10**9, "disk"), ("cuda", 10**9, "ram"), ("cuda", 1000, "disk")],
 )
 def test_auto_offloads_what_does_not_fit(backend, host_memory, offload):
-    memory = needs(target=Target(backend), layers_per_phase=1) - 1
-    assert planned(SIX, Target(backend, memory=memory, host_memory=host_memory)).offload == offload
+    memory = needs(WIDE, target=Target(backend), layers_per_phase=1) - 1
+    assert planned(WIDE, Target(backend, memory=memory, host_memory=host_memory)).offload == offload
 
 
 def test_a_pipeline_recomputes_only_to_fit():

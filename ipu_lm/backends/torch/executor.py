@@ -68,6 +68,23 @@ class TorchExecutor(Executor):
         "use a smaller --micro_batch_size, --layers_per_phase 1 or --offload disk"
     )
     def run(self, steps: Sequence[Step]) -> list[Outputs]:
+        orders = [self._row_order(step) for step in steps]
+        results = self._run_steps([step.reordered(order) for step, order in zip(steps, orders)])
+        for outputs, order in zip(results, orders):
+            for name in self._program.outputs if order is not None else ():
+                outputs[name][order] = outputs[name].copy()
+        return results
+
+    def _row_order(self, step: Step) -> np.ndarray | None:
+        """Longest first, so that a CPU's micro-batches share most of their padding."""
+        if self._store.processor.has_own_memory or self._program.batch.micro_batch_size == 1:
+            return None
+        lengths = self._tensors.model.row_lengths(
+            LazyTensors(step.streams, lambda name: torch.tensor(step.streams[name]))
+        )
+        return None if lengths is None else np.argsort(-lengths, kind="stable")
+
+    def _run_steps(self, steps: Sequence[Step]) -> list[Outputs]:
         processor = self._store.processor
         # All at once, so that later steps' inputs travel while earlier steps compute.
         inputs = [
