@@ -6,26 +6,32 @@ padding. An encoder-decoder's row holds one, and the mask is that of the encoder
 
 from __future__ import annotations
 
+import inspect
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any, Mapping
+from typing import Any, ContextManager, Literal, Mapping
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from graphs.capture import watching
+from graphs.capture.cutting import find_blocks
 from graphs.capture.graph import CapturedGraph
 from graphs.capture.padding import IGNORED_LABEL, PaddedStream
 from graphs.capture.recording import map_leaves
 
 Streams = Mapping[str, Tensor]
+# What is given the mask that keeps a row's examples apart. None is one example in a row.
+Packing = Literal["model", "blocks", None]
 
 
-def token_loss_graph(model: Any, length: int, packed: bool) -> CapturedGraph:
+def token_loss_graph(model: Any, length: int, packing: Packing) -> CapturedGraph:
     """A graph whose `loss` is the sum of a row's cross-entropies, times its `label_weights`.
 
     `labels` has the token that follows each position, or -100 where nothing is trained.
     """
-    return _capture(model, example_rows(model, length, packed), _TokenLoss(packed))
+    return _capture(model, example_rows(model, length, bool(packing)), _TokenLoss(packing))
 
 
 def next_token_graph(model: Any, length: int) -> CapturedGraph:
@@ -65,7 +71,7 @@ def packed_mask(segments: Tensor) -> Tensor:
     return is_together & (positions[:, None] >= positions[None, :])
 
 
-def token_logits(model: Any, streams: Streams, packed: bool) -> Tensor:
+def token_logits(model: Any, streams: Streams, packing: Packing = None) -> Tensor:
     """Call the model on rows that end in padding."""
     given = {"input_ids": streams["input_ids"].long()}
     if model.config.is_encoder_decoder:
@@ -73,13 +79,47 @@ def token_logits(model: Any, streams: Streams, packed: bool) -> Tensor:
         is_first = torch.arange(mask.shape[1], device=mask.device) == 0  # which filler attends to
         given["attention_mask"] = ((mask != 0) | is_first).long()
         given["decoder_input_ids"] = streams["decoder_input_ids"].long()
-    elif packed:  # Otherwise it needs no mask, as no token attends to the padding after it.
-        mask = packed_mask(streams["attention_mask"])
-        if model.config._attn_implementation == "eager":  # which adds the mask to its scores
-            scores = torch.zeros(mask.shape, dtype=model.dtype, device=mask.device)
-            mask = scores.masked_fill(~mask, torch.finfo(model.dtype).min)
-        given.update(attention_mask=mask, position_ids=streams["position_ids"].long())
-    return model(**given, use_cache=False)["logits"]
+    with ExitStack() as stack:
+        if packing:  # Otherwise a decoder needs no mask, as no token attends to what follows it.
+            mask = packed_mask(streams["attention_mask"])
+            given["position_ids"] = streams["position_ids"].long()
+            if packing == "model":
+                given["attention_mask"] = _within(None, mask, model)
+            else:
+                given["attention_mask"] = torch.ones_like(given["input_ids"])
+                stack.enter_context(_masking_blocks(model, mask))
+        return model(**given, use_cache=False)["logits"]
+
+
+def _masking_blocks(model: Any, mask: Tensor) -> ContextManager[None]:
+    """Narrow the mask that a model makes for each block, as one with a sliding window does."""
+    blocks = {model.get_submodule(name) for name in find_blocks(model)}
+    call = watching.module_handler()
+
+    def narrow(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if module in blocks:
+            place = list(inspect.signature(module.forward).parameters).index("attention_mask")
+            if place < len(args):
+                args = (*args[:place], _within(args[place], mask, model), *args[place + 1 :])
+            else:
+                kwargs = {
+                    **kwargs,
+                    "attention_mask": _within(kwargs.get("attention_mask"), mask, model),
+                }
+        return call(module, args, kwargs)
+
+    return watching.module_calls(narrow)
+
+
+def _within(own: Tensor | None, mask: Tensor, model: Any) -> Tensor:
+    """A model's own mask, if it has one, without what `mask` forbids. Eager attention adds it."""
+    if own is None and model.config._attn_implementation == "eager":
+        own = torch.zeros(1, dtype=model.dtype, device=mask.device)
+    if own is None or own.dtype == torch.bool:
+        return mask if own is None else mask & own
+    return (
+        own[..., : mask.shape[-1]].expand(mask.shape).masked_fill(~mask, torch.finfo(own.dtype).min)
+    )
 
 
 def _capture(model: Any, examples: Streams, forward: Any) -> CapturedGraph:
@@ -94,10 +134,10 @@ def _capture(model: Any, examples: Streams, forward: Any) -> CapturedGraph:
 class _TokenLoss:
     """A call of the model that gives each row's weighted loss."""
 
-    packed: bool
+    packing: Packing
 
     def __call__(self, model: Any, streams: Streams) -> dict[str, Tensor]:
-        logits, labels = token_logits(model, streams, self.packed), streams["labels"].long()
+        logits, labels = token_logits(model, streams, self.packing), streams["labels"].long()
         losses = functional.cross_entropy(
             logits.float().flatten(0, 1), labels.flatten(), reduction="none"
         )
@@ -115,5 +155,5 @@ def _next_logits(model: Any, streams: Streams) -> dict[str, Tensor]:
 
     decoder = model.get_decoder() if model.config.is_encoder_decoder else model.base_model
     with decoder.register_forward_hook(lambda _, __, out: map_leaves(at_position, out, Tensor)):
-        logits = token_logits(model, streams, packed=False)
+        logits = token_logits(model, streams)
     return {"logits": at_position(logits)[:, 0].float()}

@@ -9,12 +9,13 @@ from multiprocessing import forkserver
 from pathlib import Path
 from unittest import mock
 
+from ipu_lm.tasks.finetune.demo import generate_chats
 from ipu_lm.tasks.pretrain.data import synthetic
 from ipu_lm.tasks.sentiment.reviews import Labels
 from ipu_lm.tasks.sentiment.synthetic import generate_reviews
 from tests.runs import LOOPBACK, ROOT, flags, free_port, log_of, write_questions
 
-TASKS = ("squad", "pretrain", "sentiment")
+TASKS = ("squad", "pretrain", "sentiment", "finetune")
 MOMENTS = ("update", "save", "validation")
 STEPS = 8
 
@@ -37,6 +38,10 @@ def small_command(task, folder, **changes):
         vocabulary.write_text("\n".join(dict.fromkeys([*special, *synthetic.vocabulary()])))
         own = {"tokenizer": vocabulary, "validation_file": data, "heads": 2}
         own.update(eval_steps=3, max_eval_steps=1, eval_batch_size=8)
+    elif task == "finetune":
+        chats = generate_chats("train")[:20]
+        data.write_text("".join(json.dumps({"messages": c.messages}) + "\n" for c in chats))
+        own = {"validation_file": data, "eval_steps": 3, "lora_dropout": 0.2, "sample_replies": 0}
     else:
         reviews = generate_reviews("train", Labels(["negative", "positive"]))[:30]
         data.write_text("".join(json.dumps(review._asdict()) + "\n" for review in reviews))
@@ -44,7 +49,7 @@ def small_command(task, folder, **changes):
     values = {
         "config": "demo",
         "train_file": data,
-        "hidden_size": 16,
+        **({} if task == "finetune" else {"hidden_size": 16}),
         "dropout_prob": 0.2,
         "global_batch_size": 8,
         "micro_batch_size": 4,
@@ -62,7 +67,13 @@ def outcome(folder):
     """All that a run leaves which must not depend on how often it was stopped."""
     run = Path(folder, "run")
     log = [{k: v for k, v in line.items() if k not in _TIMINGS} for line in log_of(run)]
-    patterns = (f"checkpoints/step-{len(log)}/*", "model/*", "*.json", "validation.jsonl")
+    patterns = (
+        f"checkpoints/step-{len(log)}/*",
+        "model/*",
+        "adapter/*",
+        "*.json",
+        "validation.jsonl",
+    )
     paths = [path for pattern in patterns for path in run.glob(pattern)]
     return {"log": log, **{path.relative_to(run).as_posix(): path.read_bytes() for path in paths}}
 

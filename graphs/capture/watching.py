@@ -89,13 +89,18 @@ def module_calls(handler: Handler) -> Iterator[None]:
                 nn.Module.__call__ = original  # type: ignore[method-assign]
 
 
+def module_handler() -> Handler:
+    """What makes this thread's calls of modules now, for a new handler to pass them on to."""
+    return getattr(_module_handlers, "current", None) or call_module
+
+
 def call_module(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run a module's hooks and its `forward`."""
     return module._call_impl(*args, **kwargs)
 
 
 def _intercepted(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    return (getattr(_module_handlers, "current", None) or call_module)(module, args, kwargs)
+    return module_handler()(module, args, kwargs)
 
 
 def _see_through(function: Any) -> Any:

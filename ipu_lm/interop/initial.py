@@ -22,13 +22,14 @@ def random_weights(
 ) -> Mapping[str, Tensor]:
     """Draw weights, by default as BERT does. Each depends on the seed and its own name alone."""
     shapes = {name: parameter.shape for name, parameter in graph.named_parameters()}
+    modules = dict(graph.named_modules())  # A captured graph's `model` hides a child of that name.
 
     def draw(name: str) -> Tensor:
         module, _, leaf = name.rpartition(".")
         tensor = torch.zeros(shapes[name], dtype=torch.float32, device="cpu")
         if "bias" in leaf or leaf == "beta":
             return tensor
-        if _is_norm(owner := graph.get_submodule(module)):
+        if _is_norm(owner := modules[module]):
             return tensor if _adds_one_to_gain(owner, shapes[name]) else tensor.fill_(1.0)
         digest = hashlib.sha256(f"{seed}/{name}".encode()).digest()
         generator = torch.Generator().manual_seed(int.from_bytes(digest[:8], "little"))

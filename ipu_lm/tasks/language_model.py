@@ -15,7 +15,7 @@ from graphs.capture.graph import CapturedGraph
 from graphs.capture.recording import CaptureError
 from graphs.capture.rehearsal import rehearse
 from graphs.copying import copy_module
-from graphs.language_model import example_rows, token_logits, token_loss_graph
+from graphs.language_model import Packing, example_rows, token_logits, token_loss_graph
 from ipu_lm.backends.custom import SUBSTITUTES
 from ipu_lm.core.errors import UserError, describe
 from ipu_lm.interop.hub import ModelFiles
@@ -72,15 +72,15 @@ class LanguageModel:
         if adapt:
             adapt(self.model)
         with refusing(source):
-            self.packed = not self.has_encoder and self._keeps_examples_apart()
-            self.graph = token_loss_graph(self.model, length, self.packed)
+            self.packing = None if self.has_encoder else self._find_packing()
+            self.graph = token_loss_graph(self.model, length, self.packing)
 
     def check(self, backend: str) -> None:
         """Refuse a model whose stages would not give its own loss and gradients."""
         model, length = self._miniature(), min(self.length, _LENGTH_CHECKED)
         with refusing(self._source):
-            graph: CapturedGraph = token_loss_graph(model, length, self.packed)
-            examples = example_rows(model, length, self.packed)
+            graph: CapturedGraph = token_loss_graph(model, length, self.packing)
+            examples = example_rows(model, length, bool(self.packing))
             verify(graph, examples)
             if backend in SUBSTITUTES:  # It runs a recording, which must have the same gradients.
                 short, same = short_rows(graph, examples), graph.copy_with(lambda _, own: own)
@@ -88,23 +88,26 @@ class LanguageModel:
         self.graph.blueprint.skips_padding = graph.blueprint.skips_padding
 
     @torch.no_grad()
-    def _keeps_examples_apart(self) -> bool:
-        """Whether an example gives the same logits behind another as it does alone.
+    def _find_packing(self) -> Packing:
+        """The way in which an example gives the same logits behind another as it does alone.
 
-        It doesn't in a model that is recurrent, or that builds its own masks or positions.
+        There is none in a model that is recurrent, or that numbers the positions itself.
         """
         model = self._miniature().eval()
         row = {name: rows[2:] for name, rows in example_rows(model, 8, packed=True).items()}
         ids = row["input_ids"][:, row["attention_mask"][0] == 2]
-        alone = token_logits(model, {"input_ids": ids}, packed=False)
-        if not _agree(token_logits(model, {"input_ids": ids[:, :2]}, packed=False), alone[:, :2]):
+        alone = token_logits(model, {"input_ids": ids})
+        if not _agree(token_logits(model, {"input_ids": ids[:, :2]}), alone[:, :2]):
             raise UserError(
                 f"{self._source.files.name} is neither a decoder nor an encoder-decoder: each of "
                 "its tokens sees those that follow"
             )
-        with suppress(Exception):  # Each family refuses such a mask in its own way.
-            return _agree(token_logits(model, row, packed=True)[:, -ids.shape[1] :], alone)
-        return False
+        ways: tuple[Packing, ...] = ("model", "blocks")
+        for packing in ways:
+            with suppress(Exception):  # Each family refuses such a mask in its own way.
+                if _agree(token_logits(model, row, packing)[:, -ids.shape[1] :], alone):
+                    return packing
+        return None
 
     def _miniature(self) -> Any:
         """The model with few layers and tokens, and random matrices that share their memory."""

@@ -45,9 +45,13 @@ def row_shape(graph: Graph) -> tuple[int, int]:
     return length, length if "position_ids" in graph.inputs else 1
 
 
-def step_streams(graph: Graph, examples: Sequence[Example], numbers: Rows) -> dict[str, np.ndarray]:
+def select(examples: Sequence[Example], rows: Rows) -> list[list[Example]]:
+    """The examples of rows that are given by their numbers."""
+    return [[examples[number] for number in row] for row in rows]
+
+
+def step_streams(graph: Graph, rows: Sequence[Sequence[Example]]) -> dict[str, np.ndarray]:
     """The streams of one step, whose loss is then the mean over its trained tokens."""
-    rows = [[examples[number] for number in row] for row in numbers]
     length, _ = row_shape(graph)
     streams = token_streams([[(each.ids, 0) for each in row] for row in rows], length)
     if "decoder_input_ids" in graph.inputs:
@@ -77,7 +81,7 @@ class TokenLoss:
 
     def score(self, infer: Infer, step: int) -> Scores:
         def fill(rows: Rows) -> dict[str, np.ndarray]:
-            streams = step_streams(self.graph, self.examples, rows)
+            streams = step_streams(self.graph, select(self.examples, rows))
             return {**streams, "label_weights": np.ones(len(rows), np.float32)}
 
         rows = pack_rows([len(each) for each in self.examples], *row_shape(self.graph))

@@ -53,7 +53,7 @@ def pretrain(**changes):
     ],
 )
 def test_presets_have_the_published_sizes(preset, millions):
-    assert len(find_task("pretrain").presets.names) == 13
+    assert len(find_task("pretrain").presets.names) == 15
     graph = PretrainTask(find_task("pretrain").settings(preset, {})).graph
     assert round(sum(each.numel() for each in graph.parameters()) / 1e6, 1) == millions
 

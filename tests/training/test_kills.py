@@ -17,6 +17,7 @@ pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs fork and 
         ("sentiment", 1, ["save", "validation"]),
         ("pretrain", 1, ["update", "validation"]),
         ("pretrain", 2, ["save"]),
+        pytest.param("finetune", 1, ["update"], marks=pytest.mark.slow),
     ],
 )
 def test_a_killed_run_ends_with_the_same_bits(tmp_path, task, processes, moments):

@@ -34,6 +34,7 @@ from ipu_lm.tasks.finetune.templates import ChatEncoder
 from ipu_lm.tasks.language_model import LanguageModel, open_language_model, tokenizer_for
 from ipu_lm.tasks.token_loss import Example, TokenLoss
 from ipu_lm.tasks.trained import find_model
+from ipu_lm.training.checkpoints import Checkpoint
 from ipu_lm.training.task import InternalTask, Monitor, StepResult
 
 _MOST_HELD_OUT, _SAMPLE_TOKENS = 500, 64
@@ -82,6 +83,8 @@ class FinetuneTask(InternalTask):
 
     def check_on(self, target: Target) -> None:
         self._model.check(target.backend)
+        if not (self._model.packing or self._model.has_encoder):
+            logger.info(f"{self.source.files.name} can't keep examples apart, so a row holds one")
 
     def feed(self) -> PackedFeed:
         training, chats = self._settings.training, self._split[0]
@@ -92,7 +95,7 @@ class FinetuneTask(InternalTask):
         )
         return PackedFeed(
             np.array([len(each) for each in examples]),
-            lambda rows: token_loss.step_streams(self.graph, examples, rows),
+            lambda rows: token_loss.step_streams(self.graph, token_loss.select(examples, rows)),
             self._fingerprint(chats),
             *token_loss.row_shape(self.graph),
             training.global_batch_size,
@@ -125,6 +128,22 @@ class FinetuneTask(InternalTask):
                 )
             adapter = self._lora.read(folder, self.graph)
         return self.source.weights_for(self.graph, adapter, base_name)
+
+    def loaded_weights(self, checkpoint: Checkpoint) -> Mapping[str, Tensor]:
+        """With LoRA, only the adapter is taken, so that its base is the one that it names."""
+        weights = super().loaded_weights(checkpoint)
+        if not self._lora:
+            return weights
+        theirs = checkpoint.metadata.get("architecture", {}).get("lora_alpha")
+        if theirs != self._lora.alpha:
+            raise UserError(f"--load {checkpoint.path} was trained with --lora_alpha {theirs}")
+        names = (name for name, each in self.graph.named_parameters() if each.requires_grad)
+        return self.source.weights_for(
+            self.graph, LazyTensors(names, weights.__getitem__), base_name
+        )
+
+    def stored_architecture(self) -> Mapping[str, Any]:
+        return {"lora_alpha": self._lora.alpha} if self._lora else {}
 
     def export(self, folder: Path, weights: Mapping[str, Tensor], write: bool) -> None:
         files, tokenizer = self.source.files, self.encoder.tokenizer

@@ -8,20 +8,21 @@ from ipu_lm.tasks.pretrain.settings import PretrainSettings, their_pretraining_d
 
 
 def _make_task(settings: PretrainSettings) -> Any:
+    from ipu_lm.tasks.pretrain.causal import CausalTask
     from ipu_lm.tasks.pretrain.task import PretrainTask
 
-    return PretrainTask(settings)
+    return CausalTask(settings) if settings.is_causal else PretrainTask(settings)
 
 
 def _open_model(source: str, settings: PretrainSettings, execution: Mapping[str, Any]) -> Any:
     from transformers import pipeline
 
-    return pipeline("fill-mask", model=source)
+    return pipeline("text-generation" if settings.is_causal else "fill-mask", model=source)
 
 
 PRETRAIN = TaskSpec(
     "pretrain",
-    "Pre-train BERT, ALBERT, RoBERTa, ERNIE or SKEP.",
+    "Pre-train BERT, ALBERT, RoBERTa, ERNIE, SKEP, GPT-2 or Llama.",
     PretrainSettings,
     Presets(CONFIGS / "pretrain", "base_128", their_pretraining_defaults),
     _make_task,

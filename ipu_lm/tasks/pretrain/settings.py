@@ -1,7 +1,7 @@
 """The settings of `ipu-lm pretrain`."""
 
-from dataclasses import dataclass
-from typing import Any, Literal, Mapping, Optional, Tuple
+from dataclasses import dataclass, fields
+from typing import Any, Iterable, Literal, Mapping, Optional, Tuple
 
 from ipu_lm.config.graphcore import their_defaults
 from ipu_lm.core.options import NoEffect, option
@@ -144,8 +144,11 @@ class PretrainValidation:
 
 @dataclass(frozen=True)
 class PretrainModel(ModelSettings):
-    """The encoder's settings, with those of its masked-LM head."""
+    """The settings of the encoder and its masked-LM head, or of a decoder."""
 
+    model_type: Optional[Literal["bert", "albert", "roberta", "ernie", "gpt2", "llama"]] = option(  # type: ignore[assignment]
+        None, f"the family, which gives the default dimensions; {MUST_MATCH}"
+    )
     sequence_length: int = option(128, "the most tokens in an example", minimum=8)
     weight_sharing: Optional[bool] = option(
         None, f"predict tokens with the word embeddings, as by default; {MUST_MATCH}"
@@ -160,6 +163,14 @@ class PretrainSettings(RunSettings):
     data: CorpusSettings
     masking: MaskingSettings
     validation: PretrainValidation
+
+    @property
+    def is_causal(self) -> bool:
+        return self.model.model_type in ("gpt2", "llama")
+
+    def idle_settings(self) -> Iterable[Tuple[bool, Tuple[str, ...], str]]:
+        names = tuple(field.name for field in fields(MaskingSettings))
+        return [(self.is_causal, names, "on a decoder, which predicts every token")]
 
 
 def their_pretraining_defaults(preset: str, chosen: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Iterator, Mapping
+from typing import Any, Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -16,10 +16,10 @@ from ipu_lm.data.feed import Feed, StepBatch
 from ipu_lm.tasks.built_in_encoder import BuiltInEncoder
 from ipu_lm.tasks.encoder_model import EncoderTask
 from ipu_lm.tasks.pretrain.data import corpus, synthetic
-from ipu_lm.tasks.pretrain.data.records import Vocabulary
+from ipu_lm.tasks.pretrain.data.records import Example, Vocabulary
 from ipu_lm.tasks.pretrain.data.shards import find_files
 from ipu_lm.tasks.pretrain.objectives import Objectives, PretrainEvaluation, name_classifiers
-from ipu_lm.tasks.pretrain.settings import PretrainSettings
+from ipu_lm.tasks.pretrain.settings import CorpusSettings, PretrainSettings
 from ipu_lm.training.task import Monitor, StepResult
 
 _DEMO_NOTE = """
@@ -29,11 +29,11 @@ This text is synthetic, so the scores say nothing about real text. To pre-train 
 
 
 @dataclass(frozen=True)
-class _CorpusFeed:
+class CorpusFeed:
     """A streamed corpus as the trainer's feed."""
 
     corpus: corpus.Corpus
-    objectives: Objectives
+    streams: Callable[[Sequence[Example]], Mapping[str, np.ndarray]]  # of one step
     rows: int
 
     @property
@@ -49,7 +49,20 @@ class _CorpusFeed:
 
     def steps(self, position: Mapping[str, Any] | None) -> Iterator[StepBatch]:
         for examples, after in self.corpus.steps(position):
-            yield StepBatch(self.objectives.streams(examples), len(examples), after)
+            yield StepBatch(self.streams(examples), len(examples), after)
+
+
+def check_corpus_files(settings: PretrainSettings) -> CorpusSettings:
+    """Refuse a mistyped name before the model is fetched, and return the data that will be read."""
+    data, actions, masking = settings.data, settings.actions, settings.masking
+    scored = settings.validation.validation_file
+    for patterns, is_read in (data.input_files, actions.do_train), (scored, actions.do_eval):
+        if patterns and is_read and not actions.plan:
+            find_files(patterns)
+    mines_lexicon = masking.masking_strategy == "skep" and not masking.lexicon
+    if scored and not (actions.do_train or mines_lexicon):
+        return replace(data, dataset=None)  # so that the preset's isn't fetched for nothing
+    return data
 
 
 class PretrainTask(EncoderTask):
@@ -65,19 +78,10 @@ class PretrainTask(EncoderTask):
 
     def __init__(self, settings: PretrainSettings) -> None:
         super().__init__(settings)
-        self._length, actions = settings.model.sequence_length, settings.actions
-        data, masking = settings.data, settings.masking
-        for patterns, is_read in (
-            (data.input_files, actions.do_train),
-            (settings.validation.validation_file, actions.do_eval),
-        ):
-            if patterns and is_read and not actions.plan:
-                find_files(patterns)  # before the model is fetched, which can take minutes
-        vocabulary = synthetic.vocabulary() if corpus.is_synthetic(data) else None
-        mines_lexicon = masking.masking_strategy == "skep" and not masking.lexicon
-        if settings.validation.validation_file and not (settings.actions.do_train or mines_lexicon):
-            data = replace(data, dataset=None)  # so that the preset's isn't fetched for nothing
-        self._data, self.model = data, BuiltInEncoder(settings.model, vocabulary)
+        self._length, masking = settings.model.sequence_length, settings.masking
+        self._data = data = check_corpus_files(settings)
+        vocabulary = synthetic.vocabulary() if corpus.is_synthetic(settings.data) else None
+        self.model = BuiltInEncoder(settings.model, vocabulary)
         self.model.uses_tokenizer = lambda: self._has_tokenizer
         config, tasks = self.model.config, corpus.sentence_tasks(data, masking)
         if 0 < config.task_types < len(tasks):
@@ -106,7 +110,7 @@ class PretrainTask(EncoderTask):
 
     def feed(self) -> Feed:
         rows = self.rows_to_plan_for(self._settings.training.global_batch_size)
-        return _CorpusFeed(self._corpus, self._objectives, rows)
+        return CorpusFeed(self._corpus, self._objectives.streams, rows)
 
     def describe_update(self, update: StepResult) -> dict[str, float]:
         streams, counts = update.batch.streams, self._corpus.counts(update.batch.position)

@@ -77,11 +77,13 @@ class Corpus:
         length: int,
         batch_size: int,
         seed: int,
+        maker: type[PoolMaker] = PoolMaker,
     ) -> None:
         if corpus.tokens_per_step and corpus.tokens_per_step < length:
             raise UserError(f"--tokens_per_step must be at least --sequence_length, {length}")
         self._corpus, self._masking, self._validation = corpus, masking, validation
         self._vocabulary, self._length, self._seed = vocabulary, length, seed
+        self._maker = maker
         self._step_size = StepSize(most_rows(corpus, length, batch_size), corpus.tokens_per_step)
 
     @cached_property
@@ -147,7 +149,7 @@ class Corpus:
         masker = Masker(masking, self._vocabulary, most, lambda: self._sentiment_words)
         streams = []
         for index, source in enumerate(self._sources()):
-            maker = PoolMaker(source, masking, corpus.generate_neg_sample)
+            maker = self._maker(source, masking, corpus.generate_neg_sample)
             streams.append(TaskStream(index, source, maker, masker, self._step_size, self._seed))
         return streams
 
