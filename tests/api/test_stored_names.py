@@ -25,9 +25,11 @@ FOLDERS = """
     pretrain-base_512-84c243c1
     pretrain-demo-32871390
     pretrain-ernie-0eb03963
+    pretrain-gpt2-75b1d2b0
     pretrain-hetu-d230f6f1
     pretrain-large_128-4c77026b
     pretrain-large_512-9d5c352f
+    pretrain-llama-b384252a
     pretrain-roberta_base-d1483954
     pretrain-roberta_tiny-bcaf9ce3
     pretrain-skep-969b5263
