@@ -33,6 +33,8 @@ BENCHMARKS = {
     "corpus_scaling": Benchmark("pretraining-data.md", 2),
     "sentiment_speed": Benchmark("sentiment.md", 1),
     "sentiment_scores": Benchmark("sentiment.md", 20),
+    "finetune_speed": Benchmark("finetuning.md", 3),
+    "finetune_scores": Benchmark("finetuning.md", 25),
     "planner_memory": Benchmark("planning.md", 8),
     "planner_placements": Benchmark("planning.md", 1),
     "planner_vocabulary": Benchmark("planning.md", 4),

@@ -1,4 +1,4 @@
-"""Kill 50 small runs at random moments, and check that each resumes to the same bits."""
+"""Kill 54 small runs at random moments, and check that each resumes to the same bits."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from tests.kills import MOMENTS, TASKS, Experiment
 
 KILLS = {
     **{(task, 1): 14 for task in TASKS},
+    ("finetune", 1): 4,
     ("squad", 2): 2,
     ("pretrain", 2): 3,
     ("sentiment", 2): 3,

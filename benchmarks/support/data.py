@@ -59,7 +59,24 @@ ENTITIES_DEV, ENTITIES_TEST = (
     )
     for split in ("dev", "test")
 )
+GSM8K_TRAIN, GSM8K_TEST = (
+    DataFile(
+        f"generation/gsm8k-{name}.jsonl.gz",
+        f"{part} in github.com/openai/grade-school-math, gzipped",
+    )
+    for name, part in (
+        ("train-first3000", "the first 3,000 lines of train.jsonl"),
+        ("test", "test.jsonl"),
+    )
+)
+E2E_DEV, E2E_TEST = (
+    DataFile(
+        f"generation/e2e-{name}.csv.gz", f"{file} in github.com/tuetschek/e2e-dataset, gzipped"
+    )
+    for name, file in (("dev", "devset.csv"), ("test", "testset_w_refs.csv"))
+)
 FILES = (SQUAD, XQUAD, WIKIPEDIA, TFRECORD, LEXICON, IMDB, GLOVE, ENTITIES_DEV, ENTITIES_TEST)
+FILES += (GSM8K_TRAIN, GSM8K_TEST, E2E_DEV, E2E_TEST)
 
 
 def wikipedia_files() -> list[Path]:

@@ -43,6 +43,7 @@ class Job:
         settings = dataclasses.replace(self.settings, training=training)
         start = Start(State(task.initial_weights(None)))
         with open_target(settings.execution) as target:
+            task.check_on(target)  # which also finds whether padding may be skipped
             trainer = Trainer(task, settings, target, RunRecord(), start)
         return trainer.compile()
 

@@ -20,5 +20,7 @@ learning_rate:
 validation:
   max_eval_steps: 4
 execution:
+  precision: fastest
+  grow_micro_batches: true
   data_parallel: auto
   micro_batch_size: 1

@@ -19,6 +19,8 @@ learning_rate:
 validation:
   max_eval_steps: 2
 execution:
+  precision: fastest
+  grow_micro_batches: true
   data_parallel: auto
   phased:
     micro_batch_size: 2

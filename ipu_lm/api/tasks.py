@@ -59,7 +59,7 @@ def sentiment(config: str | Path | None = None, **flags: Any) -> TaskResult:
 
 
 def pretrain(config: str | Path | None = None, **flags: Any) -> TaskResult:
-    """Do what `ipu-lm pretrain` does. The result's model is Transformers' fill-mask pipeline."""
+    """Do what `ipu-lm pretrain` does. The result's model is a pipeline of Transformers'."""
     return _run("pretrain", config, flags)
 
 

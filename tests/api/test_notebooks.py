@@ -14,6 +14,7 @@ jupyter_client = pytest.importorskip("jupyter_client")
 # What each notebook's "parameters" cell becomes, and something that it must then print.
 SMALL = {
     "squad": ('{"config": "demo", "steps": 20}', "When does the otter swim?"),
+    "finetune": ('{"config": "demo", "steps": 40}', "The sky is blue."),
     "schedules": ('{**settings, "steps": 4}', "The losses differ by at most"),
     "your-own-model": ('{**settings, "steps": 50}', "step 50: loss"),
 }

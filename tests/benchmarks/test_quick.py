@@ -94,6 +94,14 @@ IN_THIS_PROCESS = {
         "",
         figures("best epoch 1 of 1, held out #%, test #%", lambda *scores: min(scores) > 65),
     ),
+    "finetune_speed": ("", comparison("ipu-lm", "Transformers with PEFT")),
+    "finetune_scores": (
+        "",
+        figures(
+            "ours: validation loss #.*theirs: validation loss #",
+            lambda *both: both[0] == pytest.approx(both[1], abs=2e-4),
+        ),
+    ),
     "planner_placements": (
         "",
         figures(
@@ -155,7 +163,7 @@ def _little_data(test_data, tmp_path_factory):
     copy(data.SQUAD.name, first_article)
     for name in "wiki_00.gz", "wiki_01.gz":
         copy(f"{data.WIKIPEDIA.name}/AA/{name}", first_lines)
-    for file in data.XQUAD, data.LEXICON, data.TFRECORD:
+    for file in data.XQUAD, data.LEXICON, data.TFRECORD, data.GSM8K_TRAIN, data.GSM8K_TEST:
         copy(file.name)
     with mock.patch.dict(os.environ, {data.VARIABLE: str(folder)}):
         yield

@@ -37,7 +37,7 @@ def is_listed(words):
 
 def task_of(words):
     """The task that a command runs, or None, and the words after its name."""
-    pattern = r"(?:ipu-lm |run_)(squad|pretrain|sentiment)(?:\.py)?$"
+    pattern = r"(?:ipu-lm |run_)(squad|pretrain|sentiment|finetune)(?:\.py)?$"
     for end in range(1, len(words) + 1):
         if found := re.search(pattern, " ".join(words[:end])):
             return found[1], words[end:]
@@ -88,6 +88,8 @@ def _run_task(task, words, arguments):
         return
 
     small.update(steps=STEPS, global_batch_size=4, sequence_length=64)
+    if task == "finetune":
+        small.update(sample_replies=0)
     if task == "pretrain":
         small.update(max_eval_steps=1, eval_batch_size=4)
         if "--hf_model" not in given:
@@ -134,4 +136,16 @@ def _emulate_in(folder, words):
     assert re.search("emulated by ipu_lm|1 passed", output_of(words))
 
 
-_OTHERS = {"answer": _predict, "classify": _predict, "doctor": _doctor, "emulate": _emulate}
+def _generate(words):
+    """A later flag beats an earlier one."""
+    output = output_of([*words, *flags(max_new_tokens=3)])
+    assert '"reply": ' in output if "--input_file" in words else output.endswith("\n")
+
+
+_OTHERS = {
+    "generate": _generate,
+    "answer": _predict,
+    "classify": _predict,
+    "doctor": _doctor,
+    "emulate": _emulate,
+}

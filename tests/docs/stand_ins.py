@@ -14,11 +14,13 @@ from tfrecord.writer import TFRecordWriter
 
 from ipu_lm.cli import main
 from ipu_lm.interop.tokenizer import tokenizer_from_vocabulary
+from ipu_lm.tasks.finetune import demo
 from ipu_lm.tasks.pretrain.data import synthetic as texts
 from ipu_lm.tasks.sentiment import synthetic as reviews
 from ipu_lm.tasks.sentiment.reviews import Labels
 from ipu_lm.tasks.squad import synthetic as questions
 from tests.data.pretrain.corpora import senta_line
+from tests.finetune.models import save_model
 from tests.runs import flags, squad, write_questions
 
 # As deep as the real ones, so that a documented split fits.
@@ -43,7 +45,7 @@ test_imports()
 
 def make_stand_ins():
     """Fill the working folder."""
-    for make in (_models, _questions, _reviews, _texts, _stored_examples, _runs):
+    for make in (_models, _chats, _questions, _reviews, _texts, _stored_examples, _runs):
         make()
     _write(SDK_SCRIPT, "train.py", "tests/test_script.py")
     np.savez("old.npz", ckpt={"weight": np.ones(2)})
@@ -76,6 +78,19 @@ def _models():
     config = MPNetConfig(vocab_size=len(tokenizer), num_hidden_layers=2, **sizes)
     for part in (MPNetModel(config), tokenizer):
         part.save_pretrained("sentence-transformers/all-mpnet-base-v2")
+
+
+def _chats():
+    for name in (
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "HuggingFaceTB/SmolLM2-135M",
+        "openai-community/gpt2",
+    ):
+        shutil.copytree(demo.model_folder(), name)
+    save_model("t5", "google-t5/t5-small", num_layers=1)
+    chats = demo.generate_chats("train")[:8]
+    _write(_json_lines({"messages": chat.messages} for chat in chats), "chats.jsonl")
+    _write("mr,ref\n" + "sky,The sky is blue.\n" * 8, "e2e.csv")
 
 
 def _questions():
