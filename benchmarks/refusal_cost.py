@@ -13,13 +13,13 @@ from benchmarks.support.arguments import SKIPPED, Parser
 from benchmarks.support.processes import in_fresh_process, peak_memory
 from ipu_lm import UserError
 from ipu_lm.data.files import corpus_lines
-from ipu_lm.tasks.sentiment.reviews import Labels, read_reviews
+from ipu_lm.tasks.sentiment.reviews import Columns, read_labelled
 from ipu_lm.tasks.squad.questions import read_questions
 
 MIB = 2**20
 READERS = {
     "json": lambda path: read_questions(path, for_training=True),
-    "csv": lambda path: read_reviews(path, Labels(["negative", "positive"])),
+    "csv": lambda path: read_labelled(path, Columns()),
     "txt": lambda path: list(corpus_lines(path)),
 }
 # The reader, how the file starts, the byte that then repeats, and for how many MiB.

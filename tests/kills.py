@@ -11,7 +11,7 @@ from unittest import mock
 
 from ipu_lm.tasks.finetune.demo import generate_chats
 from ipu_lm.tasks.pretrain.data import synthetic
-from ipu_lm.tasks.sentiment.reviews import Labels
+from ipu_lm.tasks.sentiment.labels import Labels
 from ipu_lm.tasks.sentiment.synthetic import generate_reviews
 from tests.runs import LOOPBACK, ROOT, flags, free_port, log_of, write_questions
 

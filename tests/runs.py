@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from ipu_lm.cli import main
+from ipu_lm.tasks.sentiment.reviews import Columns, read_labelled
 from ipu_lm.tasks.squad.synthetic import generate_questions
 from ipu_lm.training.checkpoints import latest_checkpoint
 
@@ -93,3 +94,7 @@ def only_error(capsys):
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("error: ")
     return line
+
+
+def read_reviews(path, labels, *columns):
+    return read_labelled(path, Columns(*columns)).reviews(labels)

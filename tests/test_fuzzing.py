@@ -16,6 +16,7 @@ import zlib
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 import safetensors.numpy
 from tfrecord import example_pb2
@@ -29,11 +30,13 @@ from ipu_lm.tasks.pretrain.data.records import Cursor, Limits
 from ipu_lm.tasks.pretrain.data.shards import FileShard
 from ipu_lm.tasks.pretrain.data.skep import read_lexicon
 from ipu_lm.tasks.pretrain.data.sources import read_file_list, read_task_group
-from ipu_lm.tasks.sentiment.reviews import Labels, read_aclimdb, read_reviews
+from ipu_lm.tasks.sentiment.labels import Labels
+from ipu_lm.tasks.sentiment.reviews import read_aclimdb
 from ipu_lm.tasks.sentiment.words import Glove
 from ipu_lm.tasks.squad.questions import read_questions
 from ipu_lm.training.checkpoints import open_checkpoint
 from tests.data.pretrain.corpora import IDS_ONLY, senta_line
+from tests.runs import read_reviews
 
 CASES = int(os.environ.get("IPU_LM_FUZZ_CASES", "40"))
 CHECKPOINT = Path(__file__).parent / "training" / "fixtures" / "format-1" / "step-7"
@@ -64,6 +67,13 @@ VALUES = [
 QUESTION = {"id": 1, "question": "Who?", "answers": [{"text": "fox", "answer_start": 2}]}
 NESTED = {"data": [{"paragraphs": [{"context": "A fox.", "qas": [QUESTION]}]}]}
 FLAT = {**QUESTION, "context": "A fox.", "answers": {"text": ["fox"], "answer_start": [2]}}
+SPANS = [{"text": "fox", "char_spans": [[2, 4]]}]
+MRQA = {
+    "context": "A fox.",
+    "qas": [{"qid": "a", "question": "Who?", "answers": ["fox"], "detected_answers": SPANS}],
+}
+MARKED = [{"result": [{"value": {"start": 2, "text": "fox"}}]}]
+LABEL_STUDIO = [{"id": 1, "data": {"text": "A fox.", "question": "Who?"}, "annotations": MARKED}]
 SIZES = {"vocab_size": 9, "hidden_size": 8, "num_attention_heads": 2, "hidden_act": "gelu"}
 TASK = {"task_name": "a", "prob": 1, "num_labels": 2, "train_filelist": "list", "data_func": ""}
 FEATURES = {
@@ -160,6 +170,11 @@ def archived_reviews():
     return file.getvalue().rstrip(b"\0") + bytes(508)
 
 
+def parquet(records):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), file := io.BytesIO())
+    return file.getvalue()
+
+
 def read_squad(path):
     for question in read_questions(path, for_training=True):
         assert all(answer.is_in_place(question.context) for answer in question.answers)
@@ -182,6 +197,13 @@ PARSERS = {
     "nested.json": (as_json(NESTED), read_squad),
     "flat.jsonl": (as_json(FLAT), read_squad),
     "flat.json.gz": (text(gzip.compress(json.dumps(FLAT).encode(), mtime=0)), read_squad),
+    "mrqa.jsonl": (as_json(MRQA), read_squad),
+    "label-studio.json": (as_json(LABEL_STUDIO), read_squad),
+    "flat.parquet": (text(parquet([FLAT])), read_squad),
+    "flat.csv": (
+        text(b"question,context,answers\nWho?,A fox.,\"{'text': array(['fox'])}\"\n"),
+        read_squad,
+    ),
     "checkpoint.json": (manifest, read_checkpoint),
     "model.safetensors": (
         text(safetensors.numpy.save({"weight": np.ones((2, 3), np.float32)})),
@@ -208,6 +230,14 @@ PARSERS = {
     "reviews.json": (
         as_json([{"text": "Good", "label": 1}]),
         lambda path: read_reviews(path, LABELS),
+    ),
+    "reviews.txt": (
+        text(b"__label__1 Good\n__label__0 Bad\n"),
+        lambda path: read_reviews(path, LABELS),
+    ),
+    "numbered.tsv": (
+        text(b'"a \\"b\\""\t1\nc\t0\n'),
+        lambda path: read_reviews(path, LABELS, "1", "2"),
     ),
     "reviews.tar": (text(archived_reviews()), lambda path: read_aclimdb(path, "train", LABELS)),
     "glove.txt": (text(VECTORS), read_vectors),

@@ -15,8 +15,10 @@ from ipu_lm.interop.configs import read_model_config
 from ipu_lm.interop.tokenizer import read_sentencepieces, read_wordpieces
 from ipu_lm.tasks.pretrain.data.skep import read_lexicon
 from ipu_lm.tasks.pretrain.data.sources import read_task_group
-from ipu_lm.tasks.sentiment.reviews import Labels, read_aclimdb, read_reviews
+from ipu_lm.tasks.sentiment.labels import Labels
+from ipu_lm.tasks.sentiment.reviews import read_aclimdb
 from ipu_lm.tasks.squad.questions import read_questions
+from tests.runs import read_reviews
 
 ROOT = Path(__file__).parents[1]
 LIMIT = 2**24

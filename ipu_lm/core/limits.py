@@ -3,7 +3,7 @@
 from ipu_lm.core.errors import UserError
 
 # In one item of a file:
-TEXT_CHARACTERS = 2**20  # a passage, question or review, or a line of any file but a corpus
+TEXT_CHARACTERS = 2**20  # a passage, question or text, or a line of any file but a corpus
 CORPUS_LINE_CHARACTERS = 2**27  # text8 is a single line of 10**8
 TFRECORD_BYTES = 2**24
 

@@ -17,6 +17,9 @@ from ipu_lm.core import limits
 from ipu_lm.core.errors import UserError
 from ipu_lm.core.limits import check_size
 
+# Checkpoints keep this. Raise it when a correction makes a reader give other data for some files.
+READERS_VERSION = 2
+
 _GZIP_MAGIC = b"\x1f\x8b"
 # How other compressed files start. Read as text, they would only be called "not UTF-8".
 _PACKED_FORMS = {

@@ -26,7 +26,7 @@ _PARQUET_START = b"PAR1\x15"
 _PARQUET_BATCH_ROWS = 128
 _LEAST_ROW_BYTES = 16
 _FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S+)\s*")
-_NUMBER = re.compile(r"[0-9]{1,9}")
+_NUMBER = re.compile(r"[0-9]{1,3}")  # of a column. One called 2020 has a name.
 
 
 class Record(NamedTuple):
@@ -54,7 +54,7 @@ class Column(NamedTuple):
 class ClassNumber(int):
     """A label of a data set that also stores its classes' names."""
 
-    names: Sequence[str]
+    names: tuple[str, ...]
 
 
 def read_records(
@@ -189,7 +189,7 @@ def _separated_records(
     needed = max((number for number, key in enumerate(keys, 1) if key in wanted), default=0)
     if not needed and not any(map(_NUMBER.fullmatch, wanted)):
         # With no header, rows make no sense. The caller says which columns it missed.
-        yield Record(source, position, dict.fromkeys(keys))
+        yield Record(source, position, dict.fromkeys(keys), position)
         raise UserError(f"{source}: no line names a column, such as {', '.join(sorted(wanted))}")
     above = lines[: max(0, header.line - 1)]
     if skipped := sum(bool(line.replace(header.separator, "").strip()) for line in above):
@@ -234,7 +234,7 @@ def _json_rows(value: Any, wanted: set[str], is_alone: bool) -> list[Any] | None
     columns = list(value.values())
     if is_alone and all(isinstance(c, dict) and c.keys() == columns[0].keys() for c in columns):
         index = list(columns[0])
-        if index and all(map(_NUMBER.fullmatch, index)):
+        if index and all(map(str.isdecimal, index)):
             return [{name: column[key] for name, column in value.items()} for key in index]
     return None
 
@@ -289,5 +289,5 @@ def _with_class_names(values: list[Any], names: Any) -> list[Any]:
         return values
     numbers = {number: ClassNumber(number) for number in values if isinstance(number, int)}
     for number in numbers.values():
-        number.names = names
+        number.names = tuple(map(str, names))
     return [numbers[value] if isinstance(value, int) else value for value in values]

@@ -26,7 +26,7 @@ from ipu_lm.training.task import InternalTask
 class EncoderTask(InternalTask):
     """A task that runs on an `EncoderModel`, which owns its weights and its export."""
 
-    reads_ahead = True
+    reads_ahead = reads_files = True
     model: EncoderModel
 
     def __init__(self, settings: Any) -> None:

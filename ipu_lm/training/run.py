@@ -206,7 +206,7 @@ class _Run:
         metrics = json.dumps(without_nan(scores.metrics), indent=2) + "\n"
         folder.write_scores({**scores.files, METRICS: metrics})
         self._tracker.summarise(scores.metrics)
-        headlines.info(format_figures(scores.metrics))
+        headlines.info(format_figures(self._task.headline(scores.metrics)))
         if folder.is_writer:
             self._task.show_results(state.weights)
             if scores.closing_words:

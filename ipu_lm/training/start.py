@@ -202,6 +202,7 @@ def _continued(
 ) -> Start:
     state = checkpoint.state
     checkpoints.check_shapes(state, task.graph)
+    task.continue_from(checkpoint.metadata.get("architecture", {}))
     if checkpoint.metadata.get("loss_scaling") != settings.execution.loss_scaling:
         state = dataclasses.replace(state, loss_scale=None)
     logger.info(f"Resuming from {checkpoint.path}")

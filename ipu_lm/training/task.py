@@ -124,6 +124,7 @@ class InternalTask(Task):
     score_files: tuple[str, ...] = ()  # the names in its evaluation's `Scores.files`
     model_settings: Collection[str] = ()  # those that must match to score a trained run
     has_chosen_weights = False  # whether the user named the starting weights, and may score them
+    reads_files = False  # whether its data comes through our readers, and not from the user's code
     # It ends the refusal to resume on other data.
     changed_data_advice = ", with --load to keep the weights"
     # Whether a thread may prepare the next step. Dropout draws from torch's global generator, so
@@ -153,12 +154,19 @@ class InternalTask(Task):
         """The task's own figures to log with an update."""
         return {}
 
+    def headline(self, metrics: Mapping[str, float]) -> Mapping[str, float]:
+        """Those of the final scores that are printed in one line."""
+        return metrics
+
     def after_update(self, update: StepResult) -> None:
         """Act on an update that has been logged. If this raises, the run saves and ends."""
 
     def stored_architecture(self) -> Mapping[str, Any]:
-        """JSON that checkpoints keep for `loaded_weights` and `check_resumed`."""
+        """JSON that checkpoints keep for `loaded_weights`, `continue_from` and `check_resumed`."""
         return {}
+
+    def continue_from(self, architecture: Mapping[str, Any]) -> None:
+        """Take up the way in which a checkpoint's run read its data, before any is prepared."""
 
     def check_resumed(self, architecture: Mapping[str, Any]) -> None:
         """Refuse to continue a checkpoint of another model, where the settings can't tell."""

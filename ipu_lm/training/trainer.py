@@ -19,6 +19,7 @@ from ipu_lm.core.console import logger
 from ipu_lm.core.errors import Stopped, UserError, describe
 from ipu_lm.core.state import State
 from ipu_lm.data.feed import StepBatch
+from ipu_lm.data.files import READERS_VERSION
 from ipu_lm.emulator import counters
 from ipu_lm.interop.hub import commits_in_use
 from ipu_lm.program.plan import Plan
@@ -276,6 +277,7 @@ class Trainer:
             "architecture": dict(self._task.stored_architecture()),
             "commits": commits_in_use(),
             "data": self._fingerprint,
+            "readers": READERS_VERSION,
             "position": self._position,
             "learning_rate": last.learning_rate,
             "precision": {self._target.backend: self._target.precision},
@@ -327,9 +329,12 @@ class Trainer:
         if start.checkpoint:
             self._task.check_resumed(stored.get("architecture", {}))
         if "data" in stored and stored["data"] != self._fingerprint:
+            task, cause = self._task, ""
+            if task.reads_files and stored.get("readers", 1) < READERS_VERSION:
+                cause = ", or this version of ipu-lm corrects how the earlier one read your files"
             raise UserError(
-                "The training data or its tokenizer has changed since the checkpoint; choose "
-                f"another --output_dir{self._task.changed_data_advice}"
+                f"The training data or its tokenizer has changed since the checkpoint{cause}; "
+                f"choose another --output_dir{task.changed_data_advice}"
             )
         if step > self._steps.stop:
             raise UserError(

@@ -22,7 +22,8 @@ PUBLIC = {
         sentiment(config=None, **flags)
         finetune(config=None, **flags)
         TaskResult .metrics .folder .losses .model
-        QuestionAnswerer(model, *, sequence_length=None, allow_no_answer=False, **execution)
+        QuestionAnswerer(model, *, sequence_length=None, allow_no_answer=False,
+                max_answer_length=30, **execution)
             .answer(question, passage) .answer_all(pairs)
         AnswerSpan .text .score .start .end
         Classifier(model, **execution) .predict(texts) .labels

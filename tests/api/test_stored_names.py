@@ -41,7 +41,7 @@ FOLDERS = """
 LOGGED = "step loss learning_rate grad_norm samples_per_second"
 METRICS = {
     "squad": "exact_match f1",
-    "sentiment": "accuracy",
+    "sentiment": "accuracy macro_f1 precision/positive recall/positive f1/positive",
     "pretrain": "global_step loss masked_lm_accuracy masked_lm_loss",
 }
 

@@ -6,22 +6,27 @@ import zipfile
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from ipu_lm.core import limits
 from ipu_lm.core.errors import UserError
 from ipu_lm.data import files
+from ipu_lm.tasks.sentiment.labels import Labels, class_scores, find_classes
 from ipu_lm.tasks.sentiment.model import shorten
 from ipu_lm.tasks.sentiment.reviews import (
-    Labels,
+    Columns,
     Review,
     hold_out,
-    load_hub_reviews,
+    load_hub_labelled,
     read_aclimdb,
-    read_reviews,
+    read_labelled,
     read_texts,
 )
 from ipu_lm.tasks.sentiment.words import Glove, build_vocabulary, split_words
+from tests.runs import ROOT, read_reviews
 
+INPUTS = ROOT / "tests" / "data" / "inputs"
 LABELS = Labels(["negative", "positive"])
 REVIEWS = [Review('Good, "very"; 好 🙂', 1), Review("", 0), Review("bad", 0)]
 CSV = 'text,label\n"Good, ""very""; 好 🙂",1\n,0\nbad,0\n'
@@ -82,7 +87,7 @@ def test_a_quotation_across_the_rows_of_a_tsv_file_does_not_join_them(tmp_path, 
         ("a.csv", "text,label\ngood,\n", "line 2: the label '' is not one"),
         ("a.csv", "body,label\ngood,1\n", "line 1: expected one column called text .*body, label"),
         ("a.csv", "text,class,target\ngood,1,1\n", "--label_column"),
-        ("a.csv", "text,label\n", "there are no reviews"),
+        ("a.csv", "text,label\n", "there are no texts"),
         ("a.csv", "text,label\n,1\n,0\n", "only empty ones"),
         ("a.csv", "\n", "there is no header"),
         ("a.csv", b"text,label\ncaf\xe9,1\n", "line 2: not UTF-8"),
@@ -90,6 +95,8 @@ def test_a_quotation_across_the_rows_of_a_tsv_file_does_not_join_them(tmp_path, 
         ("a.jsonl", '{"text": "a", "label": 1}\n{"text": "b"}', "line 2: expected one column"),
         ("a.jsonl", '{"text": ["a"], "label": 1}', "line 1: the text must be a string"),
         ("a.jsonl", '{"text": "\\ud83d", "label": 1}', "line 1: not UTF-8"),
+        ("a.jsonl", '{"text": "a", "label": [0, 1]}', "line 1: expected one label for each"),
+        ("a.txt", "__label__1 a\n__label__0 __label__1 b", "line 2: expected one label"),
         ("a.json", "[1]", "record 1: expected an object"),
     ],
 )
@@ -119,7 +126,10 @@ def test_a_hub_data_set_keeps_the_meaning_of_its_numbers(tmp_path, monkeypatch):
     columns = {"text": ["good", "bad"], "label": [0, 1]}
     data = datasets.Dataset.from_dict(columns, datasets.Features(features))
     data.to_parquet(tmp_path / "imdb" / "test.parquet")
-    assert load_hub_reviews(str(tmp_path / "imdb"), "test", LABELS) == [("good", 1), ("bad", 0)]
+    from_folder = load_hub_labelled(str(tmp_path / "imdb"), "test", Columns())
+    for table in from_folder, read_labelled(tmp_path / "imdb" / "test.parquet", Columns()):
+        assert table.reviews(LABELS) == [("good", 1), ("bad", 0)]
+        assert find_classes(table.labels, "imdb").names == ("pos", "neg")
 
 
 def test_held_out_texts_are_never_trained_on_and_ignore_the_order():
@@ -154,7 +164,7 @@ def aclimdb(tmp_path):
 @pytest.mark.parametrize("name", [".", "aclImdb", "imdb.tar.gz", "imdb.tar.bz2"])
 def test_aclimdb_from_its_folder_or_archive(aclimdb, name):
     assert read_aclimdb(aclimdb / name, "train", LABELS) == [("Bad", 0), ("", 0), ("Good.", 1)]
-    with pytest.raises(UserError, match="no reviews in test/neg"):
+    with pytest.raises(UserError, match="no texts in test/neg"):
         read_aclimdb(aclimdb / name, "test", LABELS)
 
 
@@ -245,3 +255,107 @@ def test_training_words_come_first_and_those_that_glove_lacks_are_learned(tmp_pa
 def test_a_long_text_keeps_its_ends_or_its_start():
     assert shorten(np.arange(20), 8, "ends").tolist() == [0, 1, 14, 15, 16, 17, 18, 19]
     assert shorten(np.arange(20), 3, "start").tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("name", "columns"),
+    [("label-list.jsonl", ()), ("fasttext-labels.txt", ()), ("no-header.tsv", ("1", "2"))],
+)
+def test_other_tools_files_mean_the_same_to_training_and_prediction(name, columns):
+    found = read_reviews(INPUTS / name, LABELS, *columns)
+    assert [label for _, label in found] == [1, 0] * 3
+    assert found[1].text == "The lid cracked within a week."
+    assert read_texts(INPUTS / name, Columns(*columns[:1])) == [text for text, _ in found]
+
+
+def test_a_table_under_any_name_is_a_table_to_prediction_too(tmp_path, caplog):
+    assert read_texts(saved(tmp_path, "test.txt", "label\ttext\n1\tgood\n")) == ["good"]
+    assert read_texts(saved(tmp_path, "test.txt", "good\t1\n")) == ["good\t1"]
+    assert "give --text_column" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("header", "columns", "text", "warns"),
+    [
+        ("Premise,Hypothesis", (), ("a", "b"), False),
+        ("question,sentence", (), ("a", "b"), False),
+        ("x,y", ("y", None, "x"), ("b", "a"), False),
+        ("text_a,text_b", ("text_a",), "a", True),
+        ("text,title", (), "a", False),
+    ],
+)
+def test_the_columns_of_a_pair(tmp_path, caplog, header, columns, text, warns):
+    path = saved(tmp_path, "a.csv", f"{header},label\na,b,1\n")
+    assert read_reviews(path, LABELS, *columns) == [(text, 1)]
+    assert ("--text_pair_column" in caplog.text) == warns
+
+
+def classes(*labels):
+    return find_classes([(f"line {n}", label) for n, label in enumerate(labels, 1)], "a.csv")
+
+
+def test_classes_are_sorted_whatever_their_spelling_and_typos_are_pointed_out(caplog):
+    assert classes("Sport", "news", "sport ", "Sport", ["news"]).names == ("news", "Sport")
+    assert classes(10, "2", 2.0, -1).names == ("-1", "2", "10")
+    assert classes(*["topic10", "topic11", "relevant", "irrelevant"] * 9) and not caplog.text
+    classes(*["positive", "negative"] * 9, "postive")
+    assert "rare classes, which may be typos: postive (1)" in caplog.text
+    assert "nearly equal classes, which may be typos: postive and positive" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [
+        (["a", "b", None], "line 3: the label is empty"),
+        (["a", "A"], "every label is 'a'"),
+        ([n / 7 for n in range(30)], "30 texts have 30 different labels.*--label_column"),
+    ],
+)
+def test_labels_that_make_no_classes(labels, message):
+    with pytest.raises(UserError, match=message):
+        classes(*labels)
+
+
+def test_a_number_is_not_taken_for_a_class_that_was_sorted_into_its_place():
+    with pytest.raises(UserError, match="'0' is not one of cat, dog;"):
+        classes("dog", "cat").number(0, "here")
+
+
+def test_the_scores_are_those_of_scikit_learns_example():
+    scores = class_scores("abcd", [0, 1, 2, 0, 1, 2], np.array([0, 2, 1, 0, 0, 1]))
+    assert scores["macro_f1"] == pytest.approx(0.267, abs=1e-3) and "f1/d" not in scores
+    assert [scores[f"f1/{name}"] for name in "abc"] == [0.8, 0, 0]
+    assert (scores["precision/a"], scores["recall/a"]) == (2 / 3, 1)
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=40)
+@given(
+    st.lists(
+        st.tuples(st.text("ab, é", min_size=1).map(lambda t: f"x{t}x"), st.booleans()), min_size=1
+    )
+)
+def test_any_texts_read_alike_from_fasttext_and_json(tmp_path_factory, rows):
+    folder, expected = tmp_path_factory.getbasetemp(), [(text, int(n)) for text, n in rows]
+    lines = "\r\n".join(f"__label__{LABELS.names[n].upper()} {text}" for text, n in expected)
+    records = json.dumps([{"text": text, "label": [n]} for text, n in expected])
+    for name, content in ("a.txt", "\ufeff" + lines), ("a.json", records):
+        assert read_reviews(saved(folder, name, content), LABELS) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("खाना बहुत अच्छा था।", "खाना बहुत अच्छा था ।"),
+        ("உணவு நன்றாக", "உணவு நன்றாக"),
+        ("كَتَبَ می\u200cروم", "كَتَبَ می\u200cروم"),
+        ("ดีมาก", "ดี ม า ก"),
+    ],
+)
+def test_a_combining_mark_stays_with_its_letter(text, expected):
+    assert split_words(text) == expected.split()
+
+
+def test_binary_word_vectors_are_named_with_the_way_to_convert_them(tmp_path):
+    content = b"2 2\n" + b"".join(w + np.float32([0.9, 0.1]).tobytes() for w in (b"a ", b"b "))
+    with pytest.raises(UserError, match=r"word2vec's binary format.*save_word2vec_format"):
+        Glove(saved(tmp_path, "word2vec.bin", content))

@@ -17,7 +17,7 @@ from ipu_lm.interop.tokenizer import tokenizer_from_vocabulary
 from ipu_lm.tasks.finetune import demo
 from ipu_lm.tasks.pretrain.data import synthetic as texts
 from ipu_lm.tasks.sentiment import synthetic as reviews
-from ipu_lm.tasks.sentiment.reviews import Labels
+from ipu_lm.tasks.sentiment.labels import Labels
 from ipu_lm.tasks.squad import synthetic as questions
 from tests.data.pretrain.corpora import senta_line
 from tests.finetune.models import save_model

@@ -12,7 +12,8 @@ import ipu_lm
 from ipu_lm import Classifier
 from ipu_lm.cli import main
 from ipu_lm.emulator import machine
-from ipu_lm.tasks.sentiment.reviews import Labels, hold_out
+from ipu_lm.tasks.sentiment.labels import Labels
+from ipu_lm.tasks.sentiment.reviews import hold_out
 from ipu_lm.tasks.sentiment.synthetic import generate_reviews
 from ipu_lm.training.checkpoints import latest_checkpoint
 from tests.runs import flags, log_of, metrics_of, only_error, weights_of
@@ -96,7 +97,7 @@ def test_held_out_reviews_choose_the_model_and_the_test_set_does_not():
     predicted = [r.label for r in Classifier("run", backend="cpu").predict(t for t, _ in REVIEWS)]
     assert json.loads(Path("run/predictions.json").read_text()) == predicted
     right = [name == LABELS.names[label] for name, (_, label) in zip(predicted, REVIEWS)]
-    assert metrics_of() == {"accuracy": np.mean(right)}
+    assert metrics_of()["accuracy"] == np.mean(right)
 
 
 def test_mindspores_preset_keeps_glove_frozen_and_takes_its_width():

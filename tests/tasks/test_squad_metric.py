@@ -72,3 +72,20 @@ def test_evaluate_loads_the_module_by_its_path_with_no_network(tmp_path, monkeyp
     scores = module.compute(predictions=["the red fox", "den"], references=[["Red fox"], ["hill"]])
     assert scores == {"exact_match": 50.0, "f1": 50.0}
     assert not attempts
+
+
+@pytest.mark.parametrize(
+    "prediction, answers, expected",
+    [
+        ("全长八十米。", ["长", "八十米"], 75),
+        ("서울 에서", ["서울"], 200 / 3),
+        ("東京タワー", ["「東京タワー」"], 100),
+        ("แมว", ["แมวดำ"], 75),
+    ],
+)
+def test_scripts_without_spaces_are_also_scored_by_character(prediction, answers, expected):
+    assert metric.score([prediction], [answers])["character_f1"] == pytest.approx(expected)
+
+
+def test_one_chinese_name_among_english_answers_adds_no_score():
+    assert set(metric.score([""] * 20, [["大元"]] + [["Yuan"]] * 19)) == {"exact_match", "f1"}

@@ -14,8 +14,8 @@ from ipu_lm.tasks.commands import (
     print_json_lines,
     read_flags,
 )
-from ipu_lm.tasks.sentiment.reviews import read_texts
-from ipu_lm.tasks.sentiment.settings import SentimentSettings
+from ipu_lm.tasks.sentiment.reviews import Columns, Text, parts, read_texts
+from ipu_lm.tasks.sentiment.settings import TEXT_COLUMN, TEXT_PAIR_COLUMN, SentimentSettings
 
 _SUMMARY = "Classify texts with a trained model."
 
@@ -26,15 +26,17 @@ class Request:
 
     model: Optional[str] = option(None, MODEL)
     text: Optional[str] = option(None, "one text")
-    input_file: Optional[str] = option(None, "CSV, TSV or JSON lines, or else a text on each line")
-    text_column: Optional[str] = option(None, "by default text, review, sentence or text_a")
+    text_pair: Optional[str] = option(None, "its second text, for a model of pairs")
+    input_file: Optional[str] = option(None, "a table, or else a text on each line")
+    text_column: Optional[str] = option(None, TEXT_COLUMN)
+    text_pair_column: Optional[str] = option(None, TEXT_PAIR_COLUMN)
 
 
 def classify(arguments: Sequence[str]) -> int:
     """Print a line of JSON for each text."""
-    request, execution = read_flags("classify", _SUMMARY, Request, arguments, ("text",))
-    texts = _texts(request)
+    request, execution = read_flags("classify", _SUMMARY, Request, arguments, ("text", "text_pair"))
     with log_to_stderr():
+        texts = _texts(request)
         from ipu_lm.tasks.sentiment.predictor import Classifier
 
         found = Classifier(str(request.model), **execution).predict(texts)
@@ -42,21 +44,23 @@ def classify(arguments: Sequence[str]) -> int:
     return 0
 
 
-def _texts(request: Request) -> Sequence[str]:
-    if request.input_file and request.text is None:
-        if texts := read_texts(request.input_file, request.text_column):
+def _texts(request: Request) -> Sequence[Text]:
+    columns = Columns(request.text_column, None, request.text_pair_column)
+    if request.input_file and request.text is None and request.text_pair is None:
+        if texts := read_texts(request.input_file, columns):
             return texts
         raise UserError(f"{request.input_file}: there are no texts in it")
     if request.input_file or request.text is None:
         raise UserError("give either --text or --input_file")
-    if request.text_column:
-        raise UserError("--text_column goes with --input_file")
-    return [request.text]
+    if any(columns):
+        raise UserError(f"--text{'' if columns.text else '_pair'}_column goes with --input_file")
+    return [request.text if request.text_pair is None else (request.text, request.text_pair)]
 
 
-def _line(text: str, found: Any) -> Dict[str, Any]:
+def _line(text: Text, found: Any) -> Dict[str, Any]:
+    texts = dict(zip(("text", "text_pair"), parts(text)))
     scores = {label: round(score, 4) for label, score in found.scores.items()}
-    return {"label": found.label, "score": scores[found.label], "scores": scores, "text": text}
+    return {"label": found.label, "score": scores[found.label], "scores": scores, **texts}
 
 
 def _make_task(settings: SentimentSettings) -> Any:

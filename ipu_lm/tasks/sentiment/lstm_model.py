@@ -19,9 +19,16 @@ from ipu_lm.core.console import logger
 from ipu_lm.core.errors import UserError
 from ipu_lm.core.storage import write_folder
 from ipu_lm.data.packing import slot_stream
-from ipu_lm.tasks.sentiment.model import Rows, Texts, shorten
+from ipu_lm.tasks.sentiment.model import Rows, Texts, shorten, shorten_pair
+from ipu_lm.tasks.sentiment.reviews import Text
 from ipu_lm.tasks.sentiment.settings import SentimentSettings
-from ipu_lm.tasks.sentiment.words import Glove, Vocabulary, build_vocabulary
+from ipu_lm.tasks.sentiment.words import (
+    FIRST_SPLITTER,
+    SPLITTER,
+    Glove,
+    Vocabulary,
+    build_vocabulary,
+)
 
 _MODEL_TYPE = "ipu-lm-lstm"
 _CONFIG, _VOCABULARY, _WEIGHTS = "config.json", "vocabulary.json", "model.safetensors"
@@ -32,6 +39,8 @@ class LstmModel:
     """An LSTM that classifies texts, one in each row."""
 
     vocabulary: Vocabulary
+    splitter: int
+    pairs: bool | None = None
     slots = 1
 
     def __init__(self, config: LstmConfig, labels: Sequence[str], keep: str) -> None:
@@ -40,8 +49,18 @@ class LstmModel:
         with torch.device("meta"):
             self.graph = lstm_classifier(config, len(labels))
 
-    def encode(self, texts: Sequence[str]) -> Texts:
-        return [shorten(self.vocabulary.encode(text), self.length, self.keep) for text in texts]
+    def encode(self, texts: Sequence[Text]) -> Texts:
+        encode = self.vocabulary.encode
+
+        def pair(first: str, second: str) -> np.ndarray:
+            """An unknown word, whose vector is zero, divides the two."""
+            kept = shorten_pair(encode(first), encode(second), self.length - 1, self.keep)
+            return np.concatenate([kept[0], np.zeros(1, np.int32), kept[1]])
+
+        return [
+            shorten(encode(text), self.length, self.keep) if isinstance(text, str) else pair(*text)
+            for text in texts
+        ]
 
     def fill(self, texts: Texts, rows: Rows) -> dict[str, np.ndarray]:
         words = [texts[index] for (index,) in rows]
@@ -50,7 +69,12 @@ class LstmModel:
 
     def export(self, folder: Path, weights: Mapping[str, Tensor]) -> None:
         tensors = {name: tensor.contiguous() for name, tensor in weights.items()}
-        config = {"model_type": _MODEL_TYPE, "labels": self.labels, "keep": self.keep}
+        config: dict[str, Any] = {
+            "model_type": _MODEL_TYPE,
+            "labels": self.labels,
+            "keep": self.keep,
+        }
+        config.update(pairs=self.pairs, splitter=self.splitter)
         values = {
             _CONFIG: {**config, "lstm": dataclasses.asdict(self.config)},
             _VOCABULARY: self.vocabulary.words,
@@ -68,8 +92,13 @@ class SavedLstm(LstmModel):
         self._folder = folder
         try:
             saved = json.loads((folder / _CONFIG).read_bytes())
-            self.vocabulary = Vocabulary(json.loads((folder / _VOCABULARY).read_bytes()))
             config = LstmConfig(**{**saved["lstm"], **changes})
+            self.pairs, self.splitter = (
+                saved.get("pairs", False),
+                saved.get("splitter", FIRST_SPLITTER),
+            )
+            words = json.loads((folder / _VOCABULARY).read_bytes())
+            self.vocabulary = Vocabulary(words, self.splitter)
             super().__init__(config, saved["labels"], keep or saved["keep"])
         except (OSError, ValueError, KeyError, TypeError, RuntimeError) as error:
             raise UserError(f"{folder}: cannot read the LSTM model ({error!r})") from None
@@ -91,8 +120,10 @@ class SavedLstm(LstmModel):
 class NewLstm(LstmModel):
     """An untrained LSTM. Its vocabulary is built from GloVe and the texts when first needed."""
 
-    def __init__(self, settings: SentimentSettings, texts: Callable[[], Sequence[str]]) -> None:
-        lstm, self._texts = settings.lstm, texts
+    def __init__(
+        self, settings: SentimentSettings, labels: Sequence[str], texts: Callable[[], Sequence[str]]
+    ) -> None:
+        lstm, self._texts, self.splitter = settings.lstm, texts, SPLITTER
         if not (lstm.glove_path or lstm.learned_words):
             raise UserError("The LSTM needs word vectors: give --glove_path, or --learned_words")
         self._glove = glove = Glove(lstm.glove_path, lstm.embed_size) if lstm.glove_path else None
@@ -104,13 +135,17 @@ class NewLstm(LstmModel):
             dropout=settings.model.dropout_prob or 0.0,
             **_shape(settings),
         )
-        super().__init__(config, settings.classifier.labels, settings.classifier.keep)
+        super().__init__(config, labels, settings.classifier.keep)
 
     @property
     def vocabulary(self) -> Vocabulary:  # type: ignore[override]
         return self._words[0]
 
     def weights(self, seed: int, source: str | None) -> Mapping[str, Tensor]:
+        if source:  # the run's own export, when its checkpoints are gone
+            saved = SavedLstm(Path(source))
+            self._words, self.splitter = (saved.vocabulary, []), saved.splitter
+            return saved.weights(seed, None)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             graph = lstm_classifier(self.config, len(self.labels))
@@ -125,7 +160,7 @@ class NewLstm(LstmModel):
     @cached_property
     def _words(self) -> tuple[Vocabulary, list[np.ndarray]]:
         sizes = self.config.frozen_words, self.config.learned_words
-        vocabulary, vectors = build_vocabulary(self._texts(), self._glove, *sizes)
+        vocabulary, vectors = build_vocabulary(self._texts(), self._glove, *sizes, self.splitter)
         learned = sum(map(bool, vocabulary.words[sizes[0] :]))
         logger.info(
             f"Vocabulary: {len(vectors)} frozen words from "
@@ -136,7 +171,7 @@ class NewLstm(LstmModel):
 
 
 def lstm_model(
-    settings: SentimentSettings, texts: Callable[[], Sequence[str]]
+    settings: SentimentSettings, labels: Sequence[str], texts: Callable[[], Sequence[str]]
 ) -> NewLstm | SavedLstm:
     """Make the run's LSTM. Weights need their vocabulary, so those of `--load` bring theirs."""
     model, load = settings.model, settings.training.load
@@ -144,7 +179,7 @@ def lstm_model(
     if output and not settings.actions.do_train and is_saved_lstm(Path(output, "model")):
         load = output
     if not load:
-        return NewLstm(settings, texts)
+        return NewLstm(settings, labels, texts)
     # It is the exported folder, the run's, or a checkpoint in the run's.
     path = Path(load)
     places = [path, path / "model", path.parent / "model", path.parent.parent / "model"]
@@ -158,7 +193,7 @@ def lstm_model(
         dropout=model.dropout_prob or 0.0,
     )
     theirs = {**dataclasses.asdict(saved.config), "labels": saved.labels}
-    for name, ours in {**_shape(settings), "labels": settings.classifier.labels}.items():
+    for name, ours in {**_shape(settings), "labels": tuple(labels)}.items():
         if theirs[name] != ours:
             raise UserError(f"--load {load} has {name} {theirs[name]}, but this run has {ours}")
     return saved

@@ -11,6 +11,7 @@ from torch import Tensor
 from graphs import Graph
 from ipu_lm.data.feed import Rows
 from ipu_lm.data.packing import pack_rows, slot_stream
+from ipu_lm.tasks.sentiment.reviews import Text
 from ipu_lm.training.task import Infer
 
 Texts = Sequence[np.ndarray]
@@ -21,11 +22,12 @@ class TextModel(Protocol):
 
     graph: Graph  # on the meta device
     labels: tuple[str, ...]
+    pairs: bool | None  # whether it is for pairs of texts, if that is known
     length: int  # of a row
     slots: int  # the most texts in a row
 
-    def encode(self, texts: Sequence[str]) -> Texts:
-        """Each text's ids, at most `length` of them."""
+    def encode(self, texts: Sequence[Text]) -> Texts:
+        """Each text's tokens, at most `length` of them, in the form that `fill` takes."""
 
     def fill(self, texts: Texts, rows: Rows) -> dict[str, np.ndarray]:
         """The input streams, but for those of the labels."""
@@ -56,6 +58,15 @@ def shorten(ids: np.ndarray, length: int, keep: str) -> np.ndarray:
         return ids
     start = length if keep == "start" else length // 4
     return np.concatenate([ids[:start], ids[len(ids) - (length - start) :]])
+
+
+def shorten_pair(
+    first: np.ndarray, second: np.ndarray, length: int, keep: str
+) -> tuple[np.ndarray, np.ndarray]:
+    """Cut two texts to `length` together, the longer one first."""
+    half = (length + (len(first) > len(second))) // 2
+    first = shorten(first, max(half, length - len(second)), keep)
+    return first, shorten(second, length - len(first), keep)
 
 
 def fill_labels(labels: Sequence[int] | None, rows: Rows, slots: int) -> dict[str, np.ndarray]:

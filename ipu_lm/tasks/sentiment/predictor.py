@@ -10,7 +10,7 @@ from ipu_lm.core.errors import UserError
 from ipu_lm.tasks.sentiment.encoder_classifier import EncoderClassifier
 from ipu_lm.tasks.sentiment.lstm_model import SavedLstm, is_saved_lstm
 from ipu_lm.tasks.sentiment.model import TextModel, probabilities
-from ipu_lm.tasks.sentiment.reviews import checked_text
+from ipu_lm.tasks.sentiment.reviews import checked_text, fit_to_model
 from ipu_lm.tasks.sentiment.settings import SentimentSettings
 from ipu_lm.tasks.sentiment.task import SentimentTask
 from ipu_lm.tasks.trained import find_model, settings_of
@@ -49,11 +49,12 @@ class Classifier:
         self.labels = self._model.labels
         self._predictor = Predictor.of(self._model.graph, ["logits"], execution)
 
-    def predict(self, texts: str | Iterable[str]) -> list[Classification]:
-        """One result for each text, in order."""
+    def predict(self, texts: str | Iterable[str | tuple[str, str]]) -> list[Classification]:
+        """One result for each text, in order. A pair of texts is a tuple."""
         given = enumerate([texts] if isinstance(texts, str) else texts, 1)
         model = self._model
-        encoded = model.encode([checked_text(text, f"text {number}") for number, text in given])
+        checked = [checked_text(text, f"text {number}") for number, text in given]
+        encoded = model.encode(fit_to_model(checked, model.pairs, "The texts to classify"))
         with self._predictor.using(self._weights):
             rows = probabilities(model, self._predictor, encoded)
         return [
@@ -72,7 +73,9 @@ def _model_behind(checkpoint: Checkpoint) -> TextModel:
     if settings.classifier.architecture == "lstm" and is_saved_lstm(exported):
         model = SavedLstm(exported)
     else:
-        task = SentimentTask(settings)
+        architecture = checkpoint.metadata.get("architecture", {})
+        task = SentimentTask(settings, architecture.get("labels", settings.classifier.labels))
+        task.continue_from(architecture)
         model = task.model
         if isinstance(model, EncoderClassifier):
             model.encoder.check_checkpoint(model.graph, checkpoint, str(checkpoint.path))

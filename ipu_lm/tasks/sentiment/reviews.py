@@ -6,9 +6,10 @@ import hashlib
 import re
 import tarfile
 from pathlib import Path
-from typing import IO, Any, Iterable, Iterator, NamedTuple, Sequence
+from typing import IO, Any, Iterable, Iterator, NamedTuple, Sequence, Tuple, Union
 
 from ipu_lm.core import limits
+from ipu_lm.core.console import logger
 from ipu_lm.core.errors import UserError
 from ipu_lm.data.files import (
     check_file_size,
@@ -16,79 +17,69 @@ from ipu_lm.data.files import (
     reading,
     reading_archive,
 )
-from ipu_lm.data.tables import Column, as_text, dataset_records, read_records, select
+from ipu_lm.data.tables import Column, Record, as_text, dataset_records, find_column, read_records
 from ipu_lm.interop.hub import load_split
+from ipu_lm.tasks.sentiment.labels import Labels
+
+Text = Union[str, Tuple[str, str]]  # one text, or a pair
 
 _TEXT_NAMES = ("text", "review", "sentence", "text_a")
 _LABEL_NAMES = ("label", "sentiment", "polarity", "class", "target")
-_SYNONYMS = {"neg": "negative", "pos": "positive"}
+_PAIR_NAMES = (
+    ("text", "text_pair"),
+    ("text_a", "text_b"),
+    ("text1", "text2"),
+    ("sentence1", "sentence2"),
+    ("sentence_a", "sentence_b"),
+    ("premise", "hypothesis"),
+    ("question1", "question2"),
+    ("question", "sentence"),
+)
+_BY_NUMBER = (
+    "In a file with no header, give the columns' numbers, as in --text_column 1 --label_column 2"
+)
 
 # Names that start with a dot are macOS's notes on the real files.
 _REVIEW = re.compile(r"(?:^|/)(train|test)/(pos|neg)/([^./][^/]*\.txt)$", re.IGNORECASE)
 
 
 class Review(NamedTuple):
-    """A text and the number of its class."""
+    """A text or a pair of texts, and the number of its class."""
 
-    text: str
+    text: Text
     label: int
 
 
-class Labels:
-    """The classes. A label is a class's name in any case, or its number from 0."""
+class Columns(NamedTuple):
+    """The columns that the user has named. Any others are found by their usual names."""
 
-    def __init__(self, names: Sequence[str]) -> None:
-        self.names = tuple(names)
-        self._numbers = {_spelling(name): number for number, name in enumerate(names)}
-        if len(names) < 2 or len(self._numbers) < len(names):
-            raise UserError(f"--labels needs two or more different names, not {' '.join(names)}")
-        # With classes called 1 and 2, a 1 can only be the name.
-        if not any(name.lstrip("-").isdigit() for name in self._numbers):
-            self._numbers.update({str(number): number for number in range(len(names))})
-        if list(self._numbers)[:3] == ["negative", "positive", "0"]:
-            self._numbers.update({"false": 0, "true": 1})
-
-    def number(self, label: Any, place: str) -> int:
-        # A data set's own names for its numbers hold, if they are the names of our classes.
-        names = getattr(label, "names", ())
-        if set(map(_spelling, names)) == set(map(_spelling, self.names)) and label >= 0:
-            label = names[label]
-        spelling = _spelling(str(label))
-        if spelling not in self._numbers:
-            raise UserError(
-                f"{place}: the label {str(label)[:40]!r} is not one of {', '.join(self._numbers)}; "
-                "--labels names other classes"
-            )
-        return self._numbers[spelling]
-
-    def contradicts(self, names: Sequence[str]) -> bool:
-        """Whether these are more or fewer classes, or give one of ours another number."""
-        numbers = (self._numbers.get(_spelling(name), own) for own, name in enumerate(names))
-        return list(numbers) != list(range(len(self.names)))
+    text: str | None = None
+    label: str | None = None
+    text_pair: str | None = None
 
 
-def read_reviews(
-    path: str | Path,
-    labels: Labels,
-    text_column: str | None = None,
-    label_column: str | None = None,
-) -> list[Review]:
-    columns = _columns(text_column, label_column)
-    records = read_records(path, [name for column in columns for name in column.names])
-    return _reviews(select(records, columns), labels, str(path))
+class Table(NamedTuple):
+    """Texts, and the place and value of each one's label, before the classes are known."""
+
+    source: str
+    texts: list[Text]
+    labels: list[tuple[str, Any]]
+
+    def reviews(self, classes: Labels) -> list[Review]:
+        numbers = (classes.number(label, place) for place, label in self.labels)
+        return list(map(Review, self.texts, numbers))
 
 
-def load_hub_reviews(
-    name: str,
-    split: str,
-    labels: Labels,
-    text_column: str | None = None,
-    label_column: str | None = None,
-) -> list[Review]:
+def read_labelled(path: str | Path, columns: Columns) -> Table:
+    return _labelled(read_records(path, _names(columns)), columns, str(path))
+
+
+def load_hub_labelled(name: str, split: str, columns: Columns) -> Table:
     remedy = "Give --aclimdb_path, or --train_file and --validation_file, or try --config demo."
-    data = load_split(name, split, remedy=remedy)
-    records = select(dataset_records(data, f"{name}, {split}"), _columns(text_column, label_column))
-    return _reviews(records, labels, f"{name}, {split}")
+    source = f"{name}, {split}"
+    return _labelled(
+        dataset_records(load_split(name, split, remedy=remedy), source), columns, source
+    )
 
 
 def read_aclimdb(path: str | Path, split: str, labels: Labels) -> list[Review]:
@@ -101,53 +92,108 @@ def read_aclimdb(path: str | Path, split: str, labels: Labels) -> list[Review]:
             text = "\n".join(line.text for line in lines).strip()
             found.append((match[2].lower(), match[3], Review(text, labels.number(match[2], place))))
     for kind in sorted({"pos", "neg"} - {kind for kind, _, _ in found}):
-        raise UserError(f"{path}: there are no reviews in {split}/{kind}/*.txt")
+        raise UserError(f"{path}: there are no texts in {split}/{kind}/*.txt")
     return [review for _, _, review in sorted(found)]
 
 
-def read_texts(path: str | Path, text_column: str | None = None) -> list[str]:
-    """The text column of a table, or each line of any other file that isn't blank."""
-    columns = _columns(text_column, None)
-    names = [name for column in columns for name in column.names]
-    records = select(read_records(path, names, None if text_column else "text"), columns[:1])
-    return [checked_text(text, place) for place, (text,) in records]
+def read_texts(path: str | Path, columns: Columns = Columns()) -> list[Text]:  # noqa: B008
+    """The texts of a table, or each line of any other file that isn't blank."""
+    records = read_records(path, _names(columns), None if columns.text else "text")
+    texts = _table(records, columns, str(path), has_labels=False).texts
+    if texts and not columns.text and all(isinstance(t, str) and "\t" in t for t in texts):
+        logger.warning(f"{path}: every text holds a tab. If it divides columns, give --text_column")
+    return texts
 
 
 def hold_out(reviews: Sequence[Review], share: float) -> tuple[list[Review], list[Review]]:
     """The reviews to train on, and the rest. A text's hash decides, so copies stay together."""
-    texts = sorted({r.text for r in reviews}, key=lambda t: hashlib.sha256(t.encode()).digest())
+    texts = sorted(
+        {r.text for r in reviews},
+        key=lambda t: hashlib.sha256("\0".join(parts(t)).encode()).digest(),
+    )
     held = set(texts[: max(1, round(share * len(texts)))] if share else ())
     if len(held) == len(texts):
         raise UserError(
-            f"--held_out {share} leaves none of the {len(reviews)} reviews to train on; lower it"
+            f"--held_out {share} leaves none of the {len(reviews)} texts to train on; lower it"
         )
     return [r for r in reviews if r.text not in held], [r for r in reviews if r.text in held]
 
 
-def checked_text(value: Any, place: str) -> str:
+def checked_text(value: Any, place: str) -> Text:
+    """A text, or a tuple of two, as a caller gave it."""
+    if isinstance(value, tuple) and len(value) == 2:
+        return as_text(value[0], place).strip(), as_text(value[1], place).strip()
     return as_text(value, place).strip()
 
 
-def _columns(text: str | None, label: str | None) -> list[Column]:
-    return [
-        Column([text] if text else _TEXT_NAMES, "--text_column names the right one"),
-        Column([label] if label else _LABEL_NAMES, "--label_column names the right one"),
-    ]
+def parts(text: Text) -> tuple[str, ...]:
+    return (text,) if isinstance(text, str) else text
 
 
-def _reviews(records: Iterable[tuple[str, list[Any]]], labels: Labels, name: str) -> list[Review]:
-    reviews = [
-        Review(checked_text(text, place), labels.number(label, place))
-        for place, (text, label) in records
-    ]
-    if not any(review.text for review in reviews):
-        raise UserError(f"{name}: there are no reviews in it, or only empty ones")
-    return reviews
+def fit_to_model(texts: Sequence[Text], pairs: bool | None, source: str) -> Sequence[Text]:
+    """The texts as a model takes them that was trained on `pairs` or not, if that is known."""
+    given = {not isinstance(text, str) for text in texts}
+    if pairs and False in given:
+        raise UserError(
+            f"{source}: the model is for pairs of texts, but the second text is missing"
+        )
+    if pairs is False and True in given:
+        logger.warning(f"{source}: the model is for single texts, so each second text is left out")
+        return [parts(text)[0] for text in texts]
+    return texts
 
 
-def _spelling(label: str) -> str:
-    word = re.sub(r"^\+?(-?[0-9]+)([.,]0+)?$", r"\1", label.strip().casefold())
-    return _SYNONYMS.get(word, word)
+def _names(columns: Columns) -> list[str]:
+    usual = *_TEXT_NAMES, *_LABEL_NAMES, *(name for pair in _PAIR_NAMES for name in pair)
+    return [*usual, *filter(None, columns)]
+
+
+def _labelled(records: Iterable[Record], columns: Columns, source: str) -> Table:
+    table = _table(records, columns, source, has_labels=True)
+    if not any(any(parts(text)) for text in table.texts):
+        raise UserError(f"{source}: there are no texts in it, or only empty ones")
+    return table
+
+
+def _table(records: Iterable[Record], columns: Columns, source: str, has_labels: bool) -> Table:
+    firsts, seconds, labels, present = [], [], [], None
+    unused: set[str] = set()
+    for record in records:
+        if tuple(record.fields) != present:
+            present = tuple(record.fields)
+            first, second, label = _keys(record, columns, has_labels)
+            paired = (b for a, b in _PAIR_NAMES if a in present and b in present)
+            unused.update(name for name in paired if not second and name != label)
+        place, fields = record.place, record.fields
+        firsts.append(as_text(fields[first], place).strip())
+        seconds.append(as_text(fields[second], place).strip() if second else "")
+        labels.append((place, fields[label] if label else None))
+    if unused:
+        logger.warning(
+            f"{source}: each text is classified alone. For pairs, as with {min(unused)}, give "
+            "--text_column and --text_pair_column"
+        )
+    return Table(source, [*zip(firsts, seconds)] if any(seconds) else [*firsts], labels)
+
+
+def _keys(record: Record, columns: Columns, has_labels: bool) -> tuple[str, str | None, str | None]:
+    """Those of the text, of the second text if there is one, and of the label."""
+
+    def find(name: str | None, usual: Sequence[str], flag: str) -> str:
+        remedy = f"--{flag}_column names the right one"
+        if record.header:
+            remedy += f". {_BY_NUMBER if has_labels else _BY_NUMBER.rpartition(' --')[0]}"
+        return str(find_column(record, Column([name] if name else usual, remedy)))
+
+    first, second = columns.text, columns.text_pair
+    if not (first or second):
+        pairs = _PAIR_NAMES[:1] if "text" in record.fields else _PAIR_NAMES
+        first, second = next((p for p in pairs if set(p) <= record.fields.keys()), (None, None))
+    return (
+        find(first, _TEXT_NAMES, "text"),
+        second and find(second, (), "text_pair"),
+        find(columns.label, _LABEL_NAMES, "label") if has_labels else None,
+    )
 
 
 def _match(name: str, split: str) -> re.Match[str] | None:

@@ -8,6 +8,9 @@ from ipu_lm.program.settings import NO_TRAINING
 from ipu_lm.tasks.model_settings import ModelSettings
 from ipu_lm.training.settings import RunSettings
 
+TEXT_COLUMN = "a name, or a number from 1; by default text, review, sentence or text_a"
+TEXT_PAIR_COLUMN = "the second text of a pair; by default text_b, sentence2, hypothesis or the like"
+
 
 def _has_every_file(run: Any) -> bool:
     return bool(run.data.train_file and (run.validation.validation_file or not run.actions.do_eval))
@@ -35,7 +38,8 @@ class ClassifierSettings:
 
     architecture: Literal["lstm", "encoder"] = option("lstm", "the encoder is --hf_model")
     labels: Tuple[str, ...] = option(
-        ("negative", "positive"), "the classes' names; in data, also their numbers from 0"
+        ("negative", "positive"),
+        "the classes, unless the data has others; if given, labels may be their numbers from 0",
     )
     keep: Literal["ends", "start"] = option(
         "ends", "what stays of a text over --sequence_length; ends is 1/4 start and 3/4 end"
@@ -89,11 +93,10 @@ class SentimentData:
         idle=[NoEffect("beside your own files", _has_every_file)],
     )
     train_file: Optional[str] = option(
-        None, "CSV or JSON lines of text and label to train on, instead of either", path=True
+        None, "a table of texts and labels to train on, instead of either", path=True
     )
-    text_column: Optional[str] = option(
-        None, "by default text, review, sentence or text_a", idle=[_NO_COLUMNS]
-    )
+    text_column: Optional[str] = option(None, TEXT_COLUMN, idle=[_NO_COLUMNS])
+    text_pair_column: Optional[str] = option(None, TEXT_PAIR_COLUMN, idle=[_NO_COLUMNS])
     label_column: Optional[str] = option(
         None, "by default label, sentiment, polarity, class or target", idle=[_NO_COLUMNS]
     )
@@ -108,7 +111,7 @@ class SentimentValidation:
 
     validation_file: Optional[str] = option(
         None,
-        "CSV or JSON lines to score at the end, instead of the test set",
+        "a table to score at the end, instead of the test set",
         path=True,
         idle=[NoEffect("with --do_eval False", lambda run: not run.actions.do_eval)],
     )

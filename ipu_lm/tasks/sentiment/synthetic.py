@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import random
 
-from ipu_lm.tasks.sentiment.reviews import Labels, Review
+from ipu_lm.tasks.sentiment.labels import Labels
+from ipu_lm.tasks.sentiment.reviews import Review
 from ipu_lm.tasks.sentiment.words import split_words
 
 _SUBJECTS = ("film", "story", "acting", "ending", "music", "script", "cast", "dialogue")

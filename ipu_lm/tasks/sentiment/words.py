@@ -8,6 +8,7 @@ import unicodedata
 import zipfile
 from collections import Counter
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import IO, Collection, Iterable, Iterator, Sequence
 
@@ -18,11 +19,22 @@ from ipu_lm.core.limits import WORD_VECTOR_BYTES
 from ipu_lm.data.files import decode_lines, open_bytes, reading_archive
 
 _LINE_BREAK = re.compile(r"<br ?/?>", re.IGNORECASE)
-# Chinese and Japanese have no spaces, so each of their characters is a word.
-_WORD = re.compile(r"n't\b|[^\W\u3040-\u30ff\u4e00-\u9fff]+|'(?:s|re|ve|ll|d|m)\b|\.\.\.|--|\S")
+# Models keep the splitter that they were trained with. The first cut words at combining marks.
+FIRST_SPLITTER, SPLITTER = 1, 2
+# These scripts have no spaces, so each of their characters is a word.
+_CHINESE_AND_JAPANESE = r"\u3040-\u30ff\u4e00-\u9fff"
+_SOUTHEAST_ASIAN = r"\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff"
 
 _HEADER = re.compile(r"[0-9]+ ([0-9]+)")  # word2vec's: the count of words, and their width
 _NUMBER = re.compile(r"[-+]?[0-9]*\.?[0-9]+(e[-+]?[0-9]+)?", re.IGNORECASE)
+# How two binary formats start, and the Python that turns each into text.
+_BINARY_FORMS = {
+    "word2vec's": (
+        rb"[0-9]+ [0-9]+ ?\r?\n[^ \t\n]+ [ -~]{0,64}[^\t\n\r -~]",
+        "gensim.models.KeyedVectors.load_word2vec_format(PATH, binary=True)",
+    ),
+    "fastText's": (rb"\xba\x16\x4f\x2f", "gensim.models.fasttext.load_facebook_vectors(PATH)"),
+}
 
 
 def without_markup(text: str) -> str:
@@ -30,11 +42,24 @@ def without_markup(text: str) -> str:
     return _LINE_BREAK.sub(" ", text)
 
 
-def split_words(text: str) -> list[str]:
+def split_words(text: str, splitter: int = SPLITTER) -> list[str]:
     """Split a text as GloVe's corpus was split."""
     text = unicodedata.normalize("NFC", without_markup(text)).lower()
     text = text.replace("’", "'").replace("“", '"').replace("”", '"')
-    return _WORD.findall(text.replace("n't", " n't"))
+    return _word_pattern(splitter).findall(text.replace("n't", " n't"))
+
+
+@lru_cache(maxsize=None)
+def _word_pattern(splitter: int) -> re.Pattern[str]:
+    word = rf"[^\W{_CHINESE_AND_JAPANESE}]+"
+    if splitter != FIRST_SPLITTER:
+        # For `re`, vowel signs and the like are not part of a word. Nor are the two joiners.
+        is_mark = [unicodedata.category(chr(code))[0] == "M" for code in range(0x20000)]
+        edges = np.flatnonzero(np.diff(is_mark)).reshape(-1, 2)
+        mark = "[\u200c\u200d" + "".join(f"{chr(a + 1)}-{chr(b)}" for a, b in edges) + "]"
+        letter = rf"[^\W{_CHINESE_AND_JAPANESE}{_SOUTHEAST_ASIAN}]"
+        word = f"{letter}+(?:{mark}{letter}*)*|[{_SOUTHEAST_ASIAN}]{mark}*"
+    return re.compile(rf"n't\b|{word}|'(?:s|re|ve|ll|d|m)\b|\.\.\.|--|\S")
 
 
 class Glove:
@@ -49,6 +74,7 @@ class Glove:
                 with zipfile.ZipFile(path) as archive:
                     self._member = _pick(path, archive.namelist(), width)
         self._name = f"{self._path}: {self._member}" if self._member else str(self._path)
+        self._refuse_binary()
         number, first = next(self._lines(), (0, ""))
         header = _HEADER.fullmatch(first)
         self._header_line = number if header else 0
@@ -73,6 +99,16 @@ class Glove:
             if word not in vectors and (word in wanted or len(vectors) < first):
                 vectors[word] = self._vector(number, numbers)
         return vectors
+
+    def _refuse_binary(self) -> None:
+        with self._open() as file:
+            start = file.read(512)
+        for form, (signature, load) in _BINARY_FORMS.items():
+            if re.match(signature, start):
+                raise UserError(
+                    f"{self._name}: is in {form} binary format; convert it to text with "
+                    f"{load}.save_word2vec_format('vectors.txt')"
+                )
 
     def _lines(self) -> Iterator[tuple[int, str]]:
         with self._open() as file:
@@ -130,18 +166,24 @@ class Vocabulary:
     Unused ids hold "", and so does 0, which stands for any unknown word.
     """
 
-    def __init__(self, words: Sequence[str]) -> None:
-        self.words = list(words)
+    def __init__(self, words: Sequence[str], splitter: int = SPLITTER) -> None:
+        self.words, self.splitter = list(words), splitter
         self._ids = {word: index for index, word in enumerate(words)}
 
     def encode(self, text: str) -> np.ndarray:
         """Return the ids of a text's words. An empty text is one unknown word."""
         find = self._ids.get
-        return np.array([find(word, 0) for word in split_words(text)] or [0], np.int32)
+        return np.array(
+            [find(word, 0) for word in split_words(text, self.splitter)] or [0], np.int32
+        )
 
 
 def build_vocabulary(
-    texts: Iterable[str], glove: Glove | None, frozen_words: int, learned_words: int
+    texts: Iterable[str],
+    glove: Glove | None,
+    frozen_words: int,
+    learned_words: int,
+    splitter: int = SPLITTER,
 ) -> tuple[Vocabulary, list[np.ndarray]]:
     """Ids for both kinds of word, and the vectors of the frozen ones from id 1 on.
 
@@ -150,7 +192,7 @@ def build_vocabulary(
     """
     counts: Counter[str] = Counter()
     for text in texts:
-        counts.update(split_words(text))
+        counts.update(split_words(text, splitter))
     ranked = sorted(counts, key=lambda word: (-counts[word], word))
     vectors = glove.read(counts, frozen_words) if glove else {}
     known = dict.fromkeys([*(word for word in ranked if word in vectors), *vectors])
@@ -158,7 +200,7 @@ def build_vocabulary(
     taken = set(frozen)
     learned = [word for word in ranked if word not in taken][:learned_words]
     words = [*_filled(["", *frozen], frozen_words), *_filled(learned, learned_words)]
-    return Vocabulary(words), [vectors[word] for word in frozen]
+    return Vocabulary(words, splitter), [vectors[word] for word in frozen]
 
 
 def _filled(words: list[str], size: int) -> list[str]:

@@ -17,7 +17,7 @@ from ipu_lm.tasks.commands import (
     read_flags,
 )
 from ipu_lm.tasks.squad.questions import Question, read_unanswered
-from ipu_lm.tasks.squad.settings import SquadSettings, their_squad_defaults
+from ipu_lm.tasks.squad.settings import MAX_ANSWER_LENGTH, SquadSettings, their_squad_defaults
 
 _SUMMARY = "Answer questions about passages with a trained model."
 
@@ -32,19 +32,20 @@ class Request:
     question: Optional[str] = option(None, "one question, which goes with --passage")
     passage: Optional[str] = option(None, "the text that holds its answer")
     input_file: Optional[str] = option(
-        None, "questions with their passages, as SQuAD JSON, JSON lines, CSV or TSV"
+        None, "a file of questions with their passages, in any layout that trains"
     )
     sequence_length: Optional[int] = option(
         None, "tokens in a window; by default 384, or the most that the model takes", minimum=8
     )
     allow_no_answer: bool = option(False, "let a SQuAD 2.0 model give an empty answer")
+    max_answer_length: int = option(MAX_ANSWER_LENGTH, "the most tokens in an answer", minimum=1)
 
 
 def answer(arguments: Sequence[str]) -> int:
     """Print a line of JSON for each question."""
     request, execution = read_flags("answer", _SUMMARY, Request, arguments, ("question", "passage"))
-    questions = _questions(request)
     with log_to_stderr():
+        questions = _questions(request)
         from ipu_lm.tasks.squad.predictor import QuestionAnswerer
 
         if os.path.isfile(request.passage or ""):
@@ -55,6 +56,7 @@ def answer(arguments: Sequence[str]) -> int:
             str(request.model),
             sequence_length=request.sequence_length,
             allow_no_answer=request.allow_no_answer,
+            max_answer_length=request.max_answer_length,
             **execution,
         ).answer_all((question.question, question.context) for question in questions)
 
@@ -70,7 +72,7 @@ def answer(arguments: Sequence[str]) -> int:
 def _questions(request: Request) -> List[Question]:
     if request.input_file and not (request.question or request.passage):
         return read_unanswered(request.input_file)
-    if request.question and request.passage and not request.input_file:
+    if request.question is not None and request.passage and not request.input_file:
         return [Question("", request.question, request.passage, ())]
     raise UserError("give either --question and --passage, or --input_file")
 
@@ -84,7 +86,12 @@ def _make_task(settings: SquadSettings) -> Any:
 def _open_model(source: str, settings: SquadSettings, execution: Mapping[str, Any]) -> Any:
     from ipu_lm.tasks.squad.predictor import QuestionAnswerer
 
-    return QuestionAnswerer(source, sequence_length=settings.model.sequence_length, **execution)
+    return QuestionAnswerer(
+        source,
+        sequence_length=settings.model.sequence_length,
+        max_answer_length=settings.validation.max_answer_length,
+        **execution,
+    )
 
 
 SQUAD = TaskSpec(

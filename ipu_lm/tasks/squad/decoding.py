@@ -10,10 +10,10 @@ import numpy as np
 
 from ipu_lm.data.packing import first_positions
 from ipu_lm.tasks.squad.questions import Question
+from ipu_lm.tasks.squad.settings import MAX_ANSWER_LENGTH
 from ipu_lm.tasks.squad.windows import Windows
 
 CANDIDATES = 20
-MAX_ANSWER_TOKENS = 30
 
 
 @dataclass(frozen=True)
@@ -29,15 +29,24 @@ class AnswerSpan:
     end: int
 
 
+_NO_QUESTION = AnswerSpan("", 0.0, 0, 0)
+
+
 class AnswerDecoder:
     """A collector of each window's best span, so that logits can be dropped after `add`."""
 
     def __init__(
-        self, questions: Sequence[Question], windows: Windows, *, allow_no_answer: bool
+        self,
+        questions: Sequence[Question],
+        windows: Windows,
+        *,
+        allow_no_answer: bool,
+        max_answer_length: int = MAX_ANSWER_LENGTH,
     ) -> None:
         self._questions = questions
         self._windows = windows
         self._allow_no_answer = allow_no_answer
+        self._max_answer_length = max_answer_length
         self._seen = np.zeros(len(windows), bool)
         self._span_scores = np.full(len(windows), -np.inf)
         self._null_scores = np.zeros(len(windows))
@@ -62,7 +71,9 @@ class AnswerDecoder:
             _log_total(each[passage], each[0]) for each in (starts, ends)
         )
         if windows.passage_lengths[window]:
-            self._span_scores[window], first, last = _best_span(starts[passage], ends[passage])
+            self._span_scores[window], first, last = _best_span(
+                starts[passage], ends[passage], self._max_answer_length
+            )
             characters = windows.passages.characters[windows.passage_starts[window] :]
             self._characters[window] = characters[first, 0], characters[last, 1]
 
@@ -76,6 +87,8 @@ class AnswerDecoder:
         bounds = np.searchsorted(self._windows.question_indices, range(len(self._questions) + 1))
         return [
             self._answer(question.context, begin, end)
+            if question.question.strip()
+            else _NO_QUESTION
             for question, begin, end in zip(self._questions, bounds, bounds[1:])
         ]
 
@@ -98,12 +111,14 @@ def _log_total(passage_logits: np.ndarray, null_logit: float) -> float:
     return float(logits.max() + np.log(np.exp(logits - logits.max()).sum()))
 
 
-def _best_span(start_logits: np.ndarray, end_logits: np.ndarray) -> tuple[float, int, int]:
+def _best_span(
+    start_logits: np.ndarray, end_logits: np.ndarray, longest: int
+) -> tuple[float, int, int]:
     """The score, first token and last token of the best span, given the passage's logits."""
     starts = np.argsort(-start_logits, kind="stable")[:CANDIDATES]
     ends = np.argsort(-end_logits, kind="stable")[:CANDIDATES]
     extents = ends[None, :] - starts[:, None]
-    start_ranks, end_ranks = np.nonzero((extents >= 0) & (extents < MAX_ANSWER_TOKENS))
+    start_ranks, end_ranks = np.nonzero((extents >= 0) & (extents < longest))
     if len(start_ranks):
         starts, ends = starts[start_ranks], ends[end_ranks]
     else:  # No likely start goes with a likely end, but any single token is a span.

@@ -11,7 +11,7 @@ from ipu_lm.data.files import check_text
 from ipu_lm.tasks.captured_encoder import open_trained
 from ipu_lm.tasks.squad.decoding import AnswerDecoder, AnswerSpan
 from ipu_lm.tasks.squad.questions import Question
-from ipu_lm.tasks.squad.settings import SquadSettings
+from ipu_lm.tasks.squad.settings import MAX_ANSWER_LENGTH, SquadSettings
 from ipu_lm.tasks.squad.task import HEAD, LOGITS, SquadTask, build_graph, decode_windows
 from ipu_lm.tasks.squad.windows import make_windows
 from ipu_lm.tasks.trained import find_model, settings_of
@@ -25,7 +25,8 @@ class QuestionAnswerer:
     """A model for extractive question answering: a hub name, a model, a run or a checkpoint.
 
     It compiles once, and holds its devices only while it answers. `allow_no_answer` suits models
-    trained in the style of SQuAD 2.0. `execution` takes the command line's execution settings.
+    trained in the style of SQuAD 2.0, and `max_answer_length` counts tokens. `execution` takes the
+    command line's execution settings.
     """
 
     def __init__(
@@ -34,8 +35,11 @@ class QuestionAnswerer:
         *,
         sequence_length: int | None = None,
         allow_no_answer: bool = False,
+        max_answer_length: int = MAX_ANSWER_LENGTH,
         **execution: Any,
     ) -> None:
+        if not isinstance(max_answer_length, int) or max_answer_length < 1:
+            raise UserError(f"max_answer_length must be 1 or more, not {max_answer_length!r}")
         source = find_model(model)
         if isinstance(source, Checkpoint):
             encoder = SquadTask(settings_of(source, SquadSettings, "squad")).model
@@ -57,7 +61,7 @@ class QuestionAnswerer:
                 )
         encoder.check_graph(graph)
         self._tokenizer = encoder.tokenizer
-        self._allow_no_answer = allow_no_answer
+        self._allow_no_answer, self._max_answer_length = allow_no_answer, max_answer_length
         self._predictor = Predictor.of(graph, LOGITS, execution)
 
     def answer(self, question: str, passage: str) -> AnswerSpan:
@@ -72,7 +76,12 @@ class QuestionAnswerer:
         windows = make_windows(questions, self._tokenizer, sequence_length=self._length)
         if windows.truncated_questions:
             logger.warning(f"Questions cut to fit the model: {windows.truncated_questions}")
-        decoder = AnswerDecoder(questions, windows, allow_no_answer=self._allow_no_answer)
+        decoder = AnswerDecoder(
+            questions,
+            windows,
+            allow_no_answer=self._allow_no_answer,
+            max_answer_length=self._max_answer_length,
+        )
         with self._predictor.using(self._weights):
             decode_windows(self._predictor, self._graph, windows, decoder)
         return decoder.answers()
@@ -80,7 +89,7 @@ class QuestionAnswerer:
 
 def _question(number: int, pair: tuple[str, str]) -> Question:
     is_pair = isinstance(pair, (tuple, list)) and len(pair) == 2
-    if not is_pair or not all(isinstance(text, str) for text in pair) or not pair[0].strip():
+    if not is_pair or not all(isinstance(text, str) for text in pair):
         raise UserError(f"question {number}: expected a question and its passage, both as text")
     for text in pair:
         check_text(text, f"question {number}")

@@ -6,14 +6,18 @@ import reprlib
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Iterable, Iterator, Sequence
+from typing import Any, Iterable, Literal, Sequence
 
 from ipu_lm.core.console import logger
 from ipu_lm.core.errors import UserError
 from ipu_lm.core.limits import TEXT_CHARACTERS
-from ipu_lm.data.files import read_json_values
-from ipu_lm.data.tables import Column, read_records, select
+from ipu_lm.data.tables import Record, as_nested, dataset_records, is_missing, read_records
 from ipu_lm.interop.hub import load_split
+from ipu_lm.tasks.squad.layouts import ANSWER_NAMES, NAMES, flat_records, lower_keys, missing
+
+# Offsets that count bytes, or lost blanks and line ends, miss by up to about this many characters.
+_NEAR = 50
+_Use = Literal["training", "scoring", "answering"]
 
 
 @dataclass(frozen=True)
@@ -43,199 +47,186 @@ def has_unanswerable(questions: Sequence[Question]) -> bool:
     return any(not question.answers for question in questions)
 
 
-def read_questions(path: str | Path, *, for_training: bool) -> list[Question]:
-    """Read a file in the official nested layout, or of flat records (JSON lines or an array)."""
-    path = Path(path).expanduser()
-    return _checked_questions(_file_records(path), str(path), for_training)
+def read_questions(
+    path: str | Path, *, for_training: bool, skip_bad_records: bool = False
+) -> list[Question]:
+    """Read a file of questions with their answers, in any of the layouts."""
+    use: _Use = "training" if for_training else "scoring"
+    return _checked_questions(read_records(path, NAMES), str(path), use, skip_bad_records)
 
 
 def read_unanswered(path: str | Path) -> list[Question]:
-    """Read the same layouts, or CSV or TSV, for a model to answer. Ids are optional."""
-    path = Path(path).expanduser()
-    read = (
-        _table_records
-        if {".csv", ".tsv"} & set(Path(path.name.lower()).suffixes)
-        else _file_records
-    )
-    records = ((place, _unanswered(record)) for place, record in read(path))
-    # As in training, a record's place stands in for its id, and ids may repeat.
-    return _checked_questions(records, str(path), for_training=True)
+    """Read the same layouts for a model to answer, with no regard to any answers in them."""
+    return _checked_questions(read_records(path, NAMES), str(path), "answering", False)
 
 
-def load_hub_questions(name: str, split: str, *, for_training: bool) -> list[Question]:
+def load_hub_questions(
+    name: str, split: str, *, for_training: bool, skip_bad_records: bool = False
+) -> list[Question]:
     """Read a split of a data set on the hub, in the `datasets` cache or in a local folder."""
     remedy = "To use local files, pass --train_file FILE and --validation_file FILE."
-    dataset = load_split(name, split, remedy=remedy)
-    records = ((f"row {number}", row) for number, row in enumerate(dataset.to_list(), 1))
-    return _checked_questions(records, f"{name} ({split})", for_training)
-
-
-def _file_records(path: Path) -> Iterator[tuple[str, Any]]:
-    """Yield each question's place in the file, and its fields as one flat record."""
-    values = list(read_json_values(path))
-    for line, value in values:
-        place = f"line {line}"
-        if isinstance(value, dict) and "data" in value and "question" not in value:
-            value = _list_field(value, "data", f"{path}, {place}")
-        if not isinstance(value, list):
-            yield from _flatten(value, place, path)
-            continue
-        prefix = f"{place}, " if len(values) > 1 else ""
-        for number, entry in enumerate(value, 1):
-            kind = "article" if isinstance(entry, dict) and "paragraphs" in entry else "record"
-            yield from _flatten(entry, f"{prefix}{kind} {number}", path)
-
-
-def _flatten(entry: Any, place: str, path: Path) -> Iterator[tuple[str, Any]]:
-    """Yield the flat records of an article, a paragraph or a single question."""
-    if isinstance(entry, dict) and "paragraphs" in entry:
-        for number, paragraph in enumerate(_list_field(entry, "paragraphs", f"{path}, {place}"), 1):
-            yield from _flatten_paragraph(paragraph, f"{place}, paragraph {number}", path)
-    elif isinstance(entry, dict) and "qas" in entry:
-        yield from _flatten_paragraph(entry, place, path)
-    else:
-        yield place, entry
-
-
-def _flatten_paragraph(paragraph: Any, place: str, path: Path) -> Iterator[tuple[str, Any]]:
-    for number, record in enumerate(_list_field(paragraph, "qas", f"{path}, {place}"), 1):
-        if isinstance(record, dict) and "context" in paragraph:
-            record = {**record, "context": paragraph["context"]}
-        yield f"{place}, question {number}", record
-
-
-def _list_field(parent: Any, name: str, where: str) -> list[Any]:
-    try:
-        children = _field(parent, name)
-    except _BadRecord as error:
-        raise UserError(f"{where}: {error}") from None
-    if not isinstance(children, list):
-        raise UserError(f"{where}: '{name}' must be a list, not {reprlib.repr(children)}")
-    return children
-
-
-def _table_records(path: Path) -> Iterator[tuple[str, Any]]:
-    columns = [Column(["question"]), Column(["context", "passage"])]
-    records = read_records(path, ["question", "context", "passage", "id"])
-    rows = select(records, [*columns, Column(["id"], optional=True)])
-    for place, cells in rows:
-        yield place.rpartition(", ")[2], dict(zip(("question", "context", "id"), cells))
-
-
-def _unanswered(record: Any) -> Any:
-    """Drop a record's answers, and take its `passage` as its context."""
-    if not isinstance(record, dict):
-        return record
-    if "passage" in record:
-        record = {"context": record["passage"], **record}
-    is_whole = {"question", "context"} <= record.keys()
-    return {**record, "answers": [], "is_impossible": None} if is_whole else record
-
-
-def _checked_questions(
-    records: Iterable[tuple[str, Any]], source: str, for_training: bool
-) -> list[Question]:
-    """Make questions of flat records, each given with its place in `source` for messages."""
-    questions = []
-    places: dict[str, str] = {}
-    misplaced = []
-    for place, record in records:
-        try:
-            question = _parse_question(record, place, for_training)
-        except _BadRecord as error:
-            has_id = isinstance(record, dict) and isinstance(record.get("id"), (str, int))
-            label = f" (id {record['id']!r:.80})" if has_id else ""
-            raise UserError(f"{source}, {place}{label}: {error}") from None
-        # Predictions are keyed by id, so a repeat would be scored against another's answer.
-        if not for_training and question.id in places:
-            raise UserError(
-                f"{source}: {places[question.id]} and {place} have the same id {question.id!r}; "
-                "validation ids must be unique"
-            )
-        places[question.id] = place
-        if fault := _offset_fault(question, for_training):
-            misplaced.append(f"{source}, {place} (id {question.id!r}): {fault}")
-        questions.append(question)
-
-    if not questions:
-        raise UserError(f"{source}: holds no questions")
-    if misplaced:
-        message = f"{misplaced[0]}; wrong offsets in {len(misplaced)} of {len(questions)} questions"
-        if for_training:
-            raise UserError(message)
-        logger.warning("%s (scores use only the answers' text)", message)
-    return questions
+    source = f"{name} ({split})"
+    records = dataset_records(load_split(name, split, remedy=remedy), source)
+    use: _Use = "training" if for_training else "scoring"
+    return _checked_questions(records, source, use, skip_bad_records)
 
 
 class _BadRecord(Exception):
     """A fault in a record. Whoever catches it knows where the record is."""
 
 
-def _offset_fault(question: Question, for_training: bool) -> str | None:
-    for answer in question.answers:
-        if answer.is_in_place(question.context) or (answer.start < 0 and not for_training):
+def _checked_questions(
+    records: Iterable[Record], source: str, use: _Use, skip_bad_records: bool
+) -> list[Question]:
+    questions: list[Question] = []
+    positions: dict[str, str] = {}
+    bad: list[str] = []
+    notes: dict[str, list[str]] = {}  # for each kind of warning, the records that earn it
+    has_ids = False
+    for position, record in flat_records(records):
+        own_id = record.get("id") if isinstance(record, dict) else None
+        has_id = not is_missing(own_id) and own_id != ""
+        has_ids = has_ids or has_id
+        place = f"{position} (id {own_id!r:.80})" if has_id else position
+        try:
+            if has_ids and not has_id and use == "scoring":
+                raise _BadRecord(missing(_object(record, "id"), "id"))
+            question, note = _parse_question(record, own_id if has_id else position, use)
+            # Predictions are keyed by id, so a repeat would be scored against another's answer.
+            if use == "scoring" and question.id in positions:
+                raise _BadRecord(
+                    f"{positions[question.id]} and {position} have the same id {question.id!r}; "
+                    "validation ids must be unique"
+                )
+        except _BadRecord as error:
+            bad.append(f"{place}: {error}")
             continue
-        if answer.start < 0:
-            fault = f"training needs an 'answer_start' for the answer {answer.text!r}"
-        else:
-            found = question.context[answer.start : answer.start + len(answer.text)]
-            fault = f"'answer_start' {answer.start} points at {found!r}, not at {answer.text!r}"
-        first = question.context.find(answer.text)
-        return f"{fault}, which " + (
-            f"occurs at {first}" if first >= 0 else "is not in the context"
-        )
-    return None
+        positions[question.id] = position
+        questions.append(question)
+        if note:
+            notes.setdefault(note, []).append(place)
+
+    count = f"{len(bad)} of {len(bad) + len(questions)}"
+    if bad and not (skip_bad_records and questions):
+        remedy = "; --skip_bad_records True leaves them out" if questions else ""
+        raise UserError(f"{source}, {bad[0]}. Bad records: {count}{remedy * (use != 'answering')}")
+    if not questions:
+        raise UserError(f"{source}: holds no questions")
+    if bad:
+        listed = "".join(f"\n  {each}" for each in bad[:10]) + ("\n  ..." if bad[10:] else "")
+        logger.warning(f"{source}: bad records left out: {count}{listed}")
+    for note, places in notes.items():
+        logger.warning(f"{source}: {note}: {len(places)}, first at {places[0]}")
+    return questions
 
 
-def _parse_question(record: Any, place: str, for_training: bool) -> Question:
-    question = _text(_field(record, "question"), "question").strip()
-    if not question:
+def _parse_question(record: Any, identifier: Any, use: _Use) -> tuple[Question, str | None]:
+    """The question, and what to warn of."""
+    if "question" not in _object(record, "question"):
+        raise _BadRecord(missing(record, "question"))
+    question = "" if is_missing(record["question"]) else _text(record["question"], "question")
+    if not question.strip() and use == "training":
         raise _BadRecord("'question' is empty")
     # Offsets count the context's characters, so it stays exactly as it is. Flat files repeat it
     # for every question, and interning keeps one copy.
     context = sys.intern(_text(_field(record, "context"), "context"))
-    if for_training and record.get("id") is None:
-        identifier = place
+    given = [] if use == "answering" else _parse_answers(record)
+    placed = [_placed(answer, context) for answer in given]
+    note = None
+    if use == "training":
+        answers = tuple(filter(None, placed))
+        if given and not answers:
+            raise _BadRecord(_offset_fault(given[0], context))
+        if answers and answers[0] != given[0]:
+            note = "answers whose offset was repaired"
     else:
-        identifier = _text(_field(record, "id"), "id")
-    return Question(identifier, question, context, _parse_answers(record))
+        answers = tuple(found or answer for found, answer in zip(placed, given))
+        if not question.strip():
+            note = "empty questions, which get an empty answer"
+        elif given and not any(answer.text.strip() in context for answer in given):
+            note = "questions whose answers are not in their passage"
+    return Question(_text(identifier, "id"), question.strip(), context, answers), note
 
 
-def _parse_answers(record: dict[str, Any]) -> tuple[Answer, ...]:
-    impossible = record.get("is_impossible")
-    if record.get("answers") is None:
-        if impossible is True:
-            return ()
-        raise _BadRecord(f'{_missing(record, "answers")}; an unanswerable one has "answers": []')
+def _placed(answer: Answer, context: str) -> Answer | None:
+    """The answer at its own offset, at the nearest that is close, or at the only one there is."""
+    if answer.is_in_place(context):
+        return answer
+    text, start = answer.text.strip(), answer.start
+    for distance in range(_NEAR + 1 if start >= 0 else 0):
+        for near in start - distance, start + distance:
+            if Answer(text, near).is_in_place(context):
+                return Answer(text, near)
+    first = context.find(text)
+    return Answer(text, first) if 0 <= first == context.rfind(text) else None
 
-    entries = record["answers"]
-    if isinstance(entries, dict):
-        entries = _answers_from_columns(entries)
-    if not isinstance(entries, list):
-        raise _BadRecord(f"'answers' must be a list or an object, not {reprlib.repr(entries)}")
-    if isinstance(impossible, bool) and impossible == bool(entries):
-        state = "is not empty" if entries else "is empty"
+
+def _offset_fault(answer: Answer, context: str) -> str:
+    text, count = f"{answer.text!r:.80}", context.count(answer.text.strip())
+    if not count:
+        return f"the answer {text} is not in the context"
+    if answer.start < 0:
+        return f"training needs an 'answer_start' for the answer {text}, which occurs repeatedly"
+    found = context[answer.start : answer.start + len(answer.text)]
+    return f"'answer_start' {answer.start} points at {found!r:.80}, far from any {text}"
+
+
+def _parse_answers(record: dict[str, Any]) -> list[Answer]:
+    impossible = {"true": True, "false": False}.get(str(record.get("is_impossible")).lower())
+    entries = _answer_entries(record)
+    if entries is None:
+        if impossible:
+            return []
+        raise _BadRecord(f'{missing(record, "answers")}; an unanswerable one has "answers": []')
+    answers, faults = [], []
+    for entry in entries:
+        try:
+            answers.append(_parse_answer(entry))
+        except _BadRecord as error:
+            faults.append(error)
+    if faults and not (answers or impossible):
+        raise faults[0]
+    if impossible == bool(answers):
+        state = "is not empty" if answers else "is empty"
         raise _BadRecord(f"'is_impossible' is {str(impossible).lower()}, but 'answers' {state}")
-    return tuple(_parse_answer(entry) for entry in entries)
+    return answers
 
 
-def _answers_from_columns(columns: dict[str, Any]) -> list[dict[str, Any]]:
-    """The hub's {"text": [...], "answer_start": [...]} as the official list of answers."""
-    texts = _field(columns, "text")
+def _answer_entries(record: dict[str, Any]) -> list[Any] | None:
+    """A record's answers as the official list, or None if it doesn't give them."""
+    name = next((name for name in ANSWER_NAMES if name in record), None)
+    if name is None or (name == "answers" and record[name] is None):
+        return None
+    value = record[name]
+    if name == "answers":
+        try:
+            value = as_nested(value, f"'{name}'")
+        except UserError as error:
+            raise _BadRecord(error) from None
+    if is_missing(value) or (isinstance(value, str) and not value.strip()):
+        return []
+    if isinstance(value, list) and not isinstance(record.get("answer_start"), list):
+        return value
+    if not isinstance(value, dict):
+        value = {"text": value, "answer_start": record.get("answer_start")}
+    # The hub's layout is {"text": [...], "answer_start": [...]}.
+    value = lower_keys(value)
+    texts = _field(value, "text")
     if not isinstance(texts, list):
-        return [columns]
-    starts = columns.get("answer_start") or [None] * len(texts)
+        return [value]
+    starts = value.get("answer_start") or [None] * len(texts)
     if not isinstance(starts, list) or len(starts) != len(texts):
         raise _BadRecord("'text' and 'answer_start' must be lists of the same length")
     return [{"text": text, "answer_start": start} for text, start in zip(texts, starts)]
 
 
 def _parse_answer(entry: Any) -> Answer:
+    entry = {"text": entry} if isinstance(entry, str) else lower_keys(entry)
     text = _text(_field(entry, "text"), "text")
     if not text.strip():
         raise _BadRecord('an answer\'s text is empty; an unanswerable question has "answers": []')
     start = entry.get("answer_start")
-    if start is None:
+    if is_missing(start) or start == "":
         return Answer(text, -1)
     try:
         # Spreadsheets and data frames turn 12 into "12" or 12.0.
@@ -246,18 +237,16 @@ def _parse_answer(entry: Any) -> Answer:
     raise _BadRecord(f"'answer_start' must be a whole number, not {reprlib.repr(start)}")
 
 
-def _field(record: Any, name: str) -> Any:
+def _object(record: Any, name: str) -> dict[str, Any]:
     if not isinstance(record, dict):
         raise _BadRecord(f"expected an object with a '{name}' field, not {reprlib.repr(record)}")
-    if record.get(name) is None:
-        raise _BadRecord(_missing(record, name))
+    return record
+
+
+def _field(record: Any, name: str) -> Any:
+    if _object(record, name).get(name) is None:
+        raise _BadRecord(missing(record, name))
     return record[name]
-
-
-def _missing(record: dict[str, Any], name: str) -> str:
-    if name in record:
-        return f"the '{name}' field is null"
-    return f"no '{name}' field among {reprlib.repr(list(record))}"
 
 
 def _text(value: Any, name: str) -> str:

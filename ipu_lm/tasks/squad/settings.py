@@ -9,6 +9,8 @@ from ipu_lm.program.settings import NO_TRAINING
 from ipu_lm.tasks.model_settings import ModelSettings
 from ipu_lm.training.settings import RunSettings
 
+MAX_ANSWER_LENGTH = 30
+
 _SIZES = {"base": {"layers": 12, "hidden_size": 768, "heads": 12}, "large": DEFAULT_SIZE}
 
 
@@ -35,7 +37,7 @@ class SquadData:
     )
     train_file: Optional[str] = option(
         None,
-        "SQuAD JSON or JSON lines to train on, instead of the data set's",
+        "a file of questions to train on, instead of the data set's",
         path=True,
         idle=[NoEffect("with --do_train False", NO_TRAINING.applies)],
     )
@@ -45,6 +47,7 @@ class SquadData:
     max_question_length: Optional[int] = option(
         None, "tokens kept of a question; 64 at length 384", minimum=1
     )
+    skip_bad_records: bool = option(False, "leave out and report questions that cannot be used")
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ class SquadValidation:
 
     validation_file: Optional[str] = option(
         None,
-        "SQuAD JSON or JSON lines to score, instead of the data set's",
+        "a file of questions to score, instead of the data set's",
         path=True,
         idle=[NoEffect("with --do_eval False", lambda run: not validates(run))],
     )
@@ -63,6 +66,7 @@ class SquadValidation:
         minimum=1,
         idle=[NO_TRAINING],
     )
+    max_answer_length: int = option(MAX_ANSWER_LENGTH, "the most tokens in an answer", minimum=1)
 
 
 @dataclass(frozen=True)

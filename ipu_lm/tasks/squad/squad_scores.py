@@ -16,7 +16,8 @@ Args:
     references: The accepted answers of each question; [] when it is unanswerable.
 Returns:
     exact_match and f1, from 0 to 100. When any question is unanswerable, SQuAD 2.0's rules apply
-    and both scores are also given with the prefixes has_answer_ and no_answer_.
+    and both scores are also given with the prefixes has_answer_ and no_answer_. Answers in
+    Chinese, Japanese, Korean or Thai add character_f1.
 """
 
 

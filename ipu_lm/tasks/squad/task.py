@@ -10,9 +10,12 @@ from typing import Literal, Mapping, Sequence
 import numpy as np
 
 from graphs import Graph
+from ipu_lm.core import distributed
 from ipu_lm.core.console import logger
+from ipu_lm.core.errors import UserError
 from ipu_lm.data.feed import Feed, PackedFeed, Rows
 from ipu_lm.data.packing import pack_rows, select_streams
+from ipu_lm.data.tokens import TextEncoder
 from ipu_lm.tasks.captured_encoder import open_encoder
 from ipu_lm.tasks.commands import check_files
 from ipu_lm.tasks.encoder_model import EncoderModel, EncoderTask, slots_of
@@ -24,11 +27,14 @@ from ipu_lm.tasks.squad.questions import (
     load_hub_questions,
     read_questions,
 )
-from ipu_lm.tasks.squad.settings import SquadSettings, validates
+from ipu_lm.tasks.squad.settings import MAX_ANSWER_LENGTH, SquadData, SquadSettings, validates
 from ipu_lm.tasks.squad.windows import Prepared, Windows, fill_rows, prepare
 from ipu_lm.training.task import Infer, Monitor, Scores
 
 _MOST_UNKNOWN = 0.1  # beyond this share, the model is probably for other text
+_READ_CHARACTER_F1 = (
+    "Read character_f1. SQuAD's f1 splits words at blanks, which doesn't suit these answers."
+)
 
 HEAD = "QuestionAnswering"
 LOGITS = ("start_logits", "end_logits")
@@ -62,20 +68,27 @@ class SquadEvaluation:
     questions: Sequence[Question]
     windows: Windows
     is_demo: bool = False
+    max_answer_length: int = MAX_ANSWER_LENGTH
     outputs: tuple[str, ...] = LOGITS
 
     def score(self, infer: Infer, step: int) -> Scores:
-        allow_no_answer = has_unanswerable(self.questions)
-        decoder = AnswerDecoder(self.questions, self.windows, allow_no_answer=allow_no_answer)
+        decoder = AnswerDecoder(
+            self.questions,
+            self.windows,
+            allow_no_answer=has_unanswerable(self.questions),
+            max_answer_length=self.max_answer_length,
+        )
         decode_windows(infer, self.graph, self.windows, decoder)
         predictions = decoder.predictions()
+        metrics = metric.score(
+            [predictions[question.id] for question in self.questions],
+            [[answer.text for answer in question.answers] for question in self.questions],
+        )
+        advice = _READ_CHARACTER_F1 if "character_f1" in metrics else ""
         return Scores(
-            metric.score(
-                [predictions[question.id] for question in self.questions],
-                [[answer.text for answer in question.answers] for question in self.questions],
-            ),
+            metrics,
             {"predictions.json": json.dumps(predictions, indent=1) + "\n"},
-            self._demo_answers(predictions) if self.is_demo else "",
+            self._demo_answers(predictions) if self.is_demo else advice,
         )
 
     def _demo_answers(self, predictions: Mapping[str, str]) -> str:
@@ -127,8 +140,26 @@ class SquadTask(EncoderTask):
             self._settings.training.seed,
         )
 
-    def evaluation(self) -> SquadEvaluation:
-        return self._evaluation
+    def evaluation(self) -> SquadEvaluation | None:  # type: ignore[override]
+        settings = self._settings
+        data, validation = settings.data, settings.validation
+        is_chosen = validation.validation_file or data.dataset != SquadData.dataset
+        if is_chosen or not (data.train_file and settings.actions.do_train):
+            return self._evaluation
+        logger.warning(
+            f"This run will be scored on SQuAD's own questions ({data.dataset}). For others, give "
+            "--validation_file, or for none, --do_eval False"
+        )
+        try:
+            evaluation = self._evaluation
+        except UserError as error:
+            # Unless those questions are to choose the weights, training can do without them.
+            # Every process follows the first.
+            if validation.eval_steps or not distributed.broadcast(True):
+                raise
+            logger.warning(f"Training goes on, but will not be scored. {error}")
+            return None
+        return None if distributed.broadcast(False) else evaluation
 
     def monitor(self, feed: Feed) -> Monitor | None:
         interval = self._settings.validation.eval_steps
@@ -139,18 +170,20 @@ class SquadTask(EncoderTask):
         path = self._settings.validation.validation_file
         questions, (windows, _, _) = self._read("validation", path)
         is_demo = self._is_synthetic and path is None
-        return SquadEvaluation(self.graph, questions, windows, is_demo)
+        longest = self._settings.validation.max_answer_length
+        return SquadEvaluation(self.graph, questions, windows, is_demo, longest)
 
     def _read(
         self, split: Literal["train", "validation"], path: str | None
     ) -> tuple[list[Question], Prepared]:
         data, for_training = self._settings.data, split == "train"
+        how = {"for_training": for_training, "skip_bad_records": data.skip_bad_records}
         if path:
-            questions = read_questions(path, for_training=for_training)
+            questions = read_questions(path, **how)
         elif self._is_synthetic:
             questions = synthetic.generate_questions(split)
         else:
-            questions = load_hub_questions(data.dataset, split, for_training=for_training)
+            questions = load_hub_questions(data.dataset, split, **how)
         prepared = prepare(
             questions,
             self.model.tokenizer,
@@ -175,4 +208,18 @@ class SquadTask(EncoderTask):
                 f"Answers that no window holds whole, and so teach no span: "
                 f"{windows.unreachable_answers}; a larger --window_overlap may help"
             )
+        self._warn_of_long_answers(split, questions)
         return questions, prepared
+
+    def _warn_of_long_answers(self, split: str, questions: Sequence[Question]) -> None:
+        limit = self._settings.validation.max_answer_length
+        shortest = (min((a.text for a in q.answers), key=len, default="") for q in questions)
+        # A token takes a byte or more.
+        texts = [text for text in shortest if len(text.encode()) >= limit]
+        lengths = np.diff(TextEncoder(self.model.tokenizer).encode(texts).bounds)
+        if count := np.count_nonzero(lengths > limit):
+            logger.warning(
+                f"{split.capitalize()} answers that are too long to be given: {count} of "
+                f"{len(questions)}; --max_answer_length is {limit} tokens, and the longest has "
+                f"{lengths.max()}"
+            )

@@ -5,6 +5,7 @@ import lzma
 import shutil
 
 import numpy as np
+from pathlib import Path
 import pytest
 
 from ipu_lm.core import limits
@@ -180,10 +181,22 @@ def test_special_tokens_are_laid_out_as_the_tokenizer_does(real_tokenizer, tmp_p
 
 
 def test_special_tokens_in_text_stay_text(tokenizer, tmp_path):
-    (tmp_path / "text").write_text("fox [SEP] <unk> owl")
+    (tmp_path / "text").write_text("fox [SEP] [UNK] owl")
     (example,) = epoch(whole(tokenizer, tmp_path / "text", sentence_task="none", short_seq_prob=0))
     tokens = tokenizer.convert_ids_to_tokens(original(example))
-    assert " ".join(tokens) == "[CLS] fox [ sep ] < unk > owl [SEP]"
+    assert " ".join(tokens) == "[CLS] fox [ sep ] [ unk ] owl [SEP]"
+
+
+def test_unk_is_the_unknown_token_in_any_layout(tokenizer, tmp_path):
+    path = Path(__file__).parents[1] / "inputs" / "unk-corpus.txt"
+    assert read_documents(path)[0][0].startswith(f"the {UNKNOWN_WORD} of the harbour")
+    (tmp_path / "text").write_text("fox <unk> owl")
+    corpus = whole(tokenizer, tmp_path / "text", sentence_task="none", short_seq_prob=0)
+    assert tokenizer.decode(original(epoch(corpus)[0])) == "[CLS] fox [UNK] owl [SEP]"
+
+    # WikiText's layout always read it so, and only its runs keep their fingerprint.
+    layouts = "wikitext", "sentences"
+    assert len({whole(tokenizer, path, input_format=each).fingerprint for each in layouts}) == 2
 
 
 def test_wikitext_marks_are_undone(real_tokenizer, tmp_path):

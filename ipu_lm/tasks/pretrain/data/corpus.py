@@ -101,7 +101,10 @@ class Corpus:
             facts += [source.task, source.share, source.data_func, source.validation is None]
             facts += [source.train.unit_probabilities, [shard.size for shard in shards]]
             for shard in shards[:: len(shards) // _SAMPLED_SHARDS + 1]:
-                digest.update(shard.sample())
+                digest.update(sample := shard.sample())
+                # These layouts once read it as text, and a run begun then must not resume silently.
+                if b"<unk>" in sample and shard.layout in ("sentences", "paragraphs", "jsonl"):
+                    digest.update(b"<unk> is the unknown token")
         digest.update(repr(facts).encode())
         return digest.hexdigest()
 

@@ -106,6 +106,10 @@ class Shard(Protocol):
     def size(self) -> int:
         """The number of bytes, as stored."""
 
+    @property
+    def layout(self) -> str:
+        """Its format, as --input_format names it."""
+
     def sample(self) -> bytes:
         """A little of the content, to tell whether it has changed."""
 

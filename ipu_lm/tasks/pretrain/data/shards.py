@@ -52,9 +52,12 @@ class FileShard:
         with open_bytes(self.path) as file:
             return file.read(_SAMPLE_BYTES)
 
+    @property
+    def layout(self) -> str:
+        return detect_format(self.path) if self.format == "auto" else self.format
+
     def read(self, start: Cursor) -> Iterator[Record]:
-        path = self.path
-        format = detect_format(path) if self.format == "auto" else self.format
+        path, format = self.path, self.layout
         if format == "tfrecord":
             yield from stored.read_tfrecords(path, start, self.limits)
         elif format == "hetu":

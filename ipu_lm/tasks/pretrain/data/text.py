@@ -15,7 +15,7 @@ from ipu_lm.data.files import Line
 from ipu_lm.data.tokens import TextEncoder
 from ipu_lm.tasks.pretrain.data.records import INSIDE, START, Cursor, Record, Sentence
 
-# Stands for WikiText's <unk> until tokenising. As text, it would be four easily guessed tokens.
+# Stands for <unk>, as in WikiText, until tokenising. As text, it would be easily guessed tokens.
 UNKNOWN_WORD = "\ufffc"
 
 _SAMPLE_CHARACTERS, _SAMPLE_LINES = 2**16, 1000
@@ -97,7 +97,7 @@ def read_sentences(
             text = _json_text(text, place(line.number))
         after_break = after_break or is_break or layout in ("paragraphs", "jsonl")
 
-        for index, piece in enumerate(split_sentences(text)):
+        for index, piece in enumerate(split_sentences(text.replace("<unk>", UNKNOWN_WORD))):
             if index >= before.sentences:
                 is_spaced = not after_break and (index == 0 or piece[0].isspace())
                 words = " ".join(piece.split())
@@ -116,7 +116,7 @@ def _from_wikitext(line: str, after_blank: bool) -> tuple[str, bool]:
     if heading := _WIKITEXT_HEADING.fullmatch(line):
         # Parts of formulas can look like titles, but follow text.
         return "", heading[1] == "= " and after_blank
-    return _WIKITEXT_JOINER.sub(r"\1", line).replace("<unk>", UNKNOWN_WORD), False
+    return _WIKITEXT_JOINER.sub(r"\1", line), False
 
 
 def _json_text(line: str, place: str) -> str:
