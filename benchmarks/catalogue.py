@@ -41,6 +41,7 @@ BENCHMARKS = {
     "popxl_build": Benchmark("popxl.md", 1),
     "checkpoint_cost": Benchmark("checkpoints.md", 1),
     "kill_resume": Benchmark("runs.md", 3),
+    "reader_scaling": Benchmark("files.md", 2),
     "refusal_cost": Benchmark("limits.md", 1),
     "model_sweep": Benchmark("models.md", 20),
     "entity_scores": Benchmark("from-trainer.md", 6),

@@ -131,6 +131,7 @@ IN_THIS_PROCESS = {
 NEED_A_CHECKOUT = ("graphcore_programs", "graphcore_bert")
 IN_THEIR_OWN = {
     "attention_memory": figures("256 tokens: # MiB.*1,024 tokens: # MiB"),
+    "reader_scaling": figures("which is # and # times", lambda seconds, memory: 2 < memory < 11),
     "refusal_cost": figures(
         "peak memory # MB: [^\n]*a value is over 1,048,576 characters", lambda peak: peak < 500
     ),

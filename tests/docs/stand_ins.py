@@ -107,6 +107,7 @@ def _reviews():
     examples = reviews.generate_reviews("train", Labels(["negative", "positive"]))[:40]
     rows = "".join(f"{text},{label}\n" for text, label in examples)
     _write(f"text,label\n{rows}", "train.csv", "test.csv")
+    _write("A fine film.\t1\nA dull film.\t0\nA good cast.\t1\n", "no-header.tsv")
     records = [review._asdict() for review in examples]
     _write(_json_lines(records), *_splits("stanfordnlp/imdb", "train", "test"))
     for number, (text, label) in enumerate(examples):

@@ -3,9 +3,9 @@ import gzip
 import json
 import lzma
 import shutil
+from pathlib import Path
 
 import numpy as np
-from pathlib import Path
 import pytest
 
 from ipu_lm.core import limits
