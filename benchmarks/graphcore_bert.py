@@ -150,9 +150,9 @@ def compare_updates(precision: str, updates: int) -> None:
     )
 
 
-def count_ours(model: EncoderConfig) -> Counters:
+def count_ours(model: EncoderConfig, **optimizer: float) -> Counters:
     graph = span_graph(model, LARGE_LENGTH, 1)
-    settings = {**OURS, **PLAIN_ADAM, **LARGE, "global_batch_size": LARGE_ROWS}
+    settings = {**OURS, **PLAIN_ADAM, **LARGE, **optimizer, "global_batch_size": LARGE_ROWS}
     plan = ipu_lm.plan(graph, **settings)
     state = State({name: tensor.detach() for name, tensor in graph.named_parameters()})
     return count(Session(graph, plan.program, plan.target, state).executor.ir)
@@ -179,6 +179,8 @@ def compare_counters() -> None:
     for name, figure in ours.items():
         ratio = f"{figure / theirs[name]:.2f}" if theirs[name] else ""
         print(f"{name:30}{figure:18,}{theirs[name]:18,}{ratio:>8}")
+    clipped = one_layer(lambda model: count_ours(model, gradient_clipping=1.0))["all bytes"]
+    print(f"{'all bytes, if ours clips':30}{clipped:18,}{clipped / theirs['all bytes']:26.2f}")
 
 
 def main() -> int:

@@ -172,7 +172,8 @@ def _little_data(test_data, tmp_path_factory):
 
 def test_none_is_left_out():
     """The census has a file of its own."""
-    assert {*IN_THIS_PROCESS, *IN_THEIR_OWN, *NEED_A_CHECKOUT, "emulator_census"} == set(BENCHMARKS)
+    others = {*NEED_A_CHECKOUT, "optimum_trainer", "emulator_census"}
+    assert {*IN_THIS_PROCESS, *IN_THEIR_OWN, *others} == set(BENCHMARKS)
 
 
 @pytest.mark.slow
@@ -205,6 +206,13 @@ def test_graphcores_programs_are_skipped_without_a_checkout(name, monkeypatch, c
     monkeypatch.setattr("sys.argv", [name])
     assert importlib.import_module(f"benchmarks.{name}").main() == SKIPPED
     assert "--examples" in capsys.readouterr().out
+
+
+def test_optimums_trainer_is_skipped_without_the_library(monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["optimum_trainer"])
+    monkeypatch.setitem(sys.modules, "optimum", None)
+    assert importlib.import_module("benchmarks.optimum_trainer").main() == SKIPPED
+    assert "optimum-graphcore" in capsys.readouterr().out
 
 
 def test_the_cuda_comparison_skips_without_a_gpu(monkeypatch, capsys):
