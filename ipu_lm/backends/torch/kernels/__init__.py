@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, Iterator, Mapping
+from typing import Any, Callable, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -40,6 +40,16 @@ class Kernels:
             yield
 
 
+def _unwatched(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """Spare a kernel's many small calls the cost of `_Functions`."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with torch._C.DisableTorchFunction():
+            return kernel(*args, **kwargs)
+
+    return run
+
+
 CUDA_KERNELS = Kernels(
     {
         operations.packed_attention: cuda.packed_attention,
@@ -49,7 +59,7 @@ CUDA_KERNELS = Kernels(
 # These need no C compiler.
 PORTABLE_KERNELS = Kernels(
     {
-        operations.packed_attention: attention.packed_attention,
+        operations.packed_attention: _unwatched(attention.packed_attention),
         operations.linear_cross_entropy: losses.linear_cross_entropy,
     },
     {
@@ -66,7 +76,7 @@ PORTABLE_KERNELS = Kernels(
     },
 )
 NATIVE_KERNELS = Kernels(
-    {**PORTABLE_KERNELS.operations, operations.add_norm: rows.add_norm},
+    {**PORTABLE_KERNELS.operations, operations.add_norm: _unwatched(rows.add_norm)},
     {
         **PORTABLE_KERNELS.functions,
         functional.gelu: rows.gelu,

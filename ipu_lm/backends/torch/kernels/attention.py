@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from graphs.operations import repeat_heads
 from ipu_lm.backends.torch.kernels import library
-from ipu_lm.backends.torch.kernels.gradients import differentiate
+from ipu_lm.backends.torch.kernels.gradients import differentiate, kernel_backward
 from ipu_lm.backends.torch.kernels.library import call, can_take, draw_seed
 from ipu_lm.backends.torch.kernels.rows import MaskSource, dropout_rate
 
@@ -185,8 +185,9 @@ class _Attention(torch.autograd.Function):
         return context
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, pattern = ctx.saved_tensors, ctx.pattern
+    @kernel_backward
+    def backward(ctx: Any, saved: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, pattern = saved, ctx.pattern
         if torch.is_grad_enabled():
             return *differentiate(lambda *each: _define(each, pattern), inputs, gradient), None
         heads, shared = gradient.shape[1], inputs[1].shape[1]

@@ -37,6 +37,20 @@ def may_accumulate(total: Tensor | None) -> bool:
     return total is not None and not _returning.get() and not torch.is_grad_enabled()
 
 
+def kernel_backward(backward: Callable[[Any, Any, Tensor], Any]) -> Callable[[Any, Tensor], Any]:
+    """Give a backward pass its saved tensors, and spare its many small calls the kernels' mode.
+
+    The tensors are read first, since that may recompute a checkpointed forward pass.
+    """
+
+    def run(ctx: Any, gradient: Tensor) -> Any:
+        saved = ctx.saved_tensors
+        with torch._C.DisableTorchFunction():
+            return backward(ctx, saved, gradient)
+
+    return run
+
+
 def differentiate(
     definition: Callable[..., Tensor], inputs: Sequence[Tensor], gradient: Tensor
 ) -> list[Any]:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ipu_lm.backends.torch.deferral import weight_gradient_runner
-from ipu_lm.backends.torch.kernels.gradients import accumulator_of, may_accumulate
+from ipu_lm.backends.torch.kernels.gradients import accumulator_of, kernel_backward, may_accumulate
 from ipu_lm.backends.torch.kernels.library import can_take
 from ipu_lm.backends.torch.kernels.product import add_product, product
 
@@ -57,8 +57,9 @@ class _Linear(torch.autograd.Function):
         return product(inputs, weight.t() if is_transposed else weight, bias)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (inputs, weight), (weight_total, bias_total) = ctx.saved_tensors, ctx.totals
+    @kernel_backward
+    def backward(ctx: Any, saved: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (inputs, weight), (weight_total, bias_total) = saved, ctx.totals
         multiply: Any = torch.matmul if torch.is_grad_enabled() else product
         rows = gradient.reshape(-1, gradient.shape[-1])
         for_inputs = for_weight = for_bias = None
@@ -106,9 +107,10 @@ class _Embedding(torch.autograd.Function):
         return functional.embedding(ids, weight, padding)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor | None, None]:
+    @kernel_backward
+    def backward(ctx: Any, saved: Any, gradient: Tensor) -> tuple[None, Tensor | None, None]:
         ids, rows = (
-            ctx.saved_tensors[0].reshape(-1).long(),
+            saved[0].reshape(-1).long(),
             gradient.reshape(-1, ctx.total.shape[1]),
         )
         if ctx.padding is not None:

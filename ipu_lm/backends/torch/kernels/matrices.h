@@ -3,6 +3,9 @@
 
 #include "vectors.h"
 
+// A tile of results, TILE_ROWS by two vectors, takes half of the CPU's vector registers.
+enum { TILE_ROWS = LANES == 16 ? 8 : 4 };
+
 // Scratch memory, with room for whole vectors in both directions.
 typedef struct {
     float *data;
@@ -45,7 +48,7 @@ static void load(Matrix matrix, Tensor tensor, int64_t offset, int64_t step) {
 // The same, with each of the tensor's rows as a column.
 static void load_transposed(Matrix matrix, Tensor tensor, int64_t offset, int64_t step) {
     Lines lines = {&tensor, offset, matrix.columns, step, matrix.rows, 1};
-    pack((Word *)matrix.data, lines, matrix.row_step, 0, false);
+    pack((Panels){(Word *)matrix.data, matrix.row_step, 0, LANES}, lines, false);
 }
 
 // Write `scale` times `matrix` to a tensor's rows.

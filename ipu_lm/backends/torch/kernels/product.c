@@ -11,23 +11,31 @@
 #define HAS_PAIRS false
 #endif
 
+// A tile's sums take nearly all of the vector registers. Each vector of the packed left operand
+// holds PANEL_ROWS of its rows. A block takes about half of the level 2 cache.
+#if defined(__AVX512F__)
+enum { TILE_ROWS = 8, TILE_VECTORS = 3, PANEL_ROWS = 16, BLOCK_DEPTH = 768, BLOCK_TILES = 3 };
+#elif defined(__AVX__)
+enum { TILE_ROWS = 6, TILE_VECTORS = 2, PANEL_ROWS = 6, BLOCK_DEPTH = 384, BLOCK_TILES = 12 };
+#else
+enum { TILE_ROWS = 4, TILE_VECTORS = 3, PANEL_ROWS = 4, BLOCK_DEPTH = 384, BLOCK_TILES = 12 };
+#endif
 enum {
-    TILE_COLUMNS = 3 * LANES,
-    BLOCK_DEPTH = LANES == 16 ? 512 : 256,  // in words
-    BLOCK_TILES = LANES == 16 ? 4 : 8,      // so that a block takes under half of the level 2 cache
-    BLOCK_COLUMNS = BLOCK_TILES * TILE_COLUMNS,
+    TILE_COLUMNS = TILE_VECTORS * LANES,
     BLOCK_ROWS = 2048,
-    PACKED_AT_ONCE = 128,  // rows of the left operand
+    PACKED_AT_ONCE = 192,  // rows of the left operand
+    AHEAD = 32,            // words by which the left operand is prefetched
 };
 
 // Whether bfloat16 is multiplied as it is. Otherwise it is widened, and as fast as float32.
 int64_t multiplies_bfloat16(void) { return HAS_PAIRS; }
 
 // For lines whose own elements are adjacent.
-INLINE void pack_transposing(Word *panels, Lines lines, int64_t width, int64_t room, bool in_pairs) {
+INLINE void pack_transposing(Panels panels, Lines lines, bool in_pairs) {
     int64_t in_word = in_pairs ? 2 : 1, words = pieces(lines.depth, in_word);
-    for (int64_t line = 0; line < lines.count; line += LANES) {
-        Word *out = panels + line / width * room + line % width;
+    int64_t width = panels.width;
+    for (int64_t line = 0, place = 0; line < lines.count; line += panels.in_vector, place += LANES) {
+        Word *out = panels.data + place / width * panels.room + place % width;
         for (int64_t word = 0; word < words; word += LANES) {
             int64_t offset = lines.offset + line * lines.line_step + word * in_word;
             int64_t rest = lines.depth - word * in_word;
@@ -45,14 +53,14 @@ INLINE void pack_transposing(Word *panels, Lines lines, int64_t width, int64_t r
 }
 
 // For lines that lie side by side.
-INLINE void pack_copying(Word *panels, Lines lines, int64_t width, int64_t room, bool in_pairs) {
+INLINE void pack_copying(Panels panels, Lines lines, bool in_pairs) {
     int64_t in_word = in_pairs ? 2 : 1, step = lines.depth_step;
     for (int64_t depth = 0; depth < lines.depth; depth += in_word) {
         int64_t offset = lines.offset + depth * step;
         for (int64_t i = 0; i < in_word; i++) prefetch(lines.tensor, offset + (8 + i) * step, lines.count);
-        Word *out = panels + depth / in_word * width;
-        for (int64_t line = 0, in_panel = 0; line < lines.count; line += LANES, in_panel += LANES) {
-            if (in_panel == width) out += room, in_panel = 0;
+        Word *out = panels.data + depth / in_word * panels.width;
+        for (int64_t line = 0, in_panel = 0; line < lines.count; line += panels.in_vector, in_panel += LANES) {
+            if (in_panel == panels.width) out += panels.room, in_panel = 0;
             Words words = read_widened(lines.tensor, offset + line, lines.count - line);
             if (in_pairs) words >>= 16;
             if (in_pairs && depth + 1 < lines.depth)
@@ -62,13 +70,13 @@ INLINE void pack_copying(Word *panels, Lines lines, int64_t width, int64_t room,
     }
 }
 
-void pack(Word *panels, Lines lines, int64_t width, int64_t room, bool in_pairs) {
+void pack(Panels panels, Lines lines, bool in_pairs) {
     Tensor own = *lines.tensor;  // The compiler then knows that no store changes it.
     lines.tensor = &own;
-    if (lines.depth_step == 1 && in_pairs) pack_transposing(panels, lines, width, room, true);
-    else if (lines.depth_step == 1) pack_transposing(panels, lines, width, room, false);
-    else if (in_pairs) pack_copying(panels, lines, width, room, true);
-    else pack_copying(panels, lines, width, room, false);
+    if (lines.depth_step == 1 && in_pairs) pack_transposing(panels, lines, true);
+    else if (lines.depth_step == 1) pack_transposing(panels, lines, false);
+    else if (in_pairs) pack_copying(panels, lines, true);
+    else pack_copying(panels, lines, false);
 }
 
 INLINE Vector multiply_add(Vector sums, const Word *factor, Vector others, bool in_pairs) {
@@ -82,9 +90,9 @@ typedef float Tile[TILE_ROWS][TILE_COLUMNS];
 
 INLINE void multiply_vectors(Tile tile, const Word *left, const Word *right, int64_t words,
                              int vectors, bool in_pairs) {
-    Vector sums[TILE_ROWS][3] = {0};
-    #pragma GCC unroll 2
+    Vector sums[TILE_ROWS][TILE_VECTORS] = {0};
     for (int64_t word = 0; word < words; word++, left += LANES, right += TILE_COLUMNS) {
+        __builtin_prefetch(left + AHEAD * LANES);
         #pragma GCC unroll 8
         for (int i = 0; i < TILE_ROWS; i++)
             #pragma GCC unroll 3
@@ -97,11 +105,14 @@ INLINE void multiply_vectors(Tile tile, const Word *left, const Word *right, int
         for (int j = 0; j < vectors; j++) ((Vector *)tile[i])[j] = sums[i][j];
 }
 
-INLINE void multiply_tile(Tile tile, const Word *left, const Word *right, int64_t words,
+__attribute__((noinline))  // so that nothing else competes for the registers
+static void multiply_tile(Tile tile, const Word *left, const Word *right, int64_t words,
                           int64_t columns, bool in_pairs) {
-    if (columns > 2 * LANES) multiply_vectors(tile, left, right, words, 3, in_pairs);
-    else if (columns > LANES) multiply_vectors(tile, left, right, words, 2, in_pairs);
-    else multiply_vectors(tile, left, right, words, 1, in_pairs);
+    #define MULTIPLY(vectors) (HAS_PAIRS && in_pairs ? multiply_vectors(tile, left, right, words, vectors, true) \
+                                                     : multiply_vectors(tile, left, right, words, vectors, false))
+    if (columns > 2 * LANES) MULTIPLY(TILE_VECTORS);
+    else if (columns > LANES) MULTIPLY(2);
+    else MULTIPLY(1);
 }
 
 // Write a tile to `out`, with the sums so far added if `in` has any. Both start at the tile.
@@ -138,11 +149,15 @@ static Product plan(const Tensor *result, const Tensor *left, const Tensor *righ
     int64_t block_tiles = pieces(tiles, rounded_up(pieces(tiles, BLOCK_TILES), threads));
     int64_t row_blocks = larger(pieces(rows, BLOCK_ROWS), threads / pieces(tiles, block_tiles));
     job.block_columns = block_tiles * TILE_COLUMNS;
-    job.block_rows = rounded_up(pieces(rows, row_blocks), LANES);
+    job.block_rows = rounded_up(pieces(rows, row_blocks), PANEL_ROWS);
     job.row_blocks = pieces(rows, job.block_rows);
     bool keeps_sums = result->is_half && job.words > job.block_words;
     job.scratch_each = job.block_columns * (job.block_words + (keeps_sums ? job.block_rows : 0));
     return job;
+}
+
+INLINE Word *left_panel(const Product *job, int64_t row) {
+    return job->packed_left + row / PANEL_ROWS * LANES * job->words;
 }
 
 static void pack_left(const void *given, int64_t index, int64_t thread) {
@@ -150,7 +165,7 @@ static void pack_left(const void *given, int64_t index, int64_t thread) {
     const Tensor *left = job->left;
     int64_t row = index * PACKED_AT_ONCE, rows = smaller(PACKED_AT_ONCE, left->sizes[0] - row);
     Lines lines = {left, row * left->steps[0], rows, left->steps[0], left->sizes[1], left->steps[1]};
-    pack(job->packed_left + row * job->words, lines, LANES, LANES * job->words, job->in_pairs);
+    pack((Panels){left_panel(job, row), LANES, LANES * job->words, PANEL_ROWS}, lines, job->in_pairs);
 }
 
 static void multiply_block(const void *given, int64_t index, int64_t thread) {
@@ -170,20 +185,18 @@ static void multiply_block(const void *given, int64_t index, int64_t thread) {
         int64_t words = smaller(job.block_words, job.words - word), depth = word * in_word;
         Lines lines = {right, depth * right->steps[0] + first_column * right->steps[1], columns,
                        right->steps[1], smaller(words * in_word, right->sizes[0] - depth), right->steps[0]};
-        pack(block, lines, TILE_COLUMNS, TILE_COLUMNS * words, job.in_pairs);
+        pack((Panels){block, TILE_COLUMNS, TILE_COLUMNS * words, LANES}, lines, job.in_pairs);
         Tensor out = result.is_half && word + words < job.words ? own_sums : result;
-        for (int64_t panel = 0; panel < rows; panel += LANES)
+        for (int64_t panel = 0; panel < rows; panel += PANEL_ROWS)
             for (int64_t column = 0; column < columns; column += TILE_COLUMNS)
-                for (int64_t row = panel; row < smaller(panel + LANES, rows); row += TILE_ROWS) {
-                    const Word *left = job.packed_left + (first_row + panel) * job.words
-                                       + word * LANES + row - panel;
+                for (int64_t row = panel; row < smaller(panel + PANEL_ROWS, rows); row += TILE_ROWS) {
+                    const Word *left = left_panel(&job, first_row + panel) + word * LANES + row - panel;
                     int64_t height = smaller(TILE_ROWS, rows - row);
                     int64_t width = smaller(TILE_COLUMNS, columns - column);
                     Tensor earlier = from(in, row, column), target = from(out, row, column);
                     for (int64_t i = 0; i < height; i++) prefetch(&target, i * target.steps[0], width);
                     _Alignas(64) Tile tile;
-                    if (job.in_pairs) multiply_tile(tile, left, block + column * words, words, width, true);
-                    else multiply_tile(tile, left, block + column * words, words, width, false);
+                    multiply_tile(tile, left, block + column * words, words, width, job.in_pairs);
                     if (width == TILE_COLUMNS) store_tile(tile, earlier, target, height, TILE_COLUMNS);
                     else store_tile(tile, earlier, target, height, width);
                 }
@@ -194,7 +207,7 @@ static void multiply_block(const void *given, int64_t index, int64_t thread) {
 // The words of scratch memory that `product` needs.
 int64_t product_scratch(const Tensor *result, const Tensor *left, const Tensor *right, int64_t threads) {
     Product job = plan(result, left, right, threads);
-    return rounded_up(left->sizes[0], LANES) * job.words + threads * job.scratch_each;
+    return pieces(left->sizes[0], PANEL_ROWS) * LANES * job.words + threads * job.scratch_each;
 }
 
 // result = left * right + start, for matrices that aren't empty. Either operand may be transposed.
@@ -204,7 +217,7 @@ void product(const Tensor *result, const Tensor *left, const Tensor *right, cons
     Product job = plan(result, left, right, threads);
     job.start = start;
     job.packed_left = scratch->data;
-    job.scratch = job.packed_left + rounded_up(left->sizes[0], LANES) * job.words;
+    job.scratch = job.packed_left + pieces(left->sizes[0], PANEL_ROWS) * LANES * job.words;
     run_tasks(pack_left, &job, pieces(left->sizes[0], PACKED_AT_ONCE), threads);
     run_tasks(multiply_block, &job, job.row_blocks * pieces(result->sizes[1], job.block_columns), threads);
 }

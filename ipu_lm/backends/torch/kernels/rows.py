@@ -10,7 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ipu_lm.backends.torch.kernels.gradients import accumulator_of, differentiate, may_accumulate
+from ipu_lm.backends.torch.kernels.gradients import (
+    accumulator_of,
+    differentiate,
+    kernel_backward,
+    may_accumulate,
+)
 from ipu_lm.backends.torch.kernels.library import call, can_take, draw_seed
 
 _LEVELS = 2**16
@@ -73,8 +78,9 @@ class _Dropout(torch.autograd.Function):
         return torch.empty_like(values).copy_(keep).mul_(values).mul_(scale)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return _Dropout.apply(gradient, *ctx.saved_tensors, ctx.scale), None, None
+    @kernel_backward
+    def backward(ctx: Any, saved: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _Dropout.apply(gradient, *saved, ctx.scale), None, None
 
 
 def gelu(input: Tensor, approximate: str = "none", **options: Any) -> Any:
@@ -95,8 +101,9 @@ class _Gelu(torch.autograd.Function):
         return _Gelu.run(values, None, approximate)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        (values,), form = ctx.saved_tensors, ctx.approximate
+    @kernel_backward
+    def backward(ctx: Any, saved: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        (values,), form = saved, ctx.approximate
         if torch.is_grad_enabled():
             return torch.ops.aten.gelu_backward(gradient, values, approximate=form), None
         return _Gelu.run(values, gradient.contiguous(), form), None
@@ -136,8 +143,9 @@ class _AddNorm(torch.autograd.Function):
         return result
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, (epsilon, *mask), width = ctx.saved_tensors, ctx.options, gradient.shape[-1]
+    @kernel_backward
+    def backward(ctx: Any, saved: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, (epsilon, *mask), width = saved, ctx.options, gradient.shape[-1]
         if torch.is_grad_enabled():
             factors = torch.empty(gradient.shape, dtype=torch.float32)
             call("dropout_factors", _rows(factors), *mask)

@@ -3,16 +3,15 @@
 
 #include "common.h"
 
-// A tile of results has TILE_ROWS rows, which leaves registers for three vectors in each.
 #if defined(__AVX512F__)
-enum { LANES = 16, TILE_ROWS = 8 };
+enum { LANES = 16 };
 #define ZIP(n) n, n + 16, n + 1, n + 17, n + 2, n + 18, n + 3, n + 19, \
                n + 4, n + 20, n + 5, n + 21, n + 6, n + 22, n + 7, n + 23
 #elif defined(__AVX__)
-enum { LANES = 8, TILE_ROWS = 4 };
+enum { LANES = 8 };
 #define ZIP(n) n, n + 8, n + 1, n + 9, n + 2, n + 10, n + 3, n + 11
 #else
-enum { LANES = 4, TILE_ROWS = 4 };
+enum { LANES = 4 };
 #define ZIP(n) n, n + 4, n + 1, n + 5
 #endif
 
@@ -66,6 +65,11 @@ INLINE Words read_pairs(const Tensor *tensor, int64_t offset, int64_t count) {
     return some;
 }
 
-// Write panels of `width` lines, each as [words of depth, width], with `room` words for each panel.
+// Panels of [words of depth, width], `room` words apart. A vector moves on by `in_vector` lines.
+typedef struct {
+    Word *data;
+    int64_t width, room, in_vector;
+} Panels;
+
 // Missing lines are zero, up to a whole vector.
-void pack(Word *panels, Lines lines, int64_t width, int64_t room, bool in_pairs);
+void pack(Panels panels, Lines lines, bool in_pairs);
