@@ -1,7 +1,7 @@
 """The entity example's F1 on Universal NER, beside plain Transformers with the same settings.
 
-Both start from the same weights, the new head's too, and are scored by the same function. Each
-shuffles and draws dropout masks in its own way, so they differ as two seeds would.
+Both start from the same weights, the new head's too, take the sentences in the same order, and are
+scored by the same function. Each draws its own dropout masks.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 from typing import Any, Sequence
 
+import numpy as np
 import torch
 from transformers import (
     AutoModelForTokenClassification,
@@ -23,8 +24,9 @@ from transformers import (
 from benchmarks.support.arguments import TINY, Parser
 from benchmarks.support.data import ENTITIES_DEV, ENTITIES_TEST
 from examples import entities
+from ipu_lm.training.settings import TrainingSettings
 
-BATCH, MICRO_BATCH = 32, 8
+BATCH, MICRO_BATCH, SEED = 32, 8, TrainingSettings.seed
 CONTENDERS = ["ours", "transformers"]
 
 
@@ -40,8 +42,9 @@ def train_in_plain_torch(
     steps = epochs * math.ceil(len(rows) / BATCH)
     schedule = get_linear_schedule_with_warmup(optimizer, steps // 10, steps)
     model.train()
-    for _ in range(epochs):
-        for numbers in torch.randperm(len(rows)).split(BATCH):
+    for epoch in range(epochs):
+        order = np.random.RandomState([SEED, epoch]).permutation(len(rows))
+        for numbers in torch.as_tensor(order).split(BATCH):
             parts = micro_batches([rows[number] for number in numbers], collate)
             counts = [(part["labels"] != entities.IGNORED).sum() for part in parts]
             for part, count in zip(parts, counts):
