@@ -8,8 +8,12 @@
 
 enum { BLOCK = 32 };  // queries
 
-typedef struct { int64_t row, first_query, end_query, first_key, end_key; } Group;
-typedef struct { int64_t first, end; } Interval;
+typedef struct {
+    int64_t row, first_query, end_query, first_key, end_key;
+} Group;
+typedef struct {
+    int64_t first, end;
+} Interval;
 
 typedef struct {
     const Tensor *query, *key, *value, *intervals, *groups;
@@ -32,38 +36,44 @@ static Head find_head(const Attention *job, int64_t index, int64_t thread) {
     int64_t heads = job->query->sizes[1], head = index % heads;
     Group group = ((Group *)job->groups->data)[index / heads];
     const Interval *intervals = job->intervals->data;
-    return (Head){group, index, head, head / (heads / job->key->sizes[1]),
-                  group.end_query - group.first_query, group.end_key - group.first_key,
+    return (Head){group,
+                  index,
+                  head,
+                  head / (heads / job->key->sizes[1]),
+                  group.end_query - group.first_query,
+                  group.end_key - group.first_key,
                   intervals + group.row * job->query->sizes[2] + group.first_query,
                   address(job->scratch, thread * job->scratch->steps[0])};
 }
 
 // The arguments of `load` and `store` for a head's rows from `position` on.
-#define AT(tensor, row, head, position)                                                    \
+#define AT(tensor, row, head, position)                                                            \
     *tensor, (row) * tensor->steps[0] + (head) * tensor->steps[1] + (position) * tensor->steps[2], \
-    tensor->steps[2]
+        tensor->steps[2]
 #define QUERIES(tensor) AT(tensor, h.group.row, h.head, h.group.first_query + first)
 #define KEYS(tensor, head) AT(tensor, h.group.row, head, h.group.first_key)
 
 // The floats of scratch memory that each thread needs. They should start at zero, since stale
 // denormals beyond a matrix's edge would slow its products.
 int64_t attention_scratch(int64_t keys, int64_t size) {
-    return 2 * (BLOCK + rounded_up(size, LANES)) * row_room(keys)
-           + 3 * (BLOCK + rounded_up(keys, LANES)) * row_room(size);
+    return 2 * (BLOCK + rounded_up(size, LANES)) * row_room(keys) +
+           3 * (BLOCK + rounded_up(keys, LANES)) * row_room(size);
 }
 
 // The keys of its group that any query of a block sees, from a whole vector on.
 static Interval keys_seen(Head h, int64_t first, int64_t count) {
     Interval all = {h.group.end_key, h.group.first_key};
     for (const Interval *own = h.intervals + first; own < h.intervals + first + count; own++)
-        if (own->first < own->end) all = (Interval){smaller(all.first, own->first), larger(all.end, own->end)};
+        if (own->first < own->end)
+            all = (Interval){smaller(all.first, own->first), larger(all.end, own->end)};
     if (all.first >= all.end) return (Interval){0, 0};
     return (Interval){(all.first - h.group.first_key) / LANES * LANES, all.end - h.group.first_key};
 }
 
 // Turn scores into weights, which are zero outside `seen` and negated where they are dropped.
 // Whole vectors are quicker than a last few scalars, so `length` is a multiple of LANES.
-static void softmax(float *scores, int length, Interval seen, float scale, Mask mask, int first_key) {
+static void softmax(float *scores, int length, Interval seen, float scale, Mask mask,
+                    int first_key) {
     int first = seen.first, end = seen.end;
     float largest = -INFINITY, sum = 0;
     #pragma omp simd reduction(max : largest)
@@ -120,7 +130,8 @@ static void forward(const void *given, int64_t index, int64_t thread) {
         int64_t count = smaller(BLOCK, h.queries - first);
         Interval seen = keys_seen(h, first, count);
         float *next = h.scratch;
-        Matrix queries = take_matrix(&next, count, size), context = take_matrix(&next, count, value_size);
+        Matrix queries = take_matrix(&next, count, size),
+               context = take_matrix(&next, count, value_size);
         Matrix weights = take_matrix(&next, count, seen.end - seen.first);
         load(queries, QUERIES(job->query));
         weigh(job, h, weights, queries, keys, first, seen.first);
@@ -149,7 +160,8 @@ static void backward(const void *given, int64_t index, int64_t thread) {
     Head h = find_head(job, index, thread);
     int64_t size = job->key->sizes[3], value_size = job->value->sizes[3];
     float scale = kept_scale(job->dropout), score_scale = scale * job->scale;
-    Matrix key_columns = take_matrix(&h.scratch, size, h.keys), keys = take_matrix(&h.scratch, h.keys, size);
+    Matrix key_columns = take_matrix(&h.scratch, size, h.keys),
+           keys = take_matrix(&h.scratch, h.keys, size);
     Matrix value_columns = take_matrix(&h.scratch, value_size, h.keys);
     Matrix for_keys = take_matrix(&h.scratch, h.keys, size);
     Matrix for_values = take_matrix(&h.scratch, h.keys, value_size);
@@ -163,9 +175,11 @@ static void backward(const void *given, int64_t index, int64_t thread) {
         Interval seen = keys_seen(h, first, count);
         int64_t width = seen.end - seen.first;
         float *next = h.scratch;
-        Matrix queries = take_matrix(&next, count, size), for_queries = take_matrix(&next, count, size);
+        Matrix queries = take_matrix(&next, count, size),
+               for_queries = take_matrix(&next, count, size);
         Matrix for_context = take_matrix(&next, count, value_size);
-        Matrix weights = take_matrix(&next, count, width), for_scores = take_matrix(&next, count, width);
+        Matrix weights = take_matrix(&next, count, width),
+               for_scores = take_matrix(&next, count, width);
         load(queries, QUERIES(job->query));
         load(for_context, QUERIES(job->context));
         weigh(job, h, weights, queries, key_columns, first, seen.first);
@@ -185,12 +199,13 @@ static void backward(const void *given, int64_t index, int64_t thread) {
 // With a null `for_query` this is the forward pass, which writes `context`. Otherwise `context` is
 // the gradient, and `for_key` and `for_value` have all of the query's heads.
 void attention(const Tensor *query, const Tensor *key, const Tensor *value, const Tensor *intervals,
-               const Tensor *groups, double scale, double dropout, int64_t seed, const Tensor *scratch,
-               const Tensor *context, const Tensor *for_query, const Tensor *for_key,
-               const Tensor *for_value) {
-    Attention job = {query, key, value, intervals, groups, scale, dropout, seed, scratch,
-                     context, for_query, for_key, for_value};
-    run_tasks(for_query ? backward : forward, &job, groups->sizes[0] * query->sizes[1], scratch->sizes[0]);
+               const Tensor *groups, double scale, double dropout, int64_t seed,
+               const Tensor *scratch, const Tensor *context, const Tensor *for_query,
+               const Tensor *for_key, const Tensor *for_value) {
+    Attention job = {query, key,     value,   intervals, groups,  scale,    dropout,
+                     seed,  scratch, context, for_query, for_key, for_value};
+    run_tasks(for_query ? backward : forward, &job, groups->sizes[0] * query->sizes[1],
+              scratch->sizes[0]);
 }
 
 // Fill `intervals` from a contiguous mask of bytes, [queries, keys]. Return whether the keys that
@@ -203,8 +218,8 @@ int64_t find_intervals(const Tensor *mask, const Tensor *intervals) {
         #pragma omp simd reduction(+ : count)
         for (int i = 0; i < keys; i++) count += sees[i];
         if (first && memchr(first, 0, count)) return false;
-        ((Interval *)intervals->data)[query] = first ? (Interval){first - sees, first - sees + count}
-                                                     : (Interval){0, 0};
+        ((Interval *)intervals->data)[query] =
+            first ? (Interval){first - sees, first - sees + count} : (Interval){0, 0};
     }
     return true;
 }

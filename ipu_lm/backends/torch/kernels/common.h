@@ -16,7 +16,10 @@ typedef struct {
 } Tensor;
 
 typedef uint16_t Half;  // a bfloat16, which is the upper half of a float32
-typedef union { float value; uint32_t bits; } Float;
+typedef union {
+    float value;
+    uint32_t bits;
+} Float;
 
 INLINE float widened(Half half) { return (Float){.bits = (uint32_t)half << 16}.value; }
 
@@ -58,7 +61,8 @@ INLINE void write_floats(const Tensor *tensor, int64_t offset, const float *in, 
 // The CPU's own prefetcher doesn't follow short rows that lie far apart.
 INLINE void prefetch(const Tensor *tensor, int64_t offset, int64_t count) {
     const char *end = address(tensor, offset + count);
-    for (const char *line = address(tensor, offset); line < end; line += 64) __builtin_prefetch(line);
+    for (const char *line = address(tensor, offset); line < end; line += 64)
+        __builtin_prefetch(line);
 }
 
 INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
@@ -79,8 +83,11 @@ INLINE float exp_negative(float x) {
     Float power = {clamped * 1.44269504f + rounder};
     float twos = power.value - rounder;
     float rest = clamped - twos * 0.693359375f + twos * 2.12194440e-4f;  // ln 2, in two parts
-    float series = 1 + rest * (1 + rest * (1.0f / 2 + rest * (1.0f / 6
-                     + rest * (1.0f / 24 + rest * (1.0f / 120 + rest * (1.0f / 720))))));
+    float series =
+        1 +
+        rest * (1 + rest * (1.0f / 2 +
+                            rest * (1.0f / 6 + rest * (1.0f / 24 + rest * (1.0f / 120 +
+                                                                           rest * (1.0f / 720))))));
     power.bits = (power.bits + 127) << 23;
     return x < -40.0f ? 0.0f : series * power.value;
 }

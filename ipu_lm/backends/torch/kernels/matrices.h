@@ -41,7 +41,8 @@ static void load(Matrix matrix, Tensor tensor, int64_t offset, int64_t step) {
     for (int64_t row = 0; row < matrix.rows; row++, offset += step) {
         prefetch(&tensor, offset + 8 * step, matrix.columns);
         for (int64_t i = 0; i < matrix.columns; i += LANES)
-            *(Words *)(row_of(matrix, row) + i) = read_widened(&tensor, offset + i, matrix.columns - i);
+            *(Words *)(row_of(matrix, row) + i) =
+                read_widened(&tensor, offset + i, matrix.columns - i);
     }
 }
 

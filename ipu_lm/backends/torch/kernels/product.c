@@ -1,7 +1,8 @@
 // The matrix product, for CPUs on which torch's is slow.
 //
 // The left operand is packed whole. A task then packs a block of the right one, which stays in its
-// core's cache while the left one streams past. Sums are float32, in an order that is always the same.
+// core's cache while the left one streams past. Sums are float32, in an order that is always the
+// same.
 #include "vectors.h"
 
 #ifdef __AVX512BF16__
@@ -34,13 +35,15 @@ int64_t multiplies_bfloat16(void) { return HAS_PAIRS; }
 INLINE void pack_transposing(Panels panels, Lines lines, bool in_pairs) {
     int64_t in_word = in_pairs ? 2 : 1, words = pieces(lines.depth, in_word);
     int64_t width = panels.width;
-    for (int64_t line = 0, place = 0; line < lines.count; line += panels.in_vector, place += LANES) {
+    for (int64_t line = 0, place = 0; line < lines.count;
+         line += panels.in_vector, place += LANES) {
         Word *out = panels.data + place / width * panels.room + place % width;
         for (int64_t word = 0; word < words; word += LANES) {
             int64_t offset = lines.offset + line * lines.line_step + word * in_word;
             int64_t rest = lines.depth - word * in_word;
             Words square[LANES] = {0};
-            for (int i = 0; i < smaller(LANES, lines.count - line); i++, offset += lines.line_step) {
+            for (int i = 0; i < smaller(LANES, lines.count - line);
+                 i++, offset += lines.line_step) {
                 __builtin_prefetch(address(lines.tensor, offset + LANES * lines.line_step), 0, 2);
                 square[i] = in_pairs ? read_pairs(lines.tensor, offset, rest)
                                      : read_widened(lines.tensor, offset, rest);
@@ -57,9 +60,11 @@ INLINE void pack_copying(Panels panels, Lines lines, bool in_pairs) {
     int64_t in_word = in_pairs ? 2 : 1, step = lines.depth_step;
     for (int64_t depth = 0; depth < lines.depth; depth += in_word) {
         int64_t offset = lines.offset + depth * step;
-        for (int64_t i = 0; i < in_word; i++) prefetch(lines.tensor, offset + (8 + i) * step, lines.count);
+        for (int64_t i = 0; i < in_word; i++)
+            prefetch(lines.tensor, offset + (8 + i) * step, lines.count);
         Word *out = panels.data + depth / in_word * panels.width;
-        for (int64_t line = 0, in_panel = 0; line < lines.count; line += panels.in_vector, in_panel += LANES) {
+        for (int64_t line = 0, in_panel = 0; line < lines.count;
+             line += panels.in_vector, in_panel += LANES) {
             if (in_panel == panels.width) out += panels.room, in_panel = 0;
             Words words = read_widened(lines.tensor, offset + line, lines.count - line);
             if (in_pairs) words >>= 16;
@@ -81,7 +86,8 @@ void pack(Panels panels, Lines lines, bool in_pairs) {
 
 INLINE Vector multiply_add(Vector sums, const Word *factor, Vector others, bool in_pairs) {
 #if HAS_PAIRS
-    if (in_pairs) return _mm512_dpbf16_ps(sums, (__m512bh)others, (__m512bh)_mm512_set1_epi32(*factor));
+    if (in_pairs)
+        return _mm512_dpbf16_ps(sums, (__m512bh)others, (__m512bh)_mm512_set1_epi32(*factor));
 #endif
     return sums + *(const float *)factor * others;
 }
@@ -108,8 +114,9 @@ INLINE void multiply_vectors(Tile tile, const Word *left, const Word *right, int
 __attribute__((noinline))  // so that nothing else competes for the registers
 static void multiply_tile(Tile tile, const Word *left, const Word *right, int64_t words,
                           int64_t columns, bool in_pairs) {
-    #define MULTIPLY(vectors) (HAS_PAIRS && in_pairs ? multiply_vectors(tile, left, right, words, vectors, true) \
-                                                     : multiply_vectors(tile, left, right, words, vectors, false))
+#define MULTIPLY(vectors)                                                              \
+    (HAS_PAIRS && in_pairs ? multiply_vectors(tile, left, right, words, vectors, true) \
+                           : multiply_vectors(tile, left, right, words, vectors, false))
     if (columns > 2 * LANES) MULTIPLY(TILE_VECTORS);
     else if (columns > LANES) MULTIPLY(2);
     else MULTIPLY(1);
@@ -140,7 +147,8 @@ typedef struct {
     int64_t scratch_each;
 } Product;
 
-static Product plan(const Tensor *result, const Tensor *left, const Tensor *right, int64_t threads) {
+static Product plan(const Tensor *result, const Tensor *left, const Tensor *right,
+                    int64_t threads) {
     Product job = {result, left, right, .in_pairs = HAS_PAIRS && left->is_half && right->is_half};
     job.words = pieces(left->sizes[1], job.in_pairs ? 2 : 1);
     job.block_words = rounded_up(pieces(job.words, pieces(job.words, BLOCK_DEPTH)), LANES);
@@ -164,8 +172,10 @@ static void pack_left(const void *given, int64_t index, int64_t thread) {
     const Product *job = given;
     const Tensor *left = job->left;
     int64_t row = index * PACKED_AT_ONCE, rows = smaller(PACKED_AT_ONCE, left->sizes[0] - row);
-    Lines lines = {left, row * left->steps[0], rows, left->steps[0], left->sizes[1], left->steps[1]};
-    pack((Panels){left_panel(job, row), LANES, LANES * job->words, PANEL_ROWS}, lines, job->in_pairs);
+    Lines lines = {left,           row * left->steps[0], rows,
+                   left->steps[0], left->sizes[1],       left->steps[1]};
+    pack((Panels){left_panel(job, row), LANES, LANES * job->words, PANEL_ROWS}, lines,
+         job->in_pairs);
 }
 
 static void multiply_block(const void *given, int64_t index, int64_t thread) {
@@ -183,21 +193,29 @@ static void multiply_block(const void *given, int64_t index, int64_t thread) {
 
     for (int64_t word = 0; word < job.words; word += job.block_words) {
         int64_t words = smaller(job.block_words, job.words - word), depth = word * in_word;
-        Lines lines = {right, depth * right->steps[0] + first_column * right->steps[1], columns,
-                       right->steps[1], smaller(words * in_word, right->sizes[0] - depth), right->steps[0]};
+        Lines lines = {right,
+                       depth * right->steps[0] + first_column * right->steps[1],
+                       columns,
+                       right->steps[1],
+                       smaller(words * in_word, right->sizes[0] - depth),
+                       right->steps[0]};
         pack((Panels){block, TILE_COLUMNS, TILE_COLUMNS * words, LANES}, lines, job.in_pairs);
         Tensor out = result.is_half && word + words < job.words ? own_sums : result;
         for (int64_t panel = 0; panel < rows; panel += PANEL_ROWS)
             for (int64_t column = 0; column < columns; column += TILE_COLUMNS)
-                for (int64_t row = panel; row < smaller(panel + PANEL_ROWS, rows); row += TILE_ROWS) {
-                    const Word *left = left_panel(&job, first_row + panel) + word * LANES + row - panel;
+                for (int64_t row = panel; row < smaller(panel + PANEL_ROWS, rows);
+                     row += TILE_ROWS) {
+                    const Word *left =
+                        left_panel(&job, first_row + panel) + word * LANES + row - panel;
                     int64_t height = smaller(TILE_ROWS, rows - row);
                     int64_t width = smaller(TILE_COLUMNS, columns - column);
                     Tensor earlier = from(in, row, column), target = from(out, row, column);
-                    for (int64_t i = 0; i < height; i++) prefetch(&target, i * target.steps[0], width);
+                    for (int64_t i = 0; i < height; i++)
+                        prefetch(&target, i * target.steps[0], width);
                     _Alignas(64) Tile tile;
                     multiply_tile(tile, left, block + column * words, words, width, job.in_pairs);
-                    if (width == TILE_COLUMNS) store_tile(tile, earlier, target, height, TILE_COLUMNS);
+                    if (width == TILE_COLUMNS)
+                        store_tile(tile, earlier, target, height, TILE_COLUMNS);
                     else store_tile(tile, earlier, target, height, width);
                 }
         in = out;
@@ -205,7 +223,8 @@ static void multiply_block(const void *given, int64_t index, int64_t thread) {
 }
 
 // The words of scratch memory that `product` needs.
-int64_t product_scratch(const Tensor *result, const Tensor *left, const Tensor *right, int64_t threads) {
+int64_t product_scratch(const Tensor *result, const Tensor *left, const Tensor *right,
+                        int64_t threads) {
     Product job = plan(result, left, right, threads);
     return pieces(left->sizes[0], PANEL_ROWS) * LANES * job.words + threads * job.scratch_each;
 }
@@ -219,5 +238,6 @@ void product(const Tensor *result, const Tensor *left, const Tensor *right, cons
     job.packed_left = scratch->data;
     job.scratch = job.packed_left + pieces(left->sizes[0], PANEL_ROWS) * LANES * job.words;
     run_tasks(pack_left, &job, pieces(left->sizes[0], PACKED_AT_ONCE), threads);
-    run_tasks(multiply_block, &job, job.row_blocks * pieces(result->sizes[1], job.block_columns), threads);
+    run_tasks(multiply_block, &job, job.row_blocks * pieces(result->sizes[1], job.block_columns),
+              threads);
 }

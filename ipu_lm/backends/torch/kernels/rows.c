@@ -7,8 +7,9 @@
 INLINE float gaussian_share(float x, float *derivative) {
     float bell = exp_negative(-0.5f * x * x);
     float t = 1 / (1 + 0.231641888f * fabsf(x));  // Abramowitz and Stegun's formula 7.1.26
-    float tail = 0.5f * bell * t * (0.254829592f + t * (-0.284496736f + t * (1.421413741f
-                                    + t * (-1.453152027f + t * 1.061405429f))));
+    float tail = 0.5f * bell * t *
+                 (0.254829592f + t * (-0.284496736f +
+                                      t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
     *derivative = 0.398942280f * bell;
     return x < 0 ? tail : 1 - tail;
 }
@@ -105,7 +106,8 @@ static void add_norm_task(const void *given, int64_t index, int64_t thread) {
             write_floats(job->result, row * width, x, width);
             continue;
         }
-        float *for_gain = address(job->for_parameters, index * 2 * width), *for_shift = for_gain + width;
+        float *for_gain = address(job->for_parameters, index * 2 * width),
+              *for_shift = for_gain + width;
         float sum = 0, along_x = 0;
         read_floats(gradient, job->result, row * width, width);
         #pragma omp simd reduction(+ : sum, along_x)
@@ -130,12 +132,12 @@ static void add_norm_task(const void *given, int64_t index, int64_t thread) {
 // result = LayerNorm(residual + dropout(values)), for [rows, width]. `parameters` is float32
 // [2, width]: the gain and the shift. If `for_values` isn't null, `result` is a gradient, and
 // `for_parameters`, float32 [tasks, 2, width] of zeros, gets a partial sum from each task.
-void add_norm(const Tensor *values, const Tensor *residual, const Tensor *parameters, double epsilon,
-              double dropout, int64_t seed, int64_t task_rows, const Tensor *result,
+void add_norm(const Tensor *values, const Tensor *residual, const Tensor *parameters,
+              double epsilon, double dropout, int64_t seed, int64_t task_rows, const Tensor *result,
               const Tensor *for_values, const Tensor *for_residual, const Tensor *for_parameters,
               int64_t threads) {
-    AddNorm job = {values, residual, parameters, epsilon, dropout, seed, task_rows,
-                   result, for_values, for_residual, for_parameters};
+    AddNorm job = {values,    residual, parameters, epsilon,      dropout,       seed,
+                   task_rows, result,   for_values, for_residual, for_parameters};
     run_tasks(add_norm_task, &job, pieces(values->sizes[0], task_rows), threads);
 }
 

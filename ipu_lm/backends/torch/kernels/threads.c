@@ -32,7 +32,8 @@ void run_tasks(Task *task, const void *job, int64_t count, int64_t threads) {
     Queue queue = {task, job, count, 0, 0};
     pthread_t others[threads];
     int64_t started = 0;
-    while (started + 1 < smaller(threads, count) && !pthread_create(others + started, NULL, work, &queue))
+    while (started + 1 < smaller(threads, count) &&
+           !pthread_create(others + started, NULL, work, &queue))
         started++;
     work(&queue);
     while (started) pthread_join(others[--started], NULL);
