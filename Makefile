@@ -1,11 +1,12 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
 .PHONY: demo test lint install
 
-demo: install
-	$(BIN)/python run_squad.py --config demo
+demo: $(VENV)/.package
+	@$(BIN)/python run_squad.py --config demo
 
 # For a quicker run: PYTEST_ADDOPTS="-m 'not slow'" make test
 test: install
@@ -19,11 +20,17 @@ lint: $(VENV)/.linters
 
 install: $(VENV)/.installed
 
-$(VENV)/.installed: requirements.txt pyproject.toml
-	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install -r requirements.txt
+$(VENV)/.package: constraints.txt pyproject.toml
+	@echo "Installing ipu-lm into $(VENV), which takes a few minutes the first time"
+	@$(PYTHON) -m venv $(VENV)
+	@$(INSTALL) --constraint constraints.txt --editable .
+	@touch $@
+
+$(VENV)/.installed: requirements.txt $(VENV)/.package
+	@echo "Installing what the tests need"
+	@$(INSTALL) --requirement requirements.txt
 	@touch $@
 
 $(VENV)/.linters: $(VENV)/.installed
-	$(BIN)/python -m pip install --quiet -e ".[lint]"
+	@$(INSTALL) --editable ".[lint]"
 	@touch $@
