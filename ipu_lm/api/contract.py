@@ -22,6 +22,7 @@ from ipu_lm.api.adapter import check_initialised
 from ipu_lm.api.examples import Streams, filled
 from ipu_lm.backends.custom import POPXL_RULES, SUBSTITUTES
 from ipu_lm.core.errors import UserError
+from ipu_lm.core.threads import borrowed_generator
 
 _ROWS = 3
 # A new model's rows differ little, so be strict, except where torch may choose other kernels.
@@ -262,7 +263,7 @@ class _Probe:
         chosen = list(rows)
         previous = map_boundary(lambda tensor: tensor[chosen], self._previous)
         streams = {name: stream[chosen] for name, stream in self._streams.items()}
-        with torch.no_grad(), torch.random.fork_rng(devices=[]), self._reads:
+        with torch.no_grad(), borrowed_generator(), self._reads:
             before = torch.default_generator.manual_seed(0).get_state()
             result = self._model.train(training).run_stage(self._index, previous, streams)
             self._drew_numbers = not torch.equal(before, torch.get_rng_state())

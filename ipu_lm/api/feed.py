@@ -5,10 +5,9 @@ from __future__ import annotations
 import itertools
 import math
 import random
-import zlib
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -19,6 +18,7 @@ from ipu_lm.api.examples import Examples, Streams, row_count, weighted
 from ipu_lm.core.console import logger
 from ipu_lm.core.errors import UserError
 from ipu_lm.data.feed import StepBatch
+from ipu_lm.training.agreement import checksum
 from ipu_lm.training.settings import TrainingSettings
 
 _SAMPLED_EXAMPLES = 256  # of a data set, for its fingerprint
@@ -72,7 +72,7 @@ class ExampleFeed:
         self._model, self._examples, self._training = model, examples, training
         self._size, self._shuffle = training.global_batch_size, shuffle
         self.random_state, loader = RandomState(examples.loader), examples.loader
-        self.has_loader = loader is not None
+        self.is_indexed = loader is None and bool(examples.count)
         self.epoch_steps = math.ceil(examples.count / self._size) if examples.count else None
         if loader is not None and not isinstance(loader.dataset, IterableDataset):
             self.epoch_steps = len(loader) if hasattr(loader.batch_sampler, "__len__") else None
@@ -156,10 +156,3 @@ class ExampleFeed:
                 )
         self.random_state.set(position["random"])
         return batches
-
-
-def checksum(arrays: Iterable[np.ndarray]) -> int:
-    value = 0
-    for array in arrays:
-        value = zlib.crc32(np.ascontiguousarray(array).data, value)
-    return value

@@ -20,6 +20,7 @@ from graphs.capture.recording import CaptureError, map_leaves
 from ipu_lm.api import contract
 from ipu_lm.api.examples import Data, Examples
 from ipu_lm.core.errors import UserError
+from ipu_lm.core.threads import borrowed_generator
 
 _ROWS_CHECKED = 3
 _ROWS_SAMPLED = 64
@@ -84,7 +85,7 @@ class _Rows:
                 f"the data must be a dict of arrays, or hold examples, not {data!r:.60}"
             )
         self._count = len(data) if indexed and not isinstance(data, IterableDataset) else None
-        with torch.random.fork_rng(devices=[]):
+        with borrowed_generator():
             if self._count is None:
                 # A collator pads each batch to one length, so several must be seen.
                 rows = _BATCHES_SAMPLED * (getattr(data, "batch_size", None) or 1)
@@ -236,7 +237,7 @@ def _streams(
     """All of the data is read only if the sample's rows differ in shape."""
     shapes = _shapes([call.named(row) for row in rows.sample])
     if length is None and any(len({*each}) > 1 for each in shapes.values()):
-        with torch.random.fork_rng(devices=[]):
+        with borrowed_generator():
             shapes = _shapes(map(call.named, rows))
     first = call.named(rows.sample[0])
     tokens = [shapes[name] for name in shapes if name.endswith("input_ids") or is_mask(name)]

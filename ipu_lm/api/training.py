@@ -20,10 +20,9 @@ from ipu_lm.api.examples import (
     Data,
     training_examples,
 )
-from ipu_lm.api.feed import ExampleFeed, checksum
+from ipu_lm.api.feed import ExampleFeed
 from ipu_lm.api.settings import check_schedule, graph_settings, is_number, rate_function
 from ipu_lm.api.validation import Metric, Validation
-from ipu_lm.core import distributed
 from ipu_lm.core.errors import UserError
 from ipu_lm.data.feed import Feed, StepBatch
 from ipu_lm.program.target import Target
@@ -135,14 +134,10 @@ class _GraphTask(InternalTask):
         self._original, self.graph, self._feed, self._monitor = original, model, feed, monitor
         self._rate, self._on_step, self._outputs = rate, on_step, outputs
         self.training_outputs = tuple(dict.fromkeys(["loss", *outputs]))
+        self.may_augment = feed.is_indexed
 
     def feed(self) -> Feed:
         return self._feed
-
-    def batch_digest(self, batch: StepBatch) -> int:
-        """A loader shuffles by its process's random numbers, which may drift apart at any time."""
-        is_shared = self._feed.has_loader and not distributed.is_alone()
-        return checksum(batch.streams.values()) if is_shared else batch.samples
 
     def check_on(self, target: Target) -> None:
         contract.check_step(self._original, self._feed.first, target.backend)
@@ -154,15 +149,7 @@ class _GraphTask(InternalTask):
         return self._monitor
 
     def initial_weights(self, source: str | None) -> Mapping[str, Tensor]:
-        """Replicas exchange only gradients, so those that start apart would stay apart."""
-        weights = {name: tensor.detach() for name, tensor in self.graph.named_parameters()}
-        checksums = tuple(checksum([tensor.numpy()]) for tensor in weights.values())
-        if len(set(distributed.gather(checksums))) > 1:
-            raise UserError(
-                "the processes start from different weights; call torch.manual_seed with the same "
-                "number in each, before building the graph"
-            )
-        return weights
+        return {name: tensor.detach() for name, tensor in self.graph.named_parameters()}
 
     def after_update(self, update: StepResult) -> None:
         if self._on_step:

@@ -10,6 +10,7 @@ import functools
 import importlib
 import itertools
 import os
+from collections import Counter
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, Iterator, Mapping, Sequence, TypeVar
@@ -30,6 +31,8 @@ _PATIENCE = timedelta(days=20)
 _groups: dict[tuple[tuple[int, ...], str, str], Any] = {}
 _instances: Any = None  # the MPI communicator of poprun's instances, while they are joined
 _group_numbers = itertools.count()
+_joins = 0
+_store_uses: Counter[str] = Counter()  # in this join
 _inside_join = False
 _owns_group = False  # A script may have made the default group itself.
 
@@ -49,6 +52,11 @@ def rank() -> int:
 
 def is_alone() -> bool:
     return _instances is None and world_size() == 1
+
+
+def is_joined() -> bool:
+    """Whether this is one of torchrun's processes, inside `join_processes`."""
+    return _inside_join
 
 
 @contextmanager
@@ -75,14 +83,15 @@ def join_processes(backend: str) -> Iterator[None]:
     Leaving without an error waits for the others. If one dies, the rest raise a UserError when
     they next need it, or are ended with the same message if they don't get that far.
     """
-    global _inside_join
+    global _inside_join, _joins
     if world_size() == 1 or _inside_join:
         yield
         return
     if backend == "cuda":
         _take_local_gpu()
     watchdog = Watchdog(rank(), world_size())
-    _inside_join, finished = True, False
+    _inside_join, _joins, finished = True, _joins + 1, False
+    _store_uses.clear()
     try:
         _connect(watchdog)
         yield
@@ -129,6 +138,15 @@ def _store() -> Any:
     return store
 
 
+def shared_store(name: str) -> Any:
+    """A key-value store that is shared by each process's nth call with this name; None if alone."""
+    if not (_inside_join and dist.is_initialized()):
+        return None
+    _store_uses[name] += 1
+    store = dist.distributed_c10d._get_default_store()
+    return dist.PrefixStore(f"ipu-lm/{_joins}/{name}/{_store_uses[name]}", store)
+
+
 def _disconnect() -> None:
     global _owns_group
     if dist.is_initialized():
@@ -141,31 +159,54 @@ def barrier() -> None:
     """Wait until every process is here."""
     if _instances is not None:
         _instances.barrier()
-    elif world_size() > 1:
-        with peer_errors():
-            dist.barrier(everyone())
+    else:
+        _meet("barrier", None)
 
 
 def broadcast(value: Value) -> Value:
     """Process 0's value, which should be small and plain, like JSON."""
     if _instances is not None:
         return _instances.bcast(value)
-    values = [value]
-    if world_size() > 1:
-        with peer_errors():
-            dist.broadcast_object_list(values, 0, everyone())
-    return values[0]
+    return _meet("broadcast", None if rank() else value)[0]
 
 
 def gather(value: Value) -> list[Value]:
     """Every process's value, in their order."""
     if _instances is not None:
         return _instances.allgather(value)
-    values = [value] * world_size()
+    return _meet("gather", value)
+
+
+def _meet(kind: str, value: Any) -> list[Any]:
+    """All three are one collective, so processes in different ones find out, and don't hang."""
+    entries = [(kind, value)] * world_size()
     if world_size() > 1:
         with peer_errors():
-            dist.all_gather_object(values, value, everyone())
-    return values
+            dist.all_gather_object(entries, (kind, value), everyone())
+    kinds, values = zip(*entries)
+    if other := first_to_differ(kinds):
+        raise UserError(
+            f"process {other} is at another point of the run than process 0; every process must "
+            "make the same calls to ipu_lm, with the same settings"
+        )
+    return list(values)
+
+
+def first_to_differ(values: Sequence[Any]) -> int:
+    """The first rank whose value is not rank 0's, or else 0."""
+    return next((index for index, value in enumerate(values) if value != values[0]), 0)
+
+
+def agree(facts: Mapping[str, Any], remedy: str) -> None:
+    """Raise in every process unless all have these facts, by name."""
+    everyones = gather(dict(facts))
+    if other := first_to_differ(everyones):
+        ours, theirs = everyones[0], everyones[other]
+        name = next(n for n in {**ours, **theirs} if ours.get(n, ...) != theirs.get(n, ...))
+        raise UserError(
+            f"{name} is {theirs.get(name)} in process {other}, but {ours.get(name)} in process 0; "
+            f"{remedy}"
+        )
 
 
 def all_gather_tensors(

@@ -23,6 +23,7 @@ from ipu_lm.core.errors import UserError, describe
 from ipu_lm.core.meta_init import meta_parameters
 from ipu_lm.core.state import LazyTensors
 from ipu_lm.core.storage import OpenedFile, TensorFiles
+from ipu_lm.core.threads import borrowed_generator
 from ipu_lm.interop.export import CONFIG_FILES, SHARD_BYTES, model_folder, write_weight_files
 from ipu_lm.interop.hub import ModelFiles
 from ipu_lm.interop.pretrained import open_weight_files
@@ -291,7 +292,7 @@ def transformers_call(failure: str, seed: int = 0) -> Iterator[None]:
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
-        with torch.random.fork_rng(devices=[]):
+        with borrowed_generator():
             torch.default_generator.manual_seed(seed)
             yield
     except (UserError, MemoryError, BrokenPipeError):

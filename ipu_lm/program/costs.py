@@ -21,6 +21,7 @@ from graphs.capture.sliced_graph import SlicedGraph
 from graphs.capture.stand_ins import run_operation, stand_ins
 from graphs.capture.watching import OperationCalls
 from graphs.graph import Graph, stage_structure
+from ipu_lm.core.threads import borrowed_generator
 from ipu_lm.program.program import Block, Layout
 
 BACKWARD_COST = 2  # in forward passes: one product for the input's gradient, one for the weight's
@@ -144,7 +145,7 @@ class GraphCosts:
 @torch.inference_mode(False)
 def _measure_stages(graph: Graph, measured: dict[Hashable, Any], with_kernels: bool) -> list[Cost]:
     costs, result = [], None
-    with torch.device("cpu"), torch.random.fork_rng(devices=[]):
+    with torch.device("cpu"), borrowed_generator():
         model = graph.copy_with(stand_ins(graph, torch.float32)).eval()
         weights = {_address(tensor) for tensor in model.parameters()}
         row = {name: torch.zeros(1, *s.shape, dtype=s.dtype) for name, s in graph.inputs.items()}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import threading
+import weakref
 from contextlib import ExitStack, contextmanager
 from typing import Any, Callable, ContextManager, Iterable, Iterator, Mapping, Sequence
 
@@ -19,11 +20,13 @@ from ipu_lm.config.schema import section_options
 from ipu_lm.core import distributed
 from ipu_lm.core.console import progress_bar
 from ipu_lm.core.state import State
+from ipu_lm.core.threads import after_fork
 from ipu_lm.program.plan import Plan
 from ipu_lm.program.planner import fitting_program, make_plan
 from ipu_lm.program.program import Program
 from ipu_lm.program.settings import ExecutionSettings
 from ipu_lm.program.target import Target
+from ipu_lm.training.agreement import agree_on_inputs, agree_on_weights
 from ipu_lm.training.settings import RunSettings
 from ipu_lm.training.start import open_run
 
@@ -44,7 +47,8 @@ class Predictor:
     """A graph's forward pass. It compiles once, and holds the devices only inside `using`.
 
     Inside a run it is given the run's target, and takes turns on it with training. Without one, it
-    finds its own devices each time that it is used. Threads may share one, and take turns.
+    finds its own devices each time that it is used. Threads may share one, and take turns. A
+    forked process may go on using its parent's.
     """
 
     def __init__(
@@ -59,6 +63,7 @@ class Predictor:
         self._session: Session | None = None
         self._weights: Mapping[str, Tensor] | None = None
         self._turn = threading.Lock()
+        _predictors.add(self)
 
     @classmethod
     def of(cls, graph: Graph, outputs: Sequence[str], execution: Mapping[str, Any]) -> Predictor:
@@ -84,6 +89,8 @@ class Predictor:
         with self._turn, ExitStack() as stack:
             target = self._target or stack.enter_context(self._find_devices())
             try:
+                if not self._target:
+                    agree_on_weights(weights)
                 if self._session is None:
                     self._session = self.compile(weights, target)
                 elif weights is not self._weights:
@@ -113,12 +120,15 @@ class Predictor:
         waiting, per_call = iter(steps), self._session.program.batch.device_iterations
         with progress_bar(description, rows, "row") as bar:
             while call := list(itertools.islice(waiting, per_call)):
+                agree_on_inputs(call)
                 yield from zip(call, self._session.run_steps(call))
                 bar.update(sum(len(next(iter(step.values()))) for step in call))
+        agree_on_inputs([])
 
     def run_step(self, streams: Streams) -> Outputs:
         """One step's outputs, for a caller whose next step depends on them."""
         assert self._session is not None
+        agree_on_inputs([streams])
         return self._session.run(streams)
 
     def free_memory(self) -> None:
@@ -131,6 +141,17 @@ class Predictor:
         if session:
             session.close()
 
+    def _leave_parent(self) -> None:
+        """In a forked child, keep the session only if it is at rest and all in this process's RAM.
+
+        It is dropped and not closed, since its file or its devices are still the parent's.
+        """
+        session = self._session
+        in_ram = session and session.program.offload != "disk" and session.target.backend == "cpu"
+        if self._turn.locked() or not in_ram:
+            self._session, self._weights = None, None
+        self._turn = threading.Lock()
+
     def _find_devices(self) -> ContextManager[Target]:
         if self._session is None:
             self._program = None
@@ -140,3 +161,12 @@ class Predictor:
     def _plan(self, target: Target) -> Program:
         execution = self._settings.execution
         return fitting_program(inference_plan(self._graph, target, execution, self._outputs))
+
+
+def _after_fork() -> None:
+    for predictor in _predictors:
+        predictor._leave_parent()
+
+
+_predictors: weakref.WeakSet[Predictor] = weakref.WeakSet()
+after_fork(_after_fork)

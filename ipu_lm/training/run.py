@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Callable, Mapping, Sequence
 
+from ipu_lm.core import distributed
 from ipu_lm.core.console import format_figures, headlines, logger
 from ipu_lm.core.errors import UserError
 from ipu_lm.core.state import State
@@ -18,6 +19,7 @@ from ipu_lm.program.plan import Plan
 from ipu_lm.program.planner import check_rates
 from ipu_lm.program.target import Target
 from ipu_lm.training import graphcore
+from ipu_lm.training.agreement import agree_on_weights
 from ipu_lm.training.logs import Reporter, Tracker
 from ipu_lm.training.predictor import Predictor, inference_plan
 from ipu_lm.training.rates import learning_rate
@@ -63,6 +65,7 @@ def run(
     actions, deadline = settings.actions, Deadline(settings.actions.max_hours)
     with open_run(settings, name=name) as target, ExitStack() as stack:
         folder = folder_of(settings, name)
+        distributed.agree({"the use of a folder": bool(folder)}, "give output_dir to all or none")
         if folder:
             target = dataclasses.replace(target, offload_dir=str(folder.path))
         stack.enter_context(one_commit_each(earlier_metadata(settings, folder).get("commits", {})))
@@ -123,11 +126,14 @@ class _Run:
         if folder and settings.output.save:
             self._saver = graphcore.Saver(settings.output, task.graph, target, folder)
         self._start = find_start(task, settings, folder)
+        step = {"the starting step": self._start.state.step}
+        distributed.agree(step, "every machine must see the same checkpoints")
         self._evaluation = task.evaluation() if actions.do_eval else None
         self._trainer, monitor = None, None
         if actions.do_train:
             self._trainer = Trainer(task, settings, target, self._record, self._start)
             monitor = self._trainer.monitor
+        agree_on_weights(self._start.state.weights)
         if actions.early_stopping_patience and not monitor:
             logger.warning("No effect in a run that never validates: early_stopping_patience")
         self._predictor = None

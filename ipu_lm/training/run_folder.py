@@ -7,6 +7,7 @@ import json
 import math
 import os
 import re
+import secrets
 import subprocess
 from collections import defaultdict
 from contextlib import contextmanager, suppress
@@ -125,11 +126,12 @@ class RunFolder(RunRecord):
         self.checkpoints, self.model = self.path / "checkpoints", self.path / "model"
         self._best_folder = self.path / "best"
         self.is_writer = distributed.rank() == 0
+        self._is_shared = False
         self._lock = FileLock(self.path / ".lock", timeout=0)
 
     def __enter__(self) -> RunFolder:
         # A new folder is made only once the inputs are known to be good.
-        if self.path.is_dir():
+        if any(distributed.gather(self.path.is_dir())):
             self._claim()
         return self
 
@@ -164,7 +166,6 @@ class RunFolder(RunRecord):
                     "--output_dir"
                 )
         self._claim()
-        distributed.barrier()
         sections = dataclasses.asdict(self._settings)
         for name in "actions", "output":
             sections[name] = {k: v for k, v in sections[name].items() if k not in _NOT_SAVED}
@@ -173,8 +174,6 @@ class RunFolder(RunRecord):
             text = yaml.safe_dump(sections, sort_keys=False, allow_unicode=True)
             self.write_text("config.yml", _CONFIG_HEADER + text)
         distributed.barrier()
-        if not config.exists():
-            raise UserError(f"{self.path} must be on a file system that every process shares")
         self._recall_validation()
 
     def asked_precision(self) -> str | None:
@@ -291,6 +290,27 @@ class RunFolder(RunRecord):
                         f"Another run is using {self.path}; wait for it, or choose another "
                         "--output_dir"
                     ) from None
+        if not (self._is_shared or distributed.is_alone()):
+            self._check_shared()
+
+    def _check_shared(self) -> None:
+        """A copy of the folder on another machine would lack a file that has only now been made."""
+        name = f".shared-{secrets.token_hex(8)}"
+        if self.is_writer:
+            with self._writing(self.path):
+                (self.path / name).touch()
+        probe = self.path / distributed.broadcast(name)
+        try:
+            seen = distributed.gather(probe.exists())
+        finally:
+            if self.is_writer:
+                probe.unlink()
+        if not all(seen):
+            raise UserError(
+                f"process {seen.index(False)} doesn't see what process 0 writes in {self.path}, "
+                "which must be on a file system that every process shares; a copy will not do"
+            )
+        self._is_shared = True
 
     @contextmanager
     def _writing(self, path: Path) -> Iterator[None]:

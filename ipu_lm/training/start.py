@@ -21,6 +21,7 @@ from ipu_lm.core.errors import UserError, without_secrets
 from ipu_lm.core.state import State
 from ipu_lm.program.target import BACKENDS, Target
 from ipu_lm.training import checkpoints, graphcore
+from ipu_lm.training.agreement import agree_on_settings
 from ipu_lm.training.run_folder import RunFolder
 from ipu_lm.training.settings import RateSettings, RunSettings, differences
 from ipu_lm.training.task import InternalTask
@@ -59,6 +60,7 @@ def open_run(
             able = " and ".join(name for name, spec in BACKENDS.items() if spec.compiled)
             raise UserError(f"--compile_only is for {able}, not {target.backend}")
         target = with_earlier_precision(target, settings, folder_of(settings, name))
+        agree_on_settings(settings, target)
         headlines.info(f"Back end: {target}")
         if target.spec.describe_kernels and not actions.plan:
             logger.info(target.spec.describe_kernels(target))

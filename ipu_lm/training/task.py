@@ -130,6 +130,8 @@ class InternalTask(Task):
     # Whether a thread may prepare the next step. Dropout draws from torch's global generator, so
     # this is safe only for a feed that never does.
     reads_ahead = False
+    # Whether each process may alter its examples at random, while all take them in one order.
+    may_augment = False
 
     def check_on(self, target: Target) -> None:
         """Refuse a model that this target would not compute as plain torch does."""
@@ -145,10 +147,6 @@ class InternalTask(Task):
     def describe_batch(self, batch_size: int) -> str:
         """What a step holds, in words."""
         return f"{batch_size} examples"
-
-    def batch_digest(self, batch: StepBatch) -> int:
-        """A number on which all processes must agree before they train on a batch."""
-        return batch.samples
 
     def describe_update(self, update: StepResult) -> dict[str, float]:
         """The task's own figures to log with an update."""

@@ -12,6 +12,8 @@ from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any, Callable, Generator, Mapping, NoReturn, Sequence
 
+import numpy as np
+
 from ipu_lm.backends.session import Session
 from ipu_lm.core import distributed
 from ipu_lm.core.base import Weights
@@ -26,6 +28,7 @@ from ipu_lm.program.plan import Plan
 from ipu_lm.program.planner import check_rates, fitting_program, make_plan
 from ipu_lm.program.program import Program
 from ipu_lm.program.target import Target
+from ipu_lm.training.agreement import agree_on_data, checksum
 from ipu_lm.training.logs import Reporter
 from ipu_lm.training.rates import learning_rate
 from ipu_lm.training.run_folder import RunRecord, finite
@@ -37,7 +40,7 @@ from ipu_lm.training.validation import Validator
 
 _SECONDS_BETWEEN_CHECKPOINTS = 30 * 60
 _OTHER_BATCHES = (
-    "the processes have different batches for step {}. ipu_lm divides each batch between them "
+    "processes 0 and {} have different batches for step {}. ipu_lm divides each batch between them "
     "itself, so give them the same data and random numbers, and use no DistributedSampler"
 )
 
@@ -73,10 +76,17 @@ class Trainer:
         self._rate = task.rate() or partial(
             learning_rate, settings.learning_rate, total_steps=self._steps.stop
         )
-        self._fingerprint = self._feed.fingerprint if record.path or start.checkpoint else None
+        is_compared = record.path or start.checkpoint or not distributed.is_alone()
+        self._fingerprint = self._feed.fingerprint if is_compared else None
+        agree_on_data(self._fingerprint)
         self._check_start(start)
         self.program = self._plan()
         self.monitor = task.monitor(self._feed)
+        lengths = {
+            "the number of updates": self.total,
+            "the interval of validation": self.monitor and self.monitor.interval,
+        }
+        distributed.agree(lengths, "give every process the same data and settings")
         self._check_calls()
 
         self._guard = DivergenceGuard(self.total)
@@ -184,14 +194,17 @@ class Trainer:
         try:
             batches = read()
             rates = [self._rate(number) for number in numbers[: len(batches)]]
-            digest: Any = tuple(map(self._task.batch_digest, batches))
+            digest: Any = list(map(self._digest, batches)), [f"{rate:.6g}" for rate in rates]
         except Exception as error:
             failure, digest = error, None
-        digests = set(distributed.gather(digest))
+        digests = distributed.gather(digest)
         if None in digests:
             self._end_with(session, failure)
-        if len(digests) > 1:
-            self._end_with(session, UserError(_OTHER_BATCHES.format(numbers.start + 1)))
+        if rank := distributed.first_to_differ([of_batches for of_batches, _ in digests]):
+            self._end_with(session, UserError(_OTHER_BATCHES.format(rank, numbers.start + 1)))
+        if rank := distributed.first_to_differ(digests):
+            differs = f"processes 0 and {rank} have different learning rates"
+            self._end_with(session, UserError(f"{differs} for step {numbers.start + 1}"))
         if not batches:
             return []
         waiting = (time.perf_counter() - began) / len(batches)
@@ -203,6 +216,14 @@ class Trainer:
             StepResult(number + 1, batch, rate, outputs, seconds, waiting)
             for number, batch, rate, outputs in zip(numbers, batches, rates, results)
         ]
+
+    def _digest(self, batch: StepBatch) -> int:
+        """A number on which all processes must agree before they train on a batch."""
+        # Replicas each compute whole rows, but a pipeline's stages must all see the same ones.
+        may_differ = self._task.may_augment and self.program.depth == 1
+        if may_differ or distributed.is_alone():
+            return batch.samples
+        return checksum(map(np.asarray, batch.streams.values()))
 
     def _report(self, updates: Sequence[StepResult], reporter: Reporter) -> BaseException | None:
         """Log the updates and tell the task. An error of the task's is returned, to save first."""

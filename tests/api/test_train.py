@@ -233,6 +233,7 @@ def test_processes_must_start_from_the_same_weights(monkeypatch):
         return [theirs[0], value]
 
     monkeypatch.setattr(distributed, "gather", gather)
+    monkeypatch.setattr(distributed, "is_alone", lambda: False)
     graph = classifier()
     assert train(classifier(), arrays()) == train(graph, arrays())
     with pytest.raises(UserError, match="start from different weights"):

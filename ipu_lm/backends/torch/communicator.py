@@ -7,6 +7,7 @@ share in the same order, and each waits for its calls on one group before it use
 from __future__ import annotations
 
 import math
+import zlib
 from abc import ABC, abstractmethod
 from collections import deque
 from typing import Any, Callable, Iterable, Mapping, Sequence
@@ -135,6 +136,9 @@ class ProcessGroupCommunicator(Communicator):
     @distributed.peer_errors()
     def __init__(self, program: Program, boundaries: Boundaries) -> None:
         _check_fit(program)
+        digest = f"{zlib.crc32(repr(program).encode()):08x}"
+        remedy = "give each the same model, with the same weights frozen, and the same ipu-lm"
+        distributed.agree({"the program's checksum": digest}, remedy)
         self._boundaries, processor = boundaries, boundaries.store.processor
         length, count = len(program.devices), distributed.world_size()
         self._replica, self._device = divmod(distributed.rank(), length)

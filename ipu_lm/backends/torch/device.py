@@ -13,6 +13,7 @@ from ipu_lm.core import distributed
 from ipu_lm.core.cpu import this_cpu
 from ipu_lm.core.errors import UserError
 from ipu_lm.core.memory import free_memory
+from ipu_lm.core.threads import borrowed_generator
 from ipu_lm.program.settings import ExecutionSettings
 from ipu_lm.program.target import Target
 
@@ -35,7 +36,7 @@ class Processor:
 
     def borrow_generator(self) -> ContextManager[Any]:
         """Stages seed torch's generator, which the caller may be using too."""
-        return torch.random.fork_rng(devices=[])
+        return borrowed_generator()
 
     def upload(self, tensor: Tensor) -> Arrival:
         return lambda: tensor
@@ -79,7 +80,7 @@ class CudaProcessor(Processor):
         return torch.cuda.current_stream(self.device)
 
     def borrow_generator(self) -> ContextManager[Any]:
-        return torch.random.fork_rng(devices=[self.device.index])
+        return borrowed_generator([self.device.index])
 
     def upload(self, tensor: Tensor) -> Arrival:
         pinned = tensor.pin_memory()

@@ -18,6 +18,7 @@ from graphs.lstm import LstmConfig
 from ipu_lm.core.console import logger
 from ipu_lm.core.errors import UserError
 from ipu_lm.core.storage import write_folder
+from ipu_lm.core.threads import borrowed_generator
 from ipu_lm.data.packing import slot_stream
 from ipu_lm.tasks.sentiment.model import Rows, Texts, shorten, shorten_pair
 from ipu_lm.tasks.sentiment.reviews import Text
@@ -146,7 +147,7 @@ class NewLstm(LstmModel):
             saved = SavedLstm(Path(source))
             self._words, self.splitter = (saved.vocabulary, []), saved.splitter
             return saved.weights(seed, None)
-        with torch.random.fork_rng(devices=[]):
+        with borrowed_generator():
             torch.default_generator.manual_seed(seed)
             graph = lstm_classifier(self.config, len(self.labels))
         weights = {name: tensor.detach() for name, tensor in graph.named_parameters()}

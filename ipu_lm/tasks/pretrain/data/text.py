@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import hashlib
+import io
 import json
+import math
 import re
 import reprlib
 from dataclasses import dataclass
@@ -10,7 +13,9 @@ from typing import Any, Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
+from ipu_lm.core import distributed
 from ipu_lm.core.errors import UserError
+from ipu_lm.core.sharing import divide_work
 from ipu_lm.data.files import Line
 from ipu_lm.data.tokens import TextEncoder
 from ipu_lm.tasks.pretrain.data.records import INSIDE, START, Cursor, Record, Sentence
@@ -21,6 +26,7 @@ UNKNOWN_WORD = "\ufffc"
 _SAMPLE_CHARACTERS, _SAMPLE_LINES = 2**16, 1000
 # A longer run without a full stop is cut, so that the tokenizer never gets a whole book.
 _MOST_SENTENCE_CHARACTERS = 2000
+_CHARACTERS_PER_SHARE = 2**18  # whose tokens pass between processes at once
 _SENTENCE_END = re.compile(
     r"""
     \. (?<!\b[^\W\d]\.) (?<!\b(?:Mr|Ms|Dr|St|No|Jr|vs)\.) (?<!\bMrs\.) ["')\]”’]* (?=\s)
@@ -163,7 +169,8 @@ class DocumentEncoder:
 
     def encode(self, sentences: Sequence[Sentence]) -> list[Document]:
         """Group sentences into documents, but for empty ones. The first must start one."""
-        ids, units, bounds = self._tokenise([sentence.text for sentence in sentences])
+        tokenise = self._tokenise_together if distributed.is_joined() else self._tokenise
+        ids, units, bounds = tokenise([sentence.text for sentence in sentences])
         firsts = [index for index, sentence in enumerate(sentences) if sentence.starts_document]
         documents = []
         for first, last in zip(firsts, [*firsts[1:], len(sentences)]):
@@ -172,6 +179,25 @@ class DocumentEncoder:
                 own_bounds = np.unique(bounds[first : last + 1]) - start
                 documents.append(Document(ids[start:end], units[start:end], own_bounds.tolist()))
         return documents
+
+    def _tokenise_together(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """What `_tokenise` gives, with each process doing an equal share."""
+        ends, processes = np.cumsum(list(map(len, texts))), distributed.world_size()
+        count = processes * math.ceil(ends[-1] / (processes * _CHARACTERS_PER_SHARE))
+        cuts = np.searchsorted(ends, np.linspace(0, ends[-1], count + 1)[1:-1]) + 1
+        # A blank text's tokens belong to the next one's first word.
+        edges = sorted({0, *(cut for cut in cuts if texts[cut - 1].strip()), len(texts)})
+
+        def make(share: int) -> bytes:
+            file = io.BytesIO()
+            np.savez(file, *self._tokenise(texts[edges[share] : edges[share + 1]]))
+            return file.getvalue()
+
+        name = hashlib.sha256(json.dumps(texts).encode()).hexdigest()
+        shares = divide_work(name, len(edges) - 1, make)
+        ids, units, bounds = zip(*(np.load(io.BytesIO(share)).values() for share in shares))
+        lengths = np.concatenate([[0], *map(np.diff, bounds)])
+        return np.concatenate(ids), np.concatenate(units), lengths.cumsum()
 
     def _tokenise(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         tokens = self._encoder.encode(texts)
