@@ -80,7 +80,16 @@ def assert_right_product(rows, depth, columns, dtype):
 
 
 # Around a vector, a tile, and a block in each direction.
-SHAPES = [(1, 1, 1), (7, 2, 15), (17, 33, 49), (9, 1101, 50), (130, 31, 401), (2100, 5, 3)]
+SHAPES = [
+    (1, 1, 1),
+    (7, 2, 15),
+    (17, 33, 49),
+    (9, 1101, 50),
+    (130, 31, 401),
+    (2100, 33, 34),
+    (200, 8, 500),
+    (400, 1700, 8),
+]
 
 
 @pytest.mark.parametrize("dtype", library.FLOAT_TYPES)

@@ -25,32 +25,46 @@ enum {
     TILE_COLUMNS = TILE_VECTORS * LANES,
     BLOCK_ROWS = 2048,
     PACKED_AT_ONCE = 192,  // rows of the left operand
+    THIN = 32,             // a depth or a width, as of a low-rank adapter
     AHEAD = 32,            // words by which the left operand is prefetched
 };
 
 // Whether bfloat16 is multiplied as it is. Otherwise it is widened, and as fast as float32.
 int64_t multiplies_bfloat16(void) { return HAS_PAIRS; }
 
+// A square of words, from `count` lines that each have `depth` elements left.
+INLINE void pack_square(Word *out, int64_t width, Lines lines, int64_t offset, int64_t count,
+                        int64_t depth, bool in_pairs) {
+    Words square[LANES];
+    #pragma GCC unroll 16
+    for (int i = 0; i < LANES; i++, offset += lines.line_step) {
+        if (i >= count) square[i] = (Words){0};
+        else if (in_pairs) square[i] = read_pairs(lines.tensor, offset, depth);
+        else square[i] = read_widened(lines.tensor, offset, depth);
+        __builtin_prefetch(address(lines.tensor, offset + LANES * lines.line_step), 0, 2);
+    }
+    transpose(square);
+    #pragma GCC unroll 16
+    for (int i = 0; i < LANES; i++)
+        if (i * (in_pairs ? 2 : 1) < depth) *(Words *)(out + i * width) = square[i];
+}
+
+static void pack_edge(Word *out, int64_t width, Lines lines, int64_t offset, int64_t count,
+                      int64_t depth, bool in_pairs) {
+    pack_square(out, width, lines, offset, count, depth, in_pairs);
+}
+
 // For lines whose own elements are adjacent.
 INLINE void pack_transposing(Panels panels, Lines lines, bool in_pairs) {
-    int64_t in_word = in_pairs ? 2 : 1, words = pieces(lines.depth, in_word);
-    int64_t width = panels.width;
-    for (int64_t line = 0, place = 0; line < lines.count;
-         line += panels.in_vector, place += LANES) {
+    int64_t whole = in_pairs ? 2 * LANES : LANES, width = panels.width, place = 0;
+    for (int64_t line = 0; line < lines.count; line += panels.in_vector, place += LANES) {
         Word *out = panels.data + place / width * panels.room + place % width;
-        for (int64_t word = 0; word < words; word += LANES) {
-            int64_t offset = lines.offset + line * lines.line_step + word * in_word;
-            int64_t rest = lines.depth - word * in_word;
-            Words square[LANES] = {0};
-            for (int i = 0; i < smaller(LANES, lines.count - line);
-                 i++, offset += lines.line_step) {
-                __builtin_prefetch(address(lines.tensor, offset + LANES * lines.line_step), 0, 2);
-                square[i] = in_pairs ? read_pairs(lines.tensor, offset, rest)
-                                     : read_widened(lines.tensor, offset, rest);
-            }
-            transpose(square);
-            for (int i = 0; i < smaller(LANES, words - word); i++)
-                *(Words *)(out + (word + i) * width) = square[i];
+        for (int64_t depth = 0; depth < lines.depth; depth += whole, out += LANES * width) {
+            int64_t offset = lines.offset + line * lines.line_step + depth;
+            int64_t count = lines.count - line, rest = lines.depth - depth;
+            if (count >= LANES && rest >= whole)
+                pack_square(out, width, lines, offset, LANES, whole, in_pairs);
+            else pack_edge(out, width, lines, offset, count, rest, in_pairs);
         }
     }
 }
@@ -92,56 +106,76 @@ INLINE Vector multiply_add(Vector sums, const Word *factor, Vector others, bool 
     return sums + *(const float *)factor * others;
 }
 
-typedef float Tile[TILE_ROWS][TILE_COLUMNS];
+// Where a matrix of results or of earlier sums starts, and the elements between its rows.
+typedef struct {
+    void *data;
+    int64_t step, is_half;
+} Place;
 
-INLINE void multiply_vectors(Tile tile, const Word *left, const Word *right, int64_t words,
-                             int vectors, bool in_pairs) {
+INLINE Place from(Place place, int64_t row, int64_t column) {
+    int64_t bytes = (row * place.step + column) * (place.is_half ? 2 : 4);
+    return (Place){place.data ? (char *)place.data + bytes : NULL, place.step, place.is_half};
+}
+
+INLINE void store_vector(Place out, Vector sums) {
+    if (!out.is_half) {
+        *(Vector *)out.data = sums;
+        return;
+    }
+#if HAS_PAIRS
+    *(Halves *)out.data = (Halves)_mm512_cvtneps_pbh(sums);
+#else
+    for (int i = 0; i < LANES; i++) ((Half *)out.data)[i] = narrowed(sums[i]);
+#endif
+}
+
+#define EACH_VECTOR                                                \
+    _Pragma("GCC unroll 8") for (int i = 0; i < TILE_ROWS; i++) \
+    _Pragma("GCC unroll 3") for (int j = 0; j < vectors; j++)
+
+// out = left * right + in, for a tile that is `vectors` wide. `in` may be null.
+INLINE void multiply_vectors(Place out, Place in, const Word *left, const Word *right,
+                             int64_t words, int vectors, bool in_pairs) {
     Vector sums[TILE_ROWS][TILE_VECTORS] = {0};
     for (int64_t word = 0; word < words; word++, left += LANES, right += TILE_COLUMNS) {
         __builtin_prefetch(left + AHEAD * LANES);
-        #pragma GCC unroll 8
-        for (int i = 0; i < TILE_ROWS; i++)
-            #pragma GCC unroll 3
-            for (int j = 0; j < vectors; j++)
-                sums[i][j] = multiply_add(sums[i][j], left + i, ((Vector *)right)[j], in_pairs);
+        EACH_VECTOR sums[i][j] = multiply_add(sums[i][j], left + i, ((Vector *)right)[j], in_pairs);
     }
-    #pragma GCC unroll 8
-    for (int i = 0; i < TILE_ROWS; i++)
-        #pragma GCC unroll 3
-        for (int j = 0; j < vectors; j++) ((Vector *)tile[i])[j] = sums[i][j];
+    if (in.data) EACH_VECTOR sums[i][j] += ((Vector *)((float *)in.data + i * in.step))[j];
+    EACH_VECTOR store_vector(from(out, i, j * LANES), sums[i][j]);
 }
 
 __attribute__((noinline))  // so that nothing else competes for the registers
-static void multiply_tile(Tile tile, const Word *left, const Word *right, int64_t words,
+static void multiply_tile(const Place *out, const Place *in, const Word *left, const Word *right, int64_t words,
                           int64_t columns, bool in_pairs) {
-#define MULTIPLY(vectors)                                                              \
-    (HAS_PAIRS && in_pairs ? multiply_vectors(tile, left, right, words, vectors, true) \
-                           : multiply_vectors(tile, left, right, words, vectors, false))
+#define MULTIPLY(vectors)                                                                 \
+    (HAS_PAIRS && in_pairs ? multiply_vectors(*out, *in, left, right, words, vectors, true) \
+                           : multiply_vectors(*out, *in, left, right, words, vectors, false))
     if (columns > 2 * LANES) MULTIPLY(TILE_VECTORS);
     else if (columns > LANES) MULTIPLY(2);
     else MULTIPLY(1);
 }
 
-// Write a tile to `out`, with the sums so far added if `in` has any. Both start at the tile.
-INLINE void store_tile(Tile tile, Tensor in, Tensor out, int64_t rows, int64_t columns) {
+// The same for a tile that the result's edge cuts short.
+static void multiply_edge(Place out, Place in, const Word *left, const Word *right, int64_t words,
+                          int64_t rows, int64_t columns, bool in_pairs) {
+    _Alignas(64) float tile[TILE_ROWS][TILE_COLUMNS];
+    Place whole = {tile, TILE_COLUMNS};
+    multiply_tile(&whole, &(Place){NULL}, left, right, words, columns, in_pairs);
     for (int64_t i = 0; i < rows; i++) {
-        if (in.data) {
-            const float *earlier = (float *)in.data + i * in.steps[0];
-            #pragma omp simd
-            for (int64_t j = 0; j < columns; j++) tile[i][j] += earlier[j];
-        }
-        write_floats(&out, i * out.steps[0], tile[i], columns);
+        const float *earlier = from(in, i, 0).data;
+        for (int64_t j = 0; earlier && j < columns; j++) tile[i][j] += earlier[j];
+        write_floats(&(Tensor){out.data, out.is_half}, i * out.step, tile[i], columns);
     }
 }
 
-INLINE Tensor from(Tensor matrix, int64_t row, int64_t column) {
-    if (matrix.data) matrix.data = address(&matrix, row * matrix.steps[0] + column);
-    return matrix;
+INLINE Place place_of(const Tensor *matrix) {
+    return matrix ? (Place){matrix->data, matrix->steps[0], matrix->is_half} : (Place){NULL};
 }
 
 typedef struct {
     const Tensor *result, *left, *right, *start;
-    bool in_pairs;
+    bool in_pairs, is_thin;
     int64_t words, block_words, block_rows, block_columns, row_blocks;
     Word *packed_left, *scratch;
     int64_t scratch_each;
@@ -157,7 +191,8 @@ static Product plan(const Tensor *result, const Tensor *left, const Tensor *righ
     int64_t block_tiles = pieces(tiles, rounded_up(pieces(tiles, BLOCK_TILES), threads));
     int64_t row_blocks = larger(pieces(rows, BLOCK_ROWS), threads / pieces(tiles, block_tiles));
     job.block_columns = block_tiles * TILE_COLUMNS;
-    job.block_rows = rounded_up(pieces(rows, row_blocks), PANEL_ROWS);
+    job.is_thin = smaller(left->sizes[1], result->sizes[1]) <= THIN && rows > PACKED_AT_ONCE;
+    job.block_rows = job.is_thin ? PACKED_AT_ONCE : rounded_up(pieces(rows, row_blocks), PANEL_ROWS);
     job.row_blocks = pieces(rows, job.block_rows);
     bool keeps_sums = result->is_half && job.words > job.block_words;
     job.scratch_each = job.block_columns * (job.block_words + (keeps_sums ? job.block_rows : 0));
@@ -186,9 +221,9 @@ static void multiply_block(const void *given, int64_t index, int64_t thread) {
     int64_t rows = smaller(job.block_rows, job.result->sizes[0] - first_row);
     int64_t columns = smaller(job.block_columns, job.result->sizes[1] - first_column);
     Word *block = job.scratch + thread * job.scratch_each;
-    Tensor result = from(*job.result, first_row, first_column);
-    Tensor own_sums = {block + job.block_columns * job.block_words, .steps = {job.block_columns}};
-    Tensor in = job.start ? from(*job.start, first_row, first_column) : (Tensor){NULL};
+    Place result = from(place_of(job.result), first_row, first_column);
+    Place own_sums = {block + job.block_columns * job.block_words, job.block_columns};
+    Place in = from(place_of(job.start), first_row, first_column);
     int64_t in_word = job.in_pairs ? 2 : 1;
 
     for (int64_t word = 0; word < job.words; word += job.block_words) {
@@ -200,7 +235,7 @@ static void multiply_block(const void *given, int64_t index, int64_t thread) {
                        smaller(words * in_word, right->sizes[0] - depth),
                        right->steps[0]};
         pack((Panels){block, TILE_COLUMNS, TILE_COLUMNS * words, LANES}, lines, job.in_pairs);
-        Tensor out = result.is_half && word + words < job.words ? own_sums : result;
+        Place out = result.is_half && word + words < job.words ? own_sums : result;
         for (int64_t panel = 0; panel < rows; panel += PANEL_ROWS)
             for (int64_t column = 0; column < columns; column += TILE_COLUMNS)
                 for (int64_t row = panel; row < smaller(panel + PANEL_ROWS, rows);
@@ -209,17 +244,25 @@ static void multiply_block(const void *given, int64_t index, int64_t thread) {
                         left_panel(&job, first_row + panel) + word * LANES + row - panel;
                     int64_t height = smaller(TILE_ROWS, rows - row);
                     int64_t width = smaller(TILE_COLUMNS, columns - column);
-                    Tensor earlier = from(in, row, column), target = from(out, row, column);
+                    Place earlier = from(in, row, column), target = from(out, row, column);
                     for (int64_t i = 0; i < height; i++)
-                        prefetch(&target, i * target.steps[0], width);
-                    _Alignas(64) Tile tile;
-                    multiply_tile(tile, left, block + column * words, words, width, job.in_pairs);
-                    if (width == TILE_COLUMNS)
-                        store_tile(tile, earlier, target, height, TILE_COLUMNS);
-                    else store_tile(tile, earlier, target, height, width);
+                        for (int j = 0; j < TILE_COLUMNS; j += 16)
+                            __builtin_prefetch(from(target, i, j).data);
+                    const Word *strip = block + column * words;
+                    if (height == TILE_ROWS && width % LANES == 0)
+                        multiply_tile(&target, &earlier, left, strip, words, width, job.in_pairs);
+                    else multiply_edge(target, earlier, left, strip, words, height, width, job.in_pairs);
                 }
         in = out;
     }
+}
+
+// A thin product is bound by memory, so one core takes some rows from start to finish.
+static void multiply_rows(const void *given, int64_t index, int64_t thread) {
+    const Product *job = given;
+    pack_left(job, index, thread);
+    for (int64_t block = 0; block < pieces(job->result->sizes[1], job->block_columns); block++)
+        multiply_block(job, block * job->row_blocks + index, thread);
 }
 
 // The words of scratch memory that `product` needs.
@@ -237,6 +280,10 @@ void product(const Tensor *result, const Tensor *left, const Tensor *right, cons
     job.start = start;
     job.packed_left = scratch->data;
     job.scratch = job.packed_left + pieces(left->sizes[0], PANEL_ROWS) * LANES * job.words;
+    if (job.is_thin) {
+        run_tasks(multiply_rows, &job, job.row_blocks, threads);
+        return;
+    }
     run_tasks(pack_left, &job, pieces(left->sizes[0], PACKED_AT_ONCE), threads);
     run_tasks(multiply_block, &job, job.row_blocks * pieces(result->sizes[1], job.block_columns),
               threads);
