@@ -57,10 +57,10 @@ def convert_layer_inputs(model: nn.Module) -> None:
     """Float streams and buffers stay float32 in half precision, so layers convert their input."""
     for module in model.modules():
         if isinstance(module, _NEED_THEIR_WEIGHTS_TYPE):
-            module.register_forward_pre_hook(_match_weights)
+            module.register_forward_pre_hook(match_weights)
 
 
-def _match_weights(layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+def match_weights(layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
     weight = next(layer.parameters(), None)
     if weight is None or not args or not isinstance(args[0], Tensor):
         return args

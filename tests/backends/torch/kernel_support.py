@@ -20,6 +20,7 @@ class WithKernels(nn.Module):
     def __init__(self, module, kernels=NATIVE_KERNELS):
         super().__init__()
         self.module, self.kernels = copy.deepcopy(module), kernels
+        kernels.substitute(self.module)
 
     def forward(self, *inputs):
         with self.kernels.running():

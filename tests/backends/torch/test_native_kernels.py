@@ -74,6 +74,9 @@ def assert_right_product(rows, depth, columns, dtype):
     for first in left, left.t().contiguous().t():
         for second in right, right.t().contiguous().t():
             assert torch.equal(product.product(first, second, other[0]), exact.to(dtype))
+    more = other[:, :3], right[:1].expand(len(other[0, :3]), -1)
+    extended = exact + more[0].double() @ more[1].double()
+    assert torch.equal(product.product(left, right, other[0], more), extended.to(dtype))
     for total in torch.ones(depth, columns), torch.ones(columns, depth).t():
         product.add_product(total, left, other)
         assert torch.equal(total.double(), 1 + left.double().t() @ other.double())

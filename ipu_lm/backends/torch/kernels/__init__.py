@@ -15,7 +15,16 @@ from graphs import operations
 from graphs.lstm import LstmLayer, MaxPooling
 from graphs.operations import Kernels as Table
 from graphs.pretraining import TokenPredictor
-from ipu_lm.backends.torch.kernels import attention, cuda, layers, library, linear, losses, rows
+from ipu_lm.backends.torch.kernels import (
+    attention,
+    cuda,
+    layers,
+    library,
+    linear,
+    lookalikes,
+    losses,
+    rows,
+)
 from ipu_lm.backends.torch.kernels.gradients import returning_gradients
 
 
@@ -26,11 +35,14 @@ class Kernels:
     operations: Table
     functions: Table = field(default_factory=dict)
     modules: Mapping[type[nn.Module], type[nn.Module]] = field(default_factory=dict)
+    for_lookalikes: bool = False
 
     def substitute(self, model: nn.Module) -> None:
         """Change a model's modules in place. A subclass stays as it is."""
         for module in model.modules():
             module.__class__ = self.modules.get(type(module), type(module))
+            if self.for_lookalikes:
+                lookalikes.substitute(module)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -83,6 +95,7 @@ NATIVE_KERNELS = Kernels(
         functional.scaled_dot_product_attention: attention.scaled_dot_product_attention,
     },
     PORTABLE_KERNELS.modules,
+    for_lookalikes=True,
 )
 
 

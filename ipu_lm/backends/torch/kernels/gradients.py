@@ -56,7 +56,11 @@ def differentiate(
 ) -> list[Any]:
     """The gradients of a kernel's definition, for a backward pass that is itself differentiated."""
     # A tensor that is given twice would otherwise get its whole gradient twice.
-    own = [each.view_as(each) if each.requires_grad else each for each in inputs]
-    wanted = [each for each in own if each.requires_grad]
+    own = [each.view_as(each) if _trains(each) else each for each in inputs]
+    wanted = [each for each in own if _trains(each)]
     found = iter(torch.autograd.grad(definition(*own), wanted, gradient, create_graph=True))
-    return [next(found) if each.requires_grad else None for each in own]
+    return [next(found) if _trains(each) else None for each in own]
+
+
+def _trains(tensor: Tensor | None) -> bool:
+    return tensor is not None and tensor.requires_grad

@@ -35,8 +35,8 @@ _THREADINGS = [OWN_THREADS] if platform.system() == "Darwin" else [_OPENMP, OWN_
 # Each function's arguments: t for a tensor, i for int64_t and d for double.
 SIGNATURES = {
     "multiplies_bfloat16": "",
-    "product_scratch": "ttti",
-    "product": "ttttti",
+    "product_scratch": "ttttti",
+    "product": "ttttttti",
     "attention_scratch": "ii",
     "attention": "tttttddittttt",
     "find_intervals": "tt",

@@ -9,7 +9,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ipu_lm.backends.torch.deferral import weight_gradient_runner
-from ipu_lm.backends.torch.kernels.gradients import accumulator_of, kernel_backward, may_accumulate
+from ipu_lm.backends.torch.kernels.gradients import (
+    accumulator_of,
+    differentiate,
+    kernel_backward,
+    may_accumulate,
+)
 from ipu_lm.backends.torch.kernels.library import can_take
 from ipu_lm.backends.torch.kernels.product import add_product, product
 
@@ -78,6 +83,55 @@ class _Linear(torch.autograd.Function):
         elif ctx.needs_input_grad[2]:
             for_bias = rows.sum(0)
         return for_inputs, for_weight, for_bias, None
+
+
+def low_rank_linear(
+    inputs: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor, scale: float
+) -> Any:
+    """A frozen linear layer plus `scale` times a low-rank one, as one product each way."""
+    frozen = not weight.requires_grad and (bias is None or not bias.requires_grad)
+    if not frozen or not can_take(weight, inputs, bias, down, up):
+        return NotImplemented
+    shapes = inputs.shape[-1:], down.shape[1:], up.shape
+    if shapes != (weight.shape[1:], weight.shape[1:], (len(weight), len(down))):
+        return NotImplemented
+    return _LowRankLinear.apply(inputs, weight, down, up, bias, scale)
+
+
+class _LowRankLinear(torch.autograd.Function):
+    """`inputs @ (weight + scale * up @ down).T + bias`, without forming that sum."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, inputs: Tensor, weight: Tensor, down: Tensor, up: Tensor, bias: Any, scale: float
+    ) -> Tensor:
+        narrow = product(inputs.reshape(-1, down.shape[1]), down.t()).mul_(scale)
+        ctx.save_for_backward(inputs, weight, down, up, narrow)
+        ctx.totals, ctx.scale = (accumulator_of(down), accumulator_of(up)), scale
+        return product(inputs, weight.t(), bias, more=(narrow, up.t()))
+
+    @staticmethod
+    @kernel_backward
+    def backward(ctx: Any, saved: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (inputs, weight, down, up, narrow), scale = saved, ctx.scale
+        if torch.is_grad_enabled():
+
+            def definition(inputs: Tensor, weight: Tensor, down: Tensor, up: Tensor) -> Tensor:
+                return inputs @ weight.t() + inputs @ down.t() @ up.t() * scale
+
+            return *differentiate(definition, saved[:4], gradient), None, None
+        rows = gradient.reshape(len(narrow), -1)
+        for_narrow = product(rows, up).mul_(scale)
+        results: list[Tensor | None] = [None] * 6
+        if ctx.needs_input_grad[0]:
+            results[0] = product(gradient, weight, more=(for_narrow, down))
+        pairs = (for_narrow, inputs.reshape(len(narrow), -1)), (rows, narrow)
+        for index, total, (first, second) in zip((2, 3), ctx.totals, pairs):
+            if may_accumulate(total):
+                add_product(total, first, second)
+            elif ctx.needs_input_grad[index]:
+                results[index] = product(first.t(), second)
+        return tuple(results)
 
 
 def embedding(

@@ -174,7 +174,13 @@ INLINE Place place_of(const Tensor *matrix) {
 }
 
 typedef struct {
-    const Tensor *result, *left, *right, *start;
+    const Tensor *left, *right;
+    int64_t first_word, end_word;  // of the depth that all terms share
+} Term;
+
+typedef struct {
+    const Tensor *result, *start;
+    Term terms[2];
     bool in_pairs, is_thin;
     int64_t words, block_words, block_rows, block_columns, row_blocks;
     Word *packed_left, *scratch;
@@ -182,9 +188,13 @@ typedef struct {
 } Product;
 
 static Product plan(const Tensor *result, const Tensor *left, const Tensor *right,
-                    int64_t threads) {
-    Product job = {result, left, right, .in_pairs = HAS_PAIRS && left->is_half && right->is_half};
-    job.words = pieces(left->sizes[1], job.in_pairs ? 2 : 1);
+                    const Tensor *more_left, const Tensor *more_right, int64_t threads) {
+    Product job = {result, .terms = {{left, right}, {more_left, more_right}},
+                   .in_pairs = HAS_PAIRS && left->is_half};
+    for (Term *term = job.terms; term < job.terms + 2 && term->left; term++) {
+        term->first_word = job.words;
+        term->end_word = job.words += pieces(term->left->sizes[1], job.in_pairs ? 2 : 1);
+    }
     job.block_words = rounded_up(pieces(job.words, pieces(job.words, BLOCK_DEPTH)), LANES);
     // Each thread gets the same number of blocks: of columns where there are enough, else of rows.
     int64_t rows = result->sizes[0], tiles = pieces(result->sizes[1], TILE_COLUMNS);
@@ -205,17 +215,34 @@ INLINE Word *left_panel(const Product *job, int64_t row) {
 
 static void pack_left(const void *given, int64_t index, int64_t thread) {
     const Product *job = given;
-    const Tensor *left = job->left;
-    int64_t row = index * PACKED_AT_ONCE, rows = smaller(PACKED_AT_ONCE, left->sizes[0] - row);
-    Lines lines = {left,           row * left->steps[0], rows,
-                   left->steps[0], left->sizes[1],       left->steps[1]};
-    pack((Panels){left_panel(job, row), LANES, LANES * job->words, PANEL_ROWS}, lines,
-         job->in_pairs);
+    int64_t row = index * PACKED_AT_ONCE;
+    int64_t rows = smaller(PACKED_AT_ONCE, job->result->sizes[0] - row);
+    for (const Term *term = job->terms; term < job->terms + 2 && term->left; term++) {
+        const int64_t *steps = term->left->steps;
+        Lines lines = {term->left, row * steps[0], rows, steps[0], term->left->sizes[1], steps[1]};
+        Word *start = left_panel(job, row) + term->first_word * LANES;
+        pack((Panels){start, LANES, LANES * job->words, PANEL_ROWS}, lines, job->in_pairs);
+    }
+}
+
+// Pack `words` of the right operands' depth from `word` on, for some of their columns.
+static void pack_right(const Product *job, Word *block, int64_t word, int64_t words, int64_t column,
+                       int64_t columns) {
+    int64_t in_word = job->in_pairs ? 2 : 1;
+    for (const Term *term = job->terms; term < job->terms + 2; term++) {
+        int64_t first = larger(word, term->first_word), end = smaller(word + words, term->end_word);
+        if (first >= end) continue;
+        const int64_t *steps = term->right->steps, depth = (first - term->first_word) * in_word;
+        int64_t count = smaller((end - first) * in_word, term->right->sizes[0] - depth);
+        int64_t offset = depth * steps[0] + column * steps[1];
+        Word *start = block + (first - word) * TILE_COLUMNS;
+        pack((Panels){start, TILE_COLUMNS, TILE_COLUMNS * words, LANES},
+             (Lines){term->right, offset, columns, steps[1], count, steps[0]}, job->in_pairs);
+    }
 }
 
 static void multiply_block(const void *given, int64_t index, int64_t thread) {
     const Product job = *(const Product *)given;
-    const Tensor *right = job.right;
     int64_t first_row = index % job.row_blocks * job.block_rows;
     int64_t first_column = index / job.row_blocks * job.block_columns;
     int64_t rows = smaller(job.block_rows, job.result->sizes[0] - first_row);
@@ -224,17 +251,10 @@ static void multiply_block(const void *given, int64_t index, int64_t thread) {
     Place result = from(place_of(job.result), first_row, first_column);
     Place own_sums = {block + job.block_columns * job.block_words, job.block_columns};
     Place in = from(place_of(job.start), first_row, first_column);
-    int64_t in_word = job.in_pairs ? 2 : 1;
 
     for (int64_t word = 0; word < job.words; word += job.block_words) {
-        int64_t words = smaller(job.block_words, job.words - word), depth = word * in_word;
-        Lines lines = {right,
-                       depth * right->steps[0] + first_column * right->steps[1],
-                       columns,
-                       right->steps[1],
-                       smaller(words * in_word, right->sizes[0] - depth),
-                       right->steps[0]};
-        pack((Panels){block, TILE_COLUMNS, TILE_COLUMNS * words, LANES}, lines, job.in_pairs);
+        int64_t words = smaller(job.block_words, job.words - word);
+        pack_right(&job, block, word, words, first_column, columns);
         Place out = result.is_half && word + words < job.words ? own_sums : result;
         for (int64_t panel = 0; panel < rows; panel += PANEL_ROWS)
             for (int64_t column = 0; column < columns; column += TILE_COLUMNS)
@@ -267,16 +287,17 @@ static void multiply_rows(const void *given, int64_t index, int64_t thread) {
 
 // The words of scratch memory that `product` needs.
 int64_t product_scratch(const Tensor *result, const Tensor *left, const Tensor *right,
-                        int64_t threads) {
-    Product job = plan(result, left, right, threads);
+                        const Tensor *more_left, const Tensor *more_right, int64_t threads) {
+    Product job = plan(result, left, right, more_left, more_right, threads);
     return pieces(left->sizes[0], PANEL_ROWS) * LANES * job.words + threads * job.scratch_each;
 }
 
-// result = left * right + start, for matrices that aren't empty. Either operand may be transposed.
-// `start` is null or float32. It may be the result itself, or a bias whose rows are 0 apart.
-void product(const Tensor *result, const Tensor *left, const Tensor *right, const Tensor *start,
-             const Tensor *scratch, int64_t threads) {
-    Product job = plan(result, left, right, threads);
+// result = left * right + more_left * more_right + start, for matrices that aren't empty. The
+// operands have one type, any may be transposed, and the second pair may be null. `start` is null
+// or float32. It may be the result itself, or a bias whose rows are 0 apart.
+void product(const Tensor *result, const Tensor *left, const Tensor *right, const Tensor *more_left,
+             const Tensor *more_right, const Tensor *start, const Tensor *scratch, int64_t threads) {
+    Product job = plan(result, left, right, more_left, more_right, threads);
     job.start = start;
     job.packed_left = scratch->data;
     job.scratch = job.packed_left + pieces(left->sizes[0], PANEL_ROWS) * LANES * job.words;

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from typing import Sequence
 
 import torch
 from torch import Tensor
@@ -33,19 +34,27 @@ def route(dtype: torch.dtype) -> str:
     return f"Matrix products: {whose} kernel, on {this_cpu().name}"
 
 
-def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`left @ right + bias`, where `right` is a matrix of the same type. The result is no view."""
+def product(
+    left: Tensor, right: Tensor, bias: Tensor | None = None, more: Sequence[Tensor] = ()
+) -> Tensor:
+    """`left @ right + bias`, where `right` is a matrix of the same type. The result is no view.
+
+    `more` is two matrices whose product is added, as if they extended the others' depth.
+    """
     result = left.new_empty(*left.shape[:-1], right.shape[1])
     rows, out = left.reshape(-1, len(right)), result.view(-1, right.shape[1])
     if uses_own_kernel(left.dtype):
         start = None if bias is None else bias.float().contiguous().expand(out.shape)
-        _multiply(out, rows, right, start)
-    elif left.dtype == torch.bfloat16 and len(rows) % _TOKEN_MULTIPLE:
+        _multiply(out, start, rows, right, *more)
+        return result
+    if left.dtype == torch.bfloat16 and len(rows) % _TOKEN_MULTIPLE:
         out.copy_(product(_padded(rows), right, bias)[: len(rows)])
     elif bias is None:
         torch.mm(rows, right, out=out)
     else:
         torch.addmm(bias, rows, right, out=out)
+    if more:
+        out.addmm_(*more)
     return result
 
 
@@ -54,19 +63,19 @@ def add_product(total: Tensor, first: Tensor, second: Tensor) -> None:
     if not total.is_contiguous():
         total, first, second = total.t(), second, first
     if uses_own_kernel(first.dtype) and total.is_contiguous():
-        _multiply(total, first.t(), second, total)
+        _multiply(total, total, first.t(), second)
     elif first.dtype == total.dtype:
         total.addmm_(first.t(), second)
     else:
         total.add_(_padded(first).t() @ _padded(second))
 
 
-def _multiply(result: Tensor, left: Tensor, right: Tensor, start: Tensor | None) -> None:
-    left, right = (each if 1 in each.stride() else each.contiguous() for each in (left, right))
-    threads = torch.get_num_threads()
-    words = library.call("product_scratch", result, left, right, threads)
+def _multiply(result: Tensor, start: Tensor | None, *matrices: Tensor) -> None:
+    usable = (each if 1 in each.stride() else each.contiguous() for each in matrices)
+    operands, threads = (*usable, None, None)[:4], torch.get_num_threads()
+    words = library.call("product_scratch", result, *operands, threads)
     scratch = result.new_empty(words, dtype=torch.float32)
-    library.call("product", result, left, right, start, scratch, threads)
+    library.call("product", result, *operands, start, scratch, threads)
 
 
 def _padded(rows: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-// GELU, and a residual connection with its dropout and layer norm, each in one pass over memory.
+// GELU, RMSNorm, and a residual connection with its dropout and layer norm, each in one pass.
 //
 // Tensors are contiguous. A backward pass works from the forward pass's inputs, and changes none.
 #include "common.h"
@@ -75,13 +75,15 @@ INLINE float normalise(const AddNorm *job, int64_t row, int width, float *x, flo
     Mask mask = row_mask(job->seed, row, job->dropout);
     float scale = kept_scale(job->dropout), sum = 0, squares = 0;
     read_floats(x, job->values, row * width, width);
-    read_floats(kept, job->residual, row * width, width);
-    #pragma omp simd reduction(+ : sum)
-    for (int i = 0; i < width; i++) {
-        float factor = is_kept(mask, i) ? scale : 0;
-        x[i] = kept[i] + x[i] * factor;
-        kept[i] = factor;
-        sum += x[i];
+    if (job->residual) {
+        read_floats(kept, job->residual, row * width, width);
+        #pragma omp simd reduction(+ : sum)
+        for (int i = 0; i < width; i++) {
+            float factor = is_kept(mask, i) ? scale : 0;
+            x[i] = kept[i] + x[i] * factor;
+            kept[i] = factor;
+            sum += x[i];
+        }
     }
     float mean = sum / width;
     #pragma omp simd reduction(+ : squares)
@@ -118,20 +120,23 @@ static void add_norm_task(const void *given, int64_t index, int64_t thread) {
             sum += gradient[i];
             along_x += gradient[i] * x[i];
         }
-        float mean = sum / width, mean_along_x = along_x / width;
+        float mean = job->residual ? sum / width : 0, mean_along_x = along_x / width;
         #pragma omp simd
-        for (int i = 0; i < width; i++) {
+        for (int i = 0; i < width; i++)
             gradient[i] = (gradient[i] - mean - x[i] * mean_along_x) * inverse;
-            kept[i] *= gradient[i];
+        if (job->residual) {
+            write_floats(job->for_residual, row * width, gradient, width);
+            #pragma omp simd
+            for (int i = 0; i < width; i++) gradient[i] *= kept[i];
         }
-        write_floats(job->for_residual, row * width, gradient, width);
-        write_floats(job->for_values, row * width, kept, width);
+        write_floats(job->for_values, row * width, gradient, width);
     }
 }
 
 // result = LayerNorm(residual + dropout(values)), for [rows, width]. `parameters` is float32
 // [2, width]: the gain and the shift. If `for_values` isn't null, `result` is a gradient, and
 // `for_parameters`, float32 [tasks, 2, width] of zeros, gets a partial sum from each task.
+// With a null `residual` it is RMSNorm(values), which has no dropout and subtracts no mean.
 void add_norm(const Tensor *values, const Tensor *residual, const Tensor *parameters,
               double epsilon, double dropout, int64_t seed, int64_t task_rows, const Tensor *result,
               const Tensor *for_values, const Tensor *for_residual, const Tensor *for_parameters,

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from graphs.copying import match_weights
 from ipu_lm.backends.torch.kernels.gradients import (
     accumulator_of,
     differentiate,
@@ -24,15 +25,11 @@ _TASK_ROWS = 32  # that share a partial sum of a parameter's gradient
 
 
 def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
-    """Whether calling a module does just what the class `kind` does, with all its parameters."""
-    hooks = (
-        module._forward_pre_hooks,
-        module._forward_hooks,
-        module._backward_pre_hooks,
-        module._backward_hooks,
-    )
-    is_whole = all(parameter is not None for parameter in module._parameters.values())
-    return type(module) is kind and is_whole and not any(hooks) and "forward" not in vars(module)
+    """Whether calling a module does just what the class `kind` does."""
+    # A kernel takes operands of one type only, for which that hook of ours does nothing.
+    before = [hook for hook in module._forward_pre_hooks.values() if hook is not match_weights]
+    hooks = before, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+    return type(module) is kind and not any(hooks) and "forward" not in vars(module)
 
 
 def dropout_rate(module: Any) -> float | None:
@@ -119,7 +116,7 @@ class _Gelu(torch.autograd.Function):
 def add_norm(values: Tensor, residual: Tensor, norm: Any, dropout: nn.Module | None = None) -> Any:
     """The kernel of `graphs.add_norm`."""
     rate = dropout_rate(dropout)
-    if rate is None or not is_plain(norm, nn.LayerNorm):
+    if rate is None or not is_plain(norm, nn.LayerNorm) or norm.bias is None:
         return NotImplemented
     tensors = values, residual, norm.weight, norm.bias
     if not can_take(*tensors) or values.shape != residual.shape:
@@ -127,6 +124,14 @@ def add_norm(values: Tensor, residual: Tensor, norm: Any, dropout: nn.Module | N
     if norm.weight.shape != values.shape[-1:] or values.shape[-1] > _WIDEST_NORM:
         return NotImplemented
     return _AddNorm.apply(*tensors, norm.eps, rate, draw_seed(rate))
+
+
+def rms_norm(values: Tensor, gain: Tensor, epsilon: float) -> Any:
+    """RMSNorm over the last axis. The gain may be float32 where the values are not."""
+    fits = gain.shape == values.shape[-1:] and len(gain) <= _WIDEST_NORM
+    if not fits or not can_take(values) or not can_take(gain):
+        return NotImplemented
+    return _AddNorm.apply(values, None, gain, torch.zeros_like(gain), epsilon, 0.0, 0)
 
 
 class _AddNorm(torch.autograd.Function):
@@ -150,13 +155,16 @@ class _AddNorm(torch.autograd.Function):
             factors = torch.empty(gradient.shape, dtype=torch.float32)
             call("dropout_factors", _rows(factors), *mask)
 
-            def definition(values: Tensor, residual: Tensor, gain: Tensor, shift: Tensor) -> Tensor:
+            def definition(values: Tensor, residual: Any, gain: Tensor, shift: Tensor) -> Tensor:
+                if residual is None:
+                    squares = values.float().square().mean(-1, keepdim=True)
+                    return (values * (squares + epsilon).rsqrt() * gain).to(values.dtype)
                 summed = residual + values * factors.to(values.dtype)
                 return functional.layer_norm(summed, (width,), gain, shift, epsilon)
 
             return *differentiate(definition, inputs, gradient), None, None, None
         rows = _rows(gradient)
-        results = [gradient.new_empty(gradient.shape) for _ in range(2)]
+        results = [None if each is None else each.new_empty(each.shape) for each in inputs[:2]]
         sums = rows.new_zeros(-(-len(rows) // _TASK_ROWS), 2, width, dtype=torch.float32)
         _AddNorm.run(inputs, ctx.options, rows, *map(_rows, results), sums)
         for_parameters = list(sums.sum(0))
@@ -173,5 +181,5 @@ class _AddNorm(torch.autograd.Function):
         call("add_norm", *tensors, *options, _TASK_ROWS, *others, torch.get_num_threads())
 
 
-def _rows(tensor: Tensor) -> Tensor:
-    return tensor.contiguous().view(-1, tensor.shape[-1])
+def _rows(tensor: Any) -> Any:
+    return None if tensor is None else tensor.contiguous().view(-1, tensor.shape[-1])
