@@ -16,6 +16,7 @@ import threading
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Mapping
 
 from benchmarks.support.arguments import SKIPPED, TINY, Parser
 from benchmarks.support.baseline import Baseline, load_model, unpack_examples
@@ -36,10 +37,12 @@ def scratch_bytes(pid: int) -> int:
     return total
 
 
-def watch(command: list[str], cache: str) -> tuple[int, int]:
+def watch(launcher: str, flags: Mapping[str, object], cache: str) -> tuple[int, int]:
     """Run it, with nothing prepared before. Return its peak memory and largest scratch file."""
+    words = [word for name, value in flags.items() for word in (f"--{name}", str(value))]
+    print("python", launcher, *words, flush=True)
     process = subprocess.Popen(
-        command,
+        [sys.executable, str(Path(__file__).parents[1] / launcher), *words],
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -93,10 +96,7 @@ def main() -> int:
                 "validation_file": write_slice(XQUAD, arguments.paragraphs, folder),
                 "output_dir": f"{folder}/run",
             }
-            words = [word for name, value in flags.items() for word in (f"--{name}", str(value))]
-            print("python run_squad.py", *words, flush=True)
-            launcher = Path(__file__).parents[1] / "run_squad.py"
-            peak, scratch = watch([sys.executable, str(launcher), *words], folder)
+            peak, scratch = watch("run_squad.py", flags, folder)
         figures.append(f"ipu-lm: peak {peak / GIB:.2f} GiB, scratch file {scratch / GIB:.2f} GiB")
     if "checkpointing" in arguments.contenders:
         job = squad_job(arguments.model, arguments.batch, "large")

@@ -23,6 +23,7 @@ from ipu_lm.core.state import LazyTensors, State
 from ipu_lm.emulator.popxl._engine.counting import count
 from ipu_lm.program.optimizer import Optimizer
 from ipu_lm.program.planner import plan_program
+from ipu_lm.program.program import Program
 from ipu_lm.program.settings import ExecutionSettings
 from ipu_lm.program.target import Target
 
@@ -50,8 +51,12 @@ def counted_peak(name: str, slices: int) -> int:
     target = Target("popxl", precision="float16", emulated=True)
     settings = ExecutionSettings(micro_batch_size=1, vocabulary_slices=slices)
     program = plan_program(graph, target, settings, rows=2, optimizer=Optimizer("sgd"))
+    return counted_bytes(graph, program, target)
+
+
+def counted_bytes(graph: Graph, program: Program, target: Target) -> int:
     shapes = {name: tensor.shape for name, tensor in graph.named_parameters()}
-    zeros = LazyTensors(shapes, lambda name: torch.zeros(shapes[name]))
+    zeros = LazyTensors(shapes, lambda name: torch.zeros(()).expand(shapes[name]))
     with closing(Session(graph, program, target, State(zeros))) as session:
         return max(count(session.executor.ir).peak_live_bytes)
 

@@ -22,18 +22,24 @@ BAD_TOKEN = 401, {"X-Error-Message": "Invalid credentials in Authorization heade
 
 
 class Handler(BaseHTTPRequestHandler):
+    commit = COMMIT
+
     def do_GET(self):
         server, path = self.server, unquote(urlsplit(self.path).path)
-        filename = path.partition("/resolve/")[2].partition("/")[2]
+        revision, _, filename = path.partition("/resolve/")[2].partition("/")
+        self.commit = server.branches.get(revision, revision or COMMIT)
+        files = {COMMIT: server.files, **server.commits}.get(self.commit)
         fault = server.fault(filename)
         if fault == "silent":
             server.closing.wait()
         elif fault:
             status, headers = fault if isinstance(fault, tuple) else (fault, {})
             self.answer(status, b"", headers)
-        elif filename in server.files:
+        elif files is None:
+            self.answer(404, b"", {"X-Error-Code": "RevisionNotFound"})
+        elif filename in files:
             server.served.append((self.command, filename))
-            self.answer(200, server.files[filename])
+            self.answer(200, files[filename])
         elif "/tree/" in path:
             folder = "/".join(path.split("/")[7:])
             is_deep = "recursive=true" in self.path.lower()
@@ -65,7 +71,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def answer(self, status, body, headers=()):
         self.send_response(status)
-        usual = {"Content-Length": len(body), "ETag": checksum(body), "X-Repo-Commit": COMMIT}
+        usual = {"Content-Length": len(body), "ETag": checksum(body), "X-Repo-Commit": self.commit}
         for name, value in dict(usual, **dict(headers)).items():
             self.send_header(name, str(value))
         self.end_headers()
@@ -92,6 +98,7 @@ def serving(files, cache, monkeypatch):
 
     The server's `fault` gives, for a file's name, a status, one with headers, or "silent". Its
     `unplug()` makes connections fail. `pauses` collects the seconds that retries would have slept.
+    `commits` has the files of further commits, and `branches` the commit of each name.
     """
 
     def point_at(port):
@@ -122,6 +129,7 @@ def serving(files, cache, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server, socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         server.files, server.served, server.pauses = files, [], []
+        server.branches, server.commits = {"main": COMMIT}, {}
         server.fault, server.closing = lambda filename: None, threading.Event()
         server.unplug = lambda: point_at(deaf.getsockname()[1])
         clock = SimpleNamespace(**{**vars(time), "sleep": server.pauses.append})

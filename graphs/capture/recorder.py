@@ -128,6 +128,7 @@ class _Recorder:
                 with modules, functions, watching.OperationCalls(self._on_operation):
                     result = function(**own)
                 outputs = map_leaves(self._read, result, Tensor)
+        self._aliases.clear()  # Every layer's result would wait for the garbage collector.
         if watching.python_random_state() != python_state:
             raise CaptureError(self._modules[0], watching.DRAWS_IN_PYTHON)
         return Recording.of(self._nodes, outputs, list(self._branches.values()))

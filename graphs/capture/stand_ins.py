@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import mmap
 from contextlib import suppress
 from typing import Any, Callable, Mapping, Sequence
 
@@ -105,5 +106,7 @@ def _shapes_alone(operation: Any, args: tuple[Any, ...], kwargs: Mapping[str, An
 def _zeros(shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] = ()) -> Tensor:
     """Zeros whose pages the system maps only if they are written to."""
     size = torch.empty(0, dtype=dtype).element_size()
-    memory = torch.from_numpy(np.zeros(math.prod(shape) * size, np.uint8)).untyped_storage()
+    # calloc would clear recycled memory, and a recording keeps a result from every layer.
+    pages = mmap.mmap(-1, max(1, math.prod(shape) * size), access=mmap.ACCESS_COPY)
+    memory = torch.frombuffer(pages, dtype=torch.uint8).untyped_storage()
     return torch.empty(0, dtype=dtype, device="cpu").set_(memory, 0, tuple(shape), strides)

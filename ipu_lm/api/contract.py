@@ -118,15 +118,19 @@ def run_rows(graph: Graph, batch: Mapping[str, np.ndarray], rows: Sequence[int])
     return [probe.result for probe in _probes(graph, batch, rows)]
 
 
-def cpu_copy(graph: Graph) -> Graph:
-    """Running it leaves the graph's own mode, buffers and gradients alone."""
+def cpu_copy(graph: Graph, widens_frozen: bool = True) -> Graph:
+    """Running it leaves the graph's own mode, buffers and gradients alone.
+
+    A copy that only defines a session's model can leave frozen weights in their own type.
+    """
     buffers = dict(graph.named_buffers())
+    frozen = {name for name, each in graph.named_parameters() if not each.requires_grad}
 
     def convert(name: str, tensor: Tensor) -> Tensor:
         if tensor.is_meta:
             raise UserError(f"{name} is on the meta device, and so has no value")
-        dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
-        return tensor.to("cpu", dtype, copy=name in buffers)
+        widens = tensor.is_floating_point() and (widens_frozen or name not in frozen)
+        return tensor.to("cpu", torch.float32 if widens else tensor.dtype, copy=name in buffers)
 
     return graph.copy_with(convert)
 

@@ -43,7 +43,7 @@ def predict(
     _check_unused(graph, first, names)
 
     set_up_console(None, distributed.rank() == 0)
-    model = for_inference(contract.cpu_copy(graph))
+    model = for_inference(contract.cpu_copy(graph, widens_frozen=False))
     weights = {name: tensor.detach() for name, tensor in model.named_parameters()}
 
     def steps(size: int) -> Iterator[Streams]:

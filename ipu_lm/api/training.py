@@ -81,7 +81,7 @@ def train(
     """
     check_graph(graph)
     check_outputs(graph, outputs)
-    model = for_training(contract.cpu_copy(graph))
+    model = for_training(contract.cpu_copy(graph, widens_frozen=False))
     model.keep_outputs(graph.outputs if metric else ["loss", *outputs])
     examples = training_examples(model, data)
     given_rate = rate_function(learning_rate)
@@ -178,8 +178,8 @@ class _GraphTask(InternalTask):
         with torch.no_grad():
             for name, parameter in self._original.named_parameters():
                 tensor = trained[name]
-                # A frozen one comes back rounded from a half-precision device. If it differs by
-                # more, it is a checkpoint's, and the trained ones go with it.
+                # A frozen one may be rounded in a checkpoint of format 1. If it differs by
+                # more, the run trained with another, and the trained ones go with it.
                 if parameter.requires_grad or not _is_rounded(parameter, tensor):
                     parameter.copy_(tensor)
 

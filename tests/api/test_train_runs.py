@@ -20,7 +20,7 @@ from ipu_lm import UserError
 from ipu_lm.training.run_folder import RunFolder
 from tests.api.models import BACKENDS, Head, Middle, arrays, classifier, tensors
 from tests.api.test_train import ADAM, RATES, Stream, plain_torch, records
-from tests.runs import log_of
+from tests.runs import log_of, weights_of
 from tests.support import assert_same_tensors
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
@@ -157,6 +157,17 @@ def test_a_newly_built_graph_gets_the_frozen_weights_that_the_run_trained_with()
         graph.stages[0].requires_grad_(False)
         train(graph, arrays(), output_dir="run")
     assert_same_tensors(second.state_dict(), first.state_dict(), atol=0, rtol=0)
+
+
+def test_frozen_weights_keep_their_type_in_a_checkpoint():
+    narrow, wide = classifier(), classifier()
+    narrow.stages[0].linear.bfloat16().requires_grad_(False)
+    wide.stages[0].linear.bfloat16().float().requires_grad_(False)
+    train(narrow, arrays(), output_dir="run")
+    train(wide, arrays())
+    torch.testing.assert_close(narrow.state_dict(), wide.state_dict(), check_dtype=False)
+    saved = weights_of("run")["stem.linear.weight"]
+    torch.testing.assert_close(saved, narrow.stages[0].linear.weight, atol=0, rtol=0)
 
 
 def test_a_graph_with_other_buffers_does_not_continue_a_run():

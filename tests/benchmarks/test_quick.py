@@ -63,6 +63,14 @@ IN_THIS_PROCESS = {
         # BERT-tiny has 4.4 million parameters, and the file holds 16 bytes for each.
         figures("scratch file # GiB.*checkpointing: peak #", lambda file, peak: 0.06 < file < peak),
     ),
+    "large_model_lora": (
+        "",
+        # Its 19,520 trained weights take 12 bytes each, and the frozen ones would take 8 MiB.
+        figures(
+            "checkpoint # MiB, # tokens/s.*Fits.*counted: # MB",
+            lambda checkpoint, speed, counted: 0.22 < checkpoint < 0.3 and speed > 0 < counted,
+        ),
+    ),
     "emulator_speed": ("--backends popxl", comparison("cpu", "popxl, float32")),
     "squad_scores": ("", figures("0.1: exact match #, F1 #", lambda exact, f1: exact <= f1 < 50)),
     "squad_preparation": (

@@ -112,6 +112,14 @@ def test_views_of_one_buffer_are_saved_and_left_alone(tmp_path):
     assert buffer.flatten().tolist() == [0, 1, 2, 3]
 
 
+def test_large_tensors_of_any_layout_come_back_aligned(tmp_path):
+    large = torch.randn(1025, 2049).bfloat16()
+    views = {"whole": large, "transposed": large.T}
+    weights = open_checkpoint(save_checkpoint(tmp_path, State(views), {})).state.weights
+    assert_same_tensors(weights, views, atol=0, rtol=0)
+    assert weights["whole"].data_ptr() % 64 == 0
+
+
 def test_each_tensor_is_read_once_and_in_order(tmp_path):
     state, read = state_at(1), []
 

@@ -23,6 +23,7 @@ from ipu_lm.interop.export import ADAPTER_CONFIG, ADAPTER_WEIGHTS, model_folder
 from ipu_lm.interop.hub import ModelFiles, read_json
 from ipu_lm.tasks.finetune.settings import LoraSettings
 
+_ROWS_MERGED = 64  # at a time, so that their float32 form stays in the cache
 _FACTOR = re.compile(r"\.lora_[AB]\.default\.weight$")
 
 
@@ -135,11 +136,13 @@ class Lora:
             if not is_adapted:
                 return weights[names[name]]
             down, up = (weights[f"{layer}.lora_{factor}.default.weight"] for factor in "AB")
-            factors = (down.T, up.T) if self.transposed else (up, down)
+            left, right = (down.T, up.T) if self.transposed else (up, down)
             scale = self.alpha / self.settings.lora_rank
             stored = weights[names[name]]
-            total = torch.addmm(stored.float(), *factors, alpha=scale)
-            return total.to(stored.dtype) if keeps_type else total
+            total = storage.copied(stored if keeps_type else stored.float())
+            for rows, factor in zip(total.split(_ROWS_MERGED), left.split(_ROWS_MERGED)):
+                rows.copy_(torch.addmm(rows.float(), factor, right, alpha=scale))
+            return total
 
         return LazyTensors(names, merge)
 
