@@ -25,6 +25,8 @@ NOT_RUN = {
     r"^(source|\.) ": "changes the shell, for .venv or for the Poplar SDK",
     r"^python -m benchmarks": "takes minutes on real data; tests/benchmarks runs it small",
     r"^poprun ": "comes with the Poplar SDK",
+    r"--num-instances": "starts several processes; test_poprun.py and the SQuAD tests run both",
+    r"tests/unit/layer|squad_training\.py": "is Graphcore's; benchmarks graphcore_programs runs it",
     r"--nnodes": "needs a second machine",
     r"--backend cuda": "needs a GPU",
 }
