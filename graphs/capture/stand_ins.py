@@ -86,6 +86,8 @@ def _is_large(operation: Any, args: tuple[Any, ...]) -> bool:
     aliases = any(each.alias_info for each in operation._schema.returns)
     if (aliases or "unsafe_" in operation.__name__) and operation not in _DROPOUT_STEPS:
         return False
+    if "scaled_dot_product" in operation.__name__:  # whose scores are in no argument
+        return math.prod(args[0].shape[:-1]) * args[1].shape[-2] >= _LARGE
     return any(t.is_floating_point() and t.numel() >= _LARGE for t in leaves(args, Tensor))
 
 
