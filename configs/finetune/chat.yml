@@ -19,4 +19,5 @@ execution:
   precision: fastest
   grow_micro_batches: true
   data_parallel: auto
+  loss_scaling: 256
   micro_batch_size: 1

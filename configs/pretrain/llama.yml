@@ -22,6 +22,7 @@ execution:
   precision: fastest
   grow_micro_batches: true
   data_parallel: auto
+  loss_scaling: 256
   phased:
     micro_batch_size: 2
   pipelined:

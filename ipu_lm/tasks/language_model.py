@@ -39,9 +39,11 @@ def open_language_model(files: ModelFiles) -> TransformersModel:
 
 def tokenizer_for(source: TransformersModel, named: str | None) -> Any:
     """The tokenizer that the user named, or else the model's own."""
-    tokenizer = load_tokenizer(named) if named else read_tokenizer(source.files)
+    if not named:
+        return read_tokenizer(source.files)
+    tokenizer = load_tokenizer(named)
     size = len(source.without_weights().get_input_embeddings().weight)
-    if named and len(tokenizer) > size:
+    if len(tokenizer) > size:
         raise UserError(
             f"The tokenizer {named} has {len(tokenizer)} tokens, but the model's vocab_size is "
             f"{size}; see --tokenizer"

@@ -142,12 +142,12 @@ class RunFolder(RunRecord):
         with self._writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
 
-    def check_unused(self, score_files: Collection[str]) -> None:
+    def check_unused(self, score_files: Collection[str], exports: Collection[str]) -> None:
         """With no checkpoint to continue, only an unfinished run's files may be overwritten."""
         training = self._settings.actions.do_train
         results = LOG, VALIDATION_LOG, METRICS, *score_files
         foreign = () if (self.path / "config.yml").exists() else results
-        for name in (*foreign, *(["model"] if training else [])):
+        for name in (*foreign, *(exports if training else ())):
             if (self.path / name).exists():
                 raise UserError(
                     f"{self.path / name} would be overwritten, and there is no checkpoint to "

@@ -144,7 +144,7 @@ def find_start(task: InternalTask, settings: RunSettings, folder: RunFolder | No
         if own := checkpoints.latest_checkpoint(folder.checkpoints):
             _check_same_run(task, settings, own, folder)
             return _continued(own, task, settings)
-        folder.check_unused(task.score_files)
+        folder.check_unused(task.score_files, task.export_folders)
     if training.resume_from:
         other = checkpoints.checkpoint_at(Path(training.resume_from))
         if other is None:

@@ -121,6 +121,7 @@ class InternalTask(Task):
 
     training_outputs: tuple[str, ...] = ("loss",)
     exports = True  # whether a finished run has a model/ folder and final scores
+    export_folders: tuple[str, ...] = ("model",)  # all that `export` writes
     score_files: tuple[str, ...] = ()  # the names in its evaluation's `Scores.files`
     model_settings: Collection[str] = ()  # those that must match to score a trained run
     has_chosen_weights = False  # whether the user named the starting weights, and may score them

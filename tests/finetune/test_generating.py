@@ -37,8 +37,8 @@ def generate(**values):
     ],
 )
 def test_greedy_replies_are_transformers(family, backend):
-    model, tokenizer = save_model(family, tie_word_embeddings=family == "t5")
-    model.generation_config.update(repetition_penalty=1.5, do_sample=True, temperature=9.0)
+    model, tokenizer = save_model(family, **({"initializer_factor": 4.0} if family == "t5" else {}))
+    model.generation_config.update(repetition_penalty=1.5, do_sample=True)
     model.generation_config.save_pretrained("base")
     generator = ipu_lm.TextGenerator("base", backend=backend, **({} if backend == "cpu" else IPU))
     expected = [their_reply(model, tokenizer, each, do_sample=False) for each in PROMPTS]

@@ -64,6 +64,12 @@ def test_named_columns_plain_text_and_a_system_column():
     assert [message["content"] for message in pair.messages] == ["Be kind", "Q", "4"]
 
 
+def test_empty_completions_are_left_out_and_counted(caplog):
+    write("alpaca.jsonl", [LAYOUTS["alpaca"], {"instruction": "Q", "output": ""}, {"text": " "}])
+    assert len(ChatReader().read_file("alpaca.jsonl")) == 1
+    assert "2 record(s). The first is alpaca.jsonl, line 2" in caplog.text
+
+
 def test_replies_in_a_prompt_or_of_no_weight_are_not_trained():
     weighted = [MESSAGES[0], {**MESSAGES[1], "weight": 0}, *MESSAGES]
     split = {"prompt": [*MESSAGES, MESSAGES[0]], "completion": MESSAGES[1:]}
@@ -82,7 +88,7 @@ def test_replies_in_a_prompt_or_of_no_weight_are_not_trained():
         ({"messages": [{"role": "user"}]}, "expected a role and a content"),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "expected text"),
         ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "tool_calls are not read"),
-        ({"prompt": "Q", "completion": " "}, "its completion is empty"),
+        ({"prompt": " ", "completion": "A"}, "its prompt is empty"),
         ({"prompt": "Q", "completion": None}, "its completion is empty"),
         ({"source": "Q", "target": "A"}, "source, target; name others with --prompt_column"),
     ],

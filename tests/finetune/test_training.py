@@ -153,6 +153,14 @@ def test_a_target_module_that_does_not_exist_is_named(capsys):
     assert "no linear layer v_prj" in (error := only_error(capsys)) and "mean v_proj?" in error
 
 
+def test_an_adapter_in_the_output_folder_is_not_overwritten(capsys):
+    save_model("llama")
+    Path("run/adapter").mkdir(parents=True)
+    capsys.readouterr()
+    assert finetune() == 1
+    assert "adapter would be overwritten" in only_error(capsys)
+
+
 def test_an_encoder_is_refused(capsys):
     save_model("bert")
     capsys.readouterr()

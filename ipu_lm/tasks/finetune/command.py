@@ -22,6 +22,7 @@ def generate(arguments: Sequence[str]) -> int:
     if not request.temperature and (request.top_p < 1 or request.seed is not None):
         raise UserError("--top_p and --seed are for sampling, which needs a --temperature above 0")
     with log_to_stderr():
+        from ipu_lm.core.distributed import rank
         from ipu_lm.tasks.finetune.generator import TextGenerator, as_chat
         from ipu_lm.tasks.finetune.records import ChatReader
 
@@ -34,13 +35,13 @@ def generate(arguments: Sequence[str]) -> int:
         generator = TextGenerator(str(request.model), **execution)
         prompts = list(map(generator._tokens, chats))  # so that a bad one costs no waiting
     output = partial(print, end="", file=sys.stdout, flush=True)
-    streams = sys.stdout.isatty() and not request.input_file
+    streams = sys.stdout.isatty() and not request.input_file and rank() == 0
     for chat, ids in zip(chats, prompts):
         with log_to_stderr():
             reply = generator._reply(ids, request, output if streams else None)
         if request.input_file:
             print_json_lines([{"prompt": chat.messages[-1]["content"], "reply": reply}])
-        else:
+        elif rank() == 0:
             print("" if streams else reply)
         sys.stdout.flush()
     return 0

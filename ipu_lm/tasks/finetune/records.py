@@ -64,14 +64,24 @@ class ChatReader:
         return self.read(read_records(Path(path), named or _KNOWN, lines_as="text"), path)
 
     def read(self, records: Iterable[Record], name: str) -> list[Chat]:
-        chats, columns, used = [], {}, set()
+        """Published sets have a few records with an empty reply or text, which are left out."""
+        chats, empty, columns, used = [], [], {}, set()
         for record in records:
             fields = _Fields(record)
-            chats.append(self._chat(fields))
+            chat = self._chat(fields)
+            if chat.layout == "chat" or chat.messages[-1]["content"].strip():
+                chats.append(chat)
+            else:
+                empty.append(chat.place)
             columns.update(dict.fromkeys(record.fields))
             used |= fields.used
         if not chats:
-            raise UserError(f"{name}: there are no examples in it")
+            raise UserError(f"{name}: there are no examples in it, or only empty ones")
+        if empty:
+            logger.warning(
+                f"Left out for an empty completion or text: {len(empty)} record(s). The first is "
+                f"{empty[0]}"
+            )
         if not self.prompts_alone and (unused := [each for each in columns if each not in used]):
             logger.info(f"{name}: columns that are not used: {', '.join(unused)[:200]}")
         return chats
@@ -93,7 +103,11 @@ class ChatReader:
         if fields.first(["text"], filled=False) and not (fields.first(_COMPLETIONS)):
             if self.prompts_alone:
                 return self._pair(fields, "text", None, None)
-            return Chat([{"role": "assistant", "content": fields.text("text")}], place, "text")
+            return Chat(
+                [{"role": "assistant", "content": fields.text("text", may_be_blank=True)}],
+                place,
+                "text",
+            )
         if column := fields.first(_CHATS, filled=False):
             raise UserError(f"{place}: its {column} are empty")
         flags = "--prompt_column" + ("" if self.prompts_alone else " and --completion_column")
@@ -117,7 +131,9 @@ class ChatReader:
             asked += f"\n\n{more}"
         messages = [*fields.system([]), {"role": "user", "content": asked}]
         if completion:
-            messages.append({"role": "assistant", "content": fields.text(completion)})
+            messages.append(
+                {"role": "assistant", "content": fields.text(completion, may_be_blank=True)}
+            )
         return Chat(messages, place, "pair")
 
     def _checked(self, chat: Chat) -> Chat:
@@ -201,8 +217,9 @@ class _Fields:
         self.used.add(name)
         return self._fields[name]
 
-    def text(self, name: str) -> str:
-        if not (text := as_text(self.take(name), self.place)).strip():
+    def text(self, name: str, may_be_blank: bool = False) -> str:
+        text = as_text(value := self.take(name), self.place)
+        if is_missing(value) or not (may_be_blank or text.strip()):
             raise UserError(f"{self.place}: its {name} is empty")
         return text
 

@@ -71,7 +71,10 @@ class Replier:
         options = {"do_sample": True, "top_k": 0, **sampling} if sampling else {"do_sample": False}
         seed, text = options.pop("seed", 0), _Text(self._decode, on_text)
         ids = torch.tensor([prompt], device=self._model.device)
-        with transformers_call("Cannot generate a reply", seed):
+        gpus = [ids.device] if ids.is_cuda else []
+        with transformers_call("Cannot generate a reply", seed), torch.random.fork_rng(gpus):
+            if gpus:
+                torch.cuda.manual_seed(seed)
             self._generate(
                 ids, max_new_tokens=max_new_tokens, streamer=text, num_beams=1, **options
             )

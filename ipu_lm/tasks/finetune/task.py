@@ -46,6 +46,7 @@ class FinetuneTask(InternalTask):
     """Training on the replies in a data set, of a LoRA adapter or else of the whole model."""
 
     reads_ahead = True
+    export_folders = ("model", "adapter")
     changed_data_advice = (
         ", with --load to keep the weights. Adding or removing --validation_file changes the "
         "training data too, since without one a share of it is held out"
@@ -169,8 +170,8 @@ class FinetuneTask(InternalTask):
             return
         replier = Replier(self.plain_model(weights), self.encoder, self.source.files)
         for chat in map(_awaiting_reply, chats):
-            prompt = self.encoder.prompt(chat)
-            if chat.messages and 0 < len(prompt) < self._model.length:
+            prompt = self.encoder.prompt(chat) if chat.messages else []
+            if 0 < len(prompt) < self._model.length:
                 reply = replier.reply(prompt, min(_SAMPLE_TOKENS, self._model.length - len(prompt)))
                 asked = chat.messages[-1]["content"]
                 logger.info(f"Sample reply\n> {shortened(asked)}\n{shortened(reply)}")

@@ -11,6 +11,7 @@ from typing import Any, Iterator, Sequence
 import numpy as np
 
 from ipu_lm.core.errors import UserError, describe
+from ipu_lm.interop.transformers_model import transformers_call
 from ipu_lm.tasks.finetune.records import Chat, Message, is_trained
 
 # Stands for a reply while its place is found. Unicode keeps these characters out of all text.
@@ -52,9 +53,7 @@ class TemplateTokenizer:
             self._ids[self._special_ids] = tokenizer.unk_token_id
         for key, token in special.items():
             self._ids[backend.token_to_id(self._aliases[token.content])] = key
-        probe = backend.encode("a")
-        text = np.flatnonzero(np.array(probe.special_tokens_mask) == 0)
-        self.before, self.after = probe.ids[: text[0]], probe.ids[text[-1] + 1 :]
+        self.before, self.after = _around_text(tokenizer, "text")
 
     def render(self, messages: Sequence[Message], prompts_reply: bool = False) -> str:
         """The template's text for `encode`. It raises what the template does."""
@@ -92,7 +91,7 @@ class ChatEncoder:
 
     def prompt(self, chat: Chat) -> list[int]:
         """The tokens from which the model writes its reply to a chat that awaits one."""
-        if self.has_template:
+        if self.has_template and chat.layout != "text":
             return self._text.encode(self._render(chat, chat.messages, True))[0].tolist()
         ids = self._text.encode(self._plain_prompt(chat, chat.messages))[0].tolist()
         return [*self._text.before, *ids, *(self._text.after if self._has_encoder else ())]
@@ -106,7 +105,8 @@ class ChatEncoder:
             )
         source = self.prompt(Chat(chat.messages[:-1], chat.place, chat.layout))
         target = self._text.encode(chat.messages[-1]["content"])[0].tolist()
-        return source, [*self._text.before, *target, *(self._text.after or self._end)]
+        before, after = self._around_target
+        return source, [*before, *target, *(after or self._end)]
 
     def cut_source(self, source: list[int], length: int) -> list[int]:
         """An encoder's input without the end of its text, but with the tokens that close it."""
@@ -164,6 +164,11 @@ class ChatEncoder:
             yield start, end
 
     @cached_property
+    def _around_target(self) -> tuple[list[int], list[int]]:
+        """A tokenizer for translation marks a target with another language than its source."""
+        return _around_text(self.tokenizer, "text_target")
+
+    @cached_property
     def _closing(self) -> tuple[str, list[int]]:
         """What the template writes after a chat's last reply, and the added tokens in that."""
         text = self._render(Chat(_PROBE, self._name), _PROBE).partition(_REPLY)[2]
@@ -200,6 +205,14 @@ class ChatEncoder:
             f"{chat.place}: {self._name} has no chat template. Use its Instruct version, as "
             "--hf_model or as --tokenizer, or give the columns prompt and completion, or text"
         )
+
+
+def _around_text(tokenizer: Any, argument: str) -> tuple[list[int], list[int]]:
+    """The special tokens that a tokenizer puts before and after a text."""
+    with transformers_call(f"Cannot use the tokenizer of {tokenizer.name_or_path}"):
+        probe = tokenizer(**{argument: "a"}, return_special_tokens_mask=True)
+    text = np.flatnonzero(np.array(probe["special_tokens_mask"]) == 0)
+    return probe["input_ids"][: text[0]], probe["input_ids"][text[-1] + 1 :]
 
 
 def _shared_start(one: str, other: str) -> int:
