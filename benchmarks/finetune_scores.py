@@ -1,6 +1,6 @@
 """Validation losses of fine-tuning, on GSM8K and E2E, beside plain Transformers and PEFT.
 
-Each side tokenises for itself, and has its own order of examples and its own starting adapter.
+Each side tokenises for itself and draws its own starting adapter and dropout, on the same batches.
 """
 
 from __future__ import annotations
@@ -17,11 +17,12 @@ from benchmarks.support.arguments import Parser
 from benchmarks.support.baseline import IGNORED, Examples, by_length
 from benchmarks.support.data import E2E_DEV, E2E_TEST, GSM8K_TEST, GSM8K_TRAIN
 from benchmarks.support.runs import run_once
+from ipu_lm.data.packing import deal_epoch
 from ipu_lm.tasks.finetune import demo
 
 T5 = "google-t5/t5-small"
 ROWS = ("untrained", "lora", "seq2seq")
-BATCH, MICRO_BATCH = 16, 4
+BATCH, MICRO_BATCH, SEED = 16, 4, 42
 Pairs = Sequence["tuple[str, str]"]
 
 
@@ -29,9 +30,9 @@ def train(model: Any, examples: Examples, steps: int, rate: float) -> None:
     """AdamW at a constant rate, on the mean loss of each step's trained tokens."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, rate, weight_decay=0)
-    examples = random.Random(0).sample(examples, len(examples))
-    for step in range(steps):
-        own = by_length(examples[step * BATCH :][:BATCH])
+    lengths = [max(map(len, example.values())) for example in examples]
+    for step in deal_epoch(lengths, BATCH, SEED, epoch=0)[:steps]:
+        own = by_length([examples[number] for number in step])
         parts = [
             collate(own[start : start + MICRO_BATCH]) for start in range(0, BATCH, MICRO_BATCH)
         ]

@@ -61,8 +61,10 @@ class CapturedGraph(Graph):
         self.outputs = _output_streams(modes[0][-1].outputs)
         self.stage_names = tuple(self.blueprint.stage_names)
         self.stage_streams = (tuple(inputs),) * len(self.stage_names)
+        tensors = dict(model.named_parameters(), **dict(model.named_buffers()))
         self._stages = tuple(
-            CapturedStage(self, model, index, parts) for index, parts in enumerate(zip(*modes))
+            CapturedStage(self, model, tensors, index, parts)
+            for index, parts in enumerate(zip(*modes))
         )
         vars(self)["model"] = model  # not as a child, which would give every name a prefix
         for registry in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
@@ -193,11 +195,14 @@ class CapturedStage(ReplayingStage):
     """Replays one part of a model. It is given every stream, since their shapes matter."""
 
     def __init__(
-        self, graph: CapturedGraph, model: nn.Module, index: int, parts: Sequence[Recording]
+        self,
+        graph: CapturedGraph,
+        model: nn.Module,
+        tensors: Mapping[str, Tensor],
+        index: int,
+        parts: Sequence[Recording],
     ) -> None:
-        super().__init__(
-            parts, model, dict(model.named_parameters(), **dict(model.named_buffers()))
-        )
+        super().__init__(parts, model, tensors)
         self._blueprint, self._index = graph.blueprint, index
         self.outputs = dict(graph.outputs) if index == len(graph.stage_names) - 1 else None
 

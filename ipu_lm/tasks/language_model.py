@@ -30,10 +30,16 @@ _REACH = re.compile(r"window|attention_chunk")
 
 def open_language_model(files: ModelFiles) -> TransformersModel:
     """A model with the head that predicts tokens, whichever of the two kinds it is."""
-    from transformers.models.auto.modeling_auto import MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
+    from transformers.models.auto import modeling_auto as auto
 
-    is_usual = str(files.config.get("model_type")) in MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
-    has_encoder = files.config.get("is_encoder_decoder", is_usual)
+    config, family = files.config, str(files.config.get("model_type"))
+    is_usual = family in auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
+    has_encoder = config.get("is_encoder_decoder", is_usual)
+    # Transformers has a causal head for BERT and its like, though their tokens see ahead.
+    if family in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not (
+        is_usual or config.get("is_decoder")
+    ):
+        raise _not_a_decoder(files)
     return TransformersModel(files, "Seq2SeqLM" if has_encoder else "CausalLM")
 
 
@@ -100,10 +106,7 @@ class LanguageModel:
         ids = row["input_ids"][:, row["attention_mask"][0] == 2]
         alone = token_logits(model, {"input_ids": ids})
         if not _agree(token_logits(model, {"input_ids": ids[:, :2]}), alone[:, :2]):
-            raise UserError(
-                f"{self._source.files.name} is neither a decoder nor an encoder-decoder: each of "
-                "its tokens sees those that follow"
-            )
+            raise _not_a_decoder(self._source.files)
         ways: tuple[Packing, ...] = ("model", "blocks")
         for packing in ways:
             with suppress(Exception):  # Each family refuses such a mask in its own way.
@@ -165,6 +168,13 @@ def _shrunk(config: Any, length: int) -> Any:
         elif key == "pad_token_id" and value >= _TOKENS_CHECKED:
             settings[key] = 0
     return config
+
+
+def _not_a_decoder(files: ModelFiles) -> UserError:
+    return UserError(
+        f"{files.name} is neither a decoder nor an encoder-decoder: each of its tokens sees those "
+        "that follow"
+    )
 
 
 def _agree(logits: Tensor, expected: Tensor) -> bool:

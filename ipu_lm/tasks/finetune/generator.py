@@ -61,6 +61,8 @@ class TextGenerator:
             self._replier = CompiledReplier(loaded, self._encoder, source, length, execution)
         else:
             headlines.info(f"Back end: {target}")
+            if idle := sorted(execution.keys() - {"backend", "precision"}):
+                logger.warning(f"No effect on generating with Transformers: {', '.join(idle)}")
             self._replier = Replier(loaded.to(target.backend), self._encoder, source.files)
         self._length = length or longest
 

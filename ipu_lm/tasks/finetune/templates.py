@@ -82,7 +82,7 @@ class ChatEncoder:
         self.tokenizer, self._name, self._has_encoder = tokenizer, model_name, has_encoder
         self._text = TemplateTokenizer(tokenizer)
         self.has_template = bool(getattr(tokenizer, "chat_template", None)) and not has_encoder
-        self._end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        self._end = self._text.after if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
 
     @property
     def stop_ids(self) -> list[int]:
