@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import re
+import statistics
 from contextlib import suppress
 from typing import Any, Iterable, Iterator, NamedTuple, Sequence
 
@@ -31,8 +32,8 @@ class Header(NamedTuple):
 
 
 def plain(name: str) -> str:
-    """A column's name in the form in which names are compared."""
-    return name.strip().casefold()
+    """A column's name in the form in which names are compared: "Text A" is text_a."""
+    return "_".join(name.casefold().split())
 
 
 def find_header(
@@ -62,15 +63,18 @@ def find_header(
     if len(known.intersection(best.names)) >= least:
         return best
 
+    def widths(separator: str) -> list[int]:
+        return [
+            len(_cells(line, separator)) for _, line in top if line.strip(separator + "\n")
+        ] or [1]
+
     def is_even(separator: str) -> bool:
-        widths = {len(_cells(line, separator)) for _, line in top if line.strip(separator + "\n")}
-        return len(widths) == 1 and widths != {1}
+        return min(widths(separator)) == max(widths(separator)) > 1
 
     separator = next(filter(is_even, "\t" + "".join(separators)), usual_separator)
     header = next(header for header in candidates if header.separator == separator)
-    width = len(header.names)
-    counted = [str(number) for number in range(width + 1)]
-    is_from_pandas = header.names in (counted[:width], ["", *counted[: width - 1]])
+    counted = [str(number) for number in range(statistics.mode(widths(separator)) + 1)]
+    is_from_pandas = header.names in (counted[:-1], ["", *counted[:-2]])
     return Header(0, separator, counted[1:]) if by_number and not is_from_pandas else header
 
 
@@ -86,7 +90,7 @@ def read_rows(source: str, lines: Sequence[str], header: Header, needed: int) ->
             if len(cells) < needed or any(cell.strip() for cell in cells[width:]):
                 raise UserError(
                     f"{source}, line {line}: {len(cells)} cells, but the "
-                    f"{'header' if header.line else 'first row'} has {width}; a text that holds "
+                    f"{'header' if header.line else 'usual row'} has {width}; a text that holds "
                     f"{separator!r} or a line break needs double quotes around it"
                 )
         return rows

@@ -34,7 +34,7 @@ class Record(NamedTuple):
 
     source: str
     position: str  # such as "line 3"
-    fields: dict[str, Any]  # by the columns' names, stripped and in lower case
+    fields: dict[str, Any]  # by the columns' names, in lower case and with _ for blanks
     header: str = ""  # the position of those names, if they stand apart
 
     @property

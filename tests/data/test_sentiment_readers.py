@@ -278,6 +278,7 @@ def test_a_table_under_any_name_is_a_table_to_prediction_too(tmp_path, caplog):
     ("header", "columns", "text", "warns"),
     [
         ("Premise,Hypothesis", (), ("a", "b"), False),
+        ("Text A,Text B", (), ("a", "b"), False),
         ("question,sentence", (), ("a", "b"), False),
         ("x,y", ("y", None, "x"), ("b", "a"), False),
         ("text_a,text_b", ("text_a",), "a", True),
@@ -298,6 +299,9 @@ def test_classes_are_sorted_whatever_their_spelling_and_typos_are_pointed_out(ca
     assert classes("Sport", "news", "sport ", "Sport", ["news"]).names == ("news", "Sport")
     assert classes(10, "2", 2.0, -1).names == ("-1", "2", "10")
     assert classes(*["topic10", "topic11", "relevant", "irrelevant"] * 9) and not caplog.text
+    assert classes("café", "cafe\u0301", "ｔｅａ", "tea", "tea").names == ("café", "tea")
+    classes(0, 1, "#N/A")
+    assert "not numbers, as the rest are: ['#N/A']" in caplog.text
     classes(*["positive", "negative"] * 9, "postive")
     assert "rare classes, which may be typos: postive (1)" in caplog.text
     assert "nearly equal classes, which may be typos: postive and positive" in caplog.text

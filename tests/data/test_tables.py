@@ -112,6 +112,11 @@ def test_columns_by_number_lose_no_record(tmp_path, content):
     assert found == [["a", "2"], ["text", "1"]]
 
 
+def test_a_file_without_a_header_may_start_with_a_text_of_two_lines(tmp_path):
+    found = read(tmp_path / "a.tsv", "1", "2", content='"a\nb"\t1\nc\t0\nd\t1\n')
+    assert found == [["a\nb", "1"], ["c", "0"], ["d", "1"]]
+
+
 def test_numbers_that_pandas_wrote_as_a_header_are_names(tmp_path):
     assert read(tmp_path / "a.csv", "0", "1", content=",0,1\n0,a,b\n") == [["a", "b"]]
 

@@ -49,6 +49,7 @@ def words(text):
     return "".join(c if c.isalnum() else f" {c} " for c in text).split()
 
 
+@pytest.mark.slow
 def test_an_encoder_reads_pairs_as_transformers_does(capsys):
     from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
@@ -186,6 +187,7 @@ def test_bad_records_stop_training_or_are_skipped_and_prediction_goes_on(capsys)
     assert {line["id"]: line["answer"] for line in lines} == predictions
 
 
+@pytest.mark.slow
 def test_a_long_answer_is_given_once_the_limit_allows_it(capsys):
     run = {"tokenizer": vocabulary_of("long-answer.json", words), "steps": 40, "maximum": 0.01}
     run.update(sequence_length=96, dropout_prob=0, log_steps=40)
@@ -200,6 +202,7 @@ def test_a_long_answer_is_given_once_the_limit_allows_it(capsys):
     assert line["answer"].startswith("bring a rope") and line["answer"].endswith("three days")
 
 
+@pytest.mark.slow
 def test_chinese_answers_are_also_scored_by_character(capsys):
     run = {"tokenizer": vocabulary_of("score-chinese.json", list), "steps": 30, "maximum": 0.01}
     scored = {"validation_file": INPUTS / "score-chinese.json", "dropout_prob": 0}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import re
+import unicodedata
 from collections import Counter
 from contextlib import suppress
 from functools import lru_cache
@@ -126,7 +127,7 @@ def _one_label(value: Any, place: str) -> str:
 
 
 def _spelling(label: str) -> str:
-    word = _WHOLE_NUMBER.sub(r"\1", label.strip().casefold())
+    word = _WHOLE_NUMBER.sub(r"\1", unicodedata.normalize("NFKC", label).strip().casefold())
     return _SYNONYMS.get(word, word)
 
 
@@ -150,6 +151,9 @@ def _warn_of_typos(names: Sequence[str], counts: Counter[int], source: str) -> N
     ]
     if rare:
         logger.warning(f"{source}: rare classes, which may be typos: {', '.join(rare[:20])}")
+    others = [name for name in names if _order(name)[0] == np.inf]
+    if 0 < len(others) < len(names):
+        logger.warning(f"{source}: classes that are not numbers, as the rest are: {others[:20]}")
     # Names that differ only in their numbers are meant to.
     words = list({_DIGITS.sub("", _spelling(name)): name for name in names}.items())
     alike = [

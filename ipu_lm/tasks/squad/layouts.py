@@ -87,7 +87,7 @@ def _from_mrqa(record: dict[str, Any]) -> Any:
     """The spans, which include their last character, and then the other accepted answers."""
     try:
         spans = [span for answer in record["detected_answers"] for span in answer["char_spans"][:1]]
-        texts = [record["context"][first : last + 1] for first, last in spans]
+        texts = [record["context"][int(first) : last + 1] for first, last in spans]
         placed = [{"text": text, "answer_start": span[0]} for text, span in zip(texts, spans)]
         return placed + [text for text in record.get("answers") or () if text not in texts]
     except (KeyError, TypeError, ValueError):

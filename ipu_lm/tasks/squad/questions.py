@@ -252,6 +252,8 @@ def _field(record: Any, name: str) -> Any:
 def _text(value: Any, name: str) -> str:
     if isinstance(value, int) and not isinstance(value, bool):
         return str(value)
+    if isinstance(value, float) and value.is_integer():  # as data frames hold a column with gaps
+        return str(int(value))
     if not isinstance(value, str):
         raise _BadRecord(f"'{name}' must be text, not {reprlib.repr(value)}")
     if len(value) > TEXT_CHARACTERS:
