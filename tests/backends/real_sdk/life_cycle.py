@@ -43,7 +43,10 @@ def build_graph(name):
 def check_life_cycle(case, backend, stand_in):
     name, _, precision = case.partition(" in ")
     graph = build_graph(name)
-    target = Target(backend, 16, precision=precision or "float16", ipu=stand_in.ipu_options)
+    options = stand_in.ipu_options
+    if name != "span":  # Overlap builds each phase three times, and in the same way for any model.
+        options = dataclasses.replace(options, io_tiles=0)
+    target = Target(backend, 16, precision=precision or "float16", ipu=options)
     execution = {"rows": ROWS, "data_parallel": 2, **stand_in.execution}
     training = {"optimizer": OPTIMIZERS.get(name, support.ADAMW), **execution}
     rows = {
