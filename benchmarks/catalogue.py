@@ -26,7 +26,7 @@ BENCHMARKS = {
     "graphcore_programs": Benchmark("emulator-addons.md", 2),
     "graphcore_bert": Benchmark("emulator-addons.md", 1),
     "optimum_trainer": Benchmark("emulator-poptorch.md", 1),
-    "emulator_census": Benchmark("emulator.md", 4),
+    "emulator_census": Benchmark("emulator.md", 5),
     "squad_scores": Benchmark("squad.md", 50),
     "squad_preparation": Benchmark("squad-data.md", 1),
     "pretrain_speed": Benchmark("pretraining.md", 5),
