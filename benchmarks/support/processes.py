@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import multiprocessing
 import os
+import socket
 import sys
+import time
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Callable, TypeVar
 
 import psutil
 
 Result = TypeVar("Result")
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
 def fresh_process() -> ProcessPoolExecutor:
@@ -41,3 +45,39 @@ def use_one_thread() -> None:
 
     os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
     torch.set_num_threads(1)
+
+
+def in_joined_processes(count: int, function: Callable[..., Result], *arguments: Any) -> Result:
+    """Rank 0's result, when so many one-thread processes call `function` as under torchrun."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(server.getsockname()[1])}
+    meeting.update(WORLD_SIZE=str(count), GLOO_SOCKET_IFNAME=_LOOPBACK)
+    with ExitStack() as stack:
+        results = [
+            stack.enter_context(fresh_process()).submit(
+                _as_rank, {**meeting, "RANK": str(rank)}, function, *arguments
+            )
+            for rank in range(count)
+        ]
+        first, *_ = (result.result() for result in results)
+        return first
+
+
+def _as_rank(environment: dict[str, str], function: Callable[..., Result], *given: Any) -> Result:
+    from ipu_lm.core import distributed
+
+    os.environ.update(environment)
+    use_one_thread()
+    with distributed.join_processes("cpu"):
+        return function(*given)
+
+
+def seconds_together(step: Callable[[], object]) -> float:
+    """From when all joined processes begin a step until all have ended it."""
+    from ipu_lm.core import distributed
+
+    distributed.barrier()
+    began = time.perf_counter()
+    step()
+    distributed.barrier()
+    return time.perf_counter() - began

@@ -12,7 +12,7 @@ import numpy as np
 from ipu_lm.core.errors import UserError
 from ipu_lm.emulator import launch, machine
 from ipu_lm.program.settings import ExecutionSettings
-from ipu_lm.program.target import IPU_MEMORY, NAMED_SYSTEMS, IpuOptions, MemoryRules, Target
+from ipu_lm.program.target import IPU_MEMORY, NAMED_SYSTEMS, IpuOptions, Link, MemoryRules, Target
 
 IPU_SETTINGS = (
     "emulate",
@@ -21,6 +21,7 @@ IPU_SETTINGS = (
     "half_partials",
     "available_memory_proportion",
     "executable_cache_dir",
+    "streaming_bandwidth",
 )
 IPU_MEMORY_RULES = MemoryRules(
     master_weights=False,
@@ -37,6 +38,10 @@ IPU_MEMORY_RULES = MemoryRules(
     store_size=64 * 10**9,  # an IPU's quarter of the most that a Bow-2000 holds
 )
 _EMULATED_SYSTEM = "pod16"
+# Published figures for one IPU. A Bow-2000's 512 Gbit/s of links are shared among its four.
+_FLOAT16_FLOPS = {"GC200": 250e12, "Bow": 350e12}  # In float32 they are a quarter of that.
+_LINKS = {"GC200": Link(320e9), "Bow": Link(512e9 / 8 / 4)}
+_PASSES_PER_UPDATE = 10  # over each parameter; an assumption
 
 
 def check_32_bits(name: str, values: np.ndarray) -> None:
@@ -124,10 +129,28 @@ def open_ipus(backend: str, settings: ExecutionSettings, only_planning: bool) ->
             settings.available_memory_proportion,
             cache and os.path.expanduser(cache),
             settings.half_partials,
+            settings.streaming_bandwidth * 1e9,
         ),
+        link=_LINKS[_chip(name)],
     )
     with distributed.join_instances(1 if only_planning else instance_position(emulated)[1]):
         yield target
+
+
+def _chip(system: str) -> str:
+    return "Bow" if system.startswith("Bow") else "GC200"
+
+
+def published_speeds(costs: Any, target: Target, layout: Any) -> Any:
+    """Peak rates, which no compiled program reaches."""
+    from ipu_lm.program.costs import OPERATIONS_PER_ELEMENT  # These import torch too.
+    from ipu_lm.program.step_time import Speeds
+
+    chip = _chip(target.name)
+    flops = _FLOAT16_FLOPS[chip] / (4 if target.precision == "float32" else 1)
+    updates = flops / (_PASSES_PER_UPDATE * OPERATIONS_PER_ELEMENT)
+    basis = f"from the {chip}'s published peak rates, never compared with an IPU"
+    return Speeds(basis, flops, updates, target.ipu.streaming_bandwidth)
 
 
 def make_cache_folder(folder: str) -> str:

@@ -26,7 +26,7 @@ from ipu_lm.program.program import Block, Layout
 
 BACKWARD_COST = 2  # in forward passes: one product for the input's gradient, one for the weight's
 # Writing an element is bound by memory, and is taken to last as long as this many operations.
-_OPERATIONS_PER_ELEMENT = 32
+OPERATIONS_PER_ELEMENT = 32
 # The products of matrices, each with the position of its left operand.
 _PRODUCTS = {"matmul": 0, "mm": 0, "bmm": 0, "mv": 0, "addmm": 1, "baddbmm": 1, "addmv": 1}
 # What may overflow float16, so that a back end computes it and what follows in float32.
@@ -52,7 +52,7 @@ class Cost:
     @property
     def work(self) -> int:
         """A stand-in for time."""
-        return self.flops + _OPERATIONS_PER_ELEMENT * self.written
+        return self.flops + OPERATIONS_PER_ELEMENT * self.written
 
 
 @dataclass(frozen=True)

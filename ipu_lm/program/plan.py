@@ -6,17 +6,19 @@ import base64
 import html
 import io
 import itertools
+import math
 from functools import cached_property
 from pathlib import Path
-from typing import BinaryIO, Iterator, Sequence
+from typing import BinaryIO, Callable, Iterable, Iterator, NamedTuple, Sequence
 
 from ipu_lm.core.errors import UserError
 from ipu_lm.program.costs import GraphCosts
 from ipu_lm.program.layouts import flag
 from ipu_lm.program.memory import KINDS, MemoryModel, Usage, format_bytes
-from ipu_lm.program.program import Program, counted
+from ipu_lm.program.program import Layout, Program, counted
 from ipu_lm.program.replay import Span, idle_share, most_in_flight, nominal_times, simulate
 from ipu_lm.program.settings import SPLITS
+from ipu_lm.program.step_time import StepTime, estimate_step, format_seconds
 from ipu_lm.program.target import Target
 
 _ORDERS = {
@@ -28,9 +30,25 @@ _ORDERS = {
 }
 _STORES = {"none": "stay on the device", "ram": "wait in {}", "disk": "wait on disk"}
 _FILLS = {"forward": "#2b6cb0", "recompute": "#b7d3ee", "backward": "#dd7a26", "weights": "#2f855a"}
+_DARK_FILLS = {**_FILLS, "forward": "#173d66", "recompute": "#8fb4d9", "backward": "#96480c"}
+_KEYS = {"weights": "weights' gradients"}
 _IDLE, _TEXT, _FAINT_TEXT = "#eef0f3", "#1a202c", "#5a6577"
 _WIDTH = 11.0  # inches
 _NARROWEST_NUMBERED = 0.011  # as a share of the step
+
+
+class Candidate(NamedTuple):
+    """A layout whose step can be timed, with its target and its graph's costs."""
+
+    layout: Layout
+    target: Target
+    costs: GraphCosts
+
+    def estimate(self) -> tuple[StepTime, str]:
+        """The time of a step, and what it is based on."""
+        assert self.target.spec.speeds is not None
+        speeds = self.target.spec.speeds(self.costs, self.target, self.layout)
+        return estimate_step(self.layout, self.costs, self.target, speeds), speeds.basis
 
 
 class Plan:
@@ -41,10 +59,15 @@ class Plan:
     """
 
     def __init__(
-        self, program: Program, target: Target, costs: GraphCosts, problem: str | None
+        self,
+        program: Program,
+        target: Target,
+        costs: GraphCosts,
+        problem: str | None,
+        others: Callable[[], Iterable[Candidate]] = tuple,
     ) -> None:
         self.program, self.target, self.problem = program, target, problem
-        self._costs = costs
+        self._costs, self._others = costs, others
 
     @cached_property
     def memory(self) -> Sequence[Usage]:
@@ -65,6 +88,28 @@ class Plan:
         if len(self.program.devices) == 1:
             return 0.0
         return idle_share(simulate(self.program, nominal_times(self.program, self._costs)))
+
+    @property
+    def step_seconds(self) -> float | None:
+        """The estimated time of a step of full rows, or None if the plan doesn't fit.
+
+        On a CPU or a GPU, the first use times the model's stages, which takes a moment.
+        """
+        return self._own_time[0].total if self._own_time else None
+
+    @cached_property
+    def _own_time(self) -> tuple[StepTime, str] | None:
+        own = Candidate(self.program, self.target, self._costs)
+        return own.estimate() if self._can_time and not self.problem else None
+
+    @cached_property
+    def _other_times(self) -> list[tuple[Candidate, StepTime, str]]:
+        return [(other, *other.estimate()) for other in self._others()] if self._can_time else []
+
+    @property
+    def _can_time(self) -> bool:
+        spec = self.target.spec
+        return spec.speeds is not None and (not spec.uses_processes or spec.is_at_hand())
 
     def __str__(self) -> str:
         tables = (
@@ -90,19 +135,27 @@ class Plan:
     def draw(self, path: str | Path | BinaryIO) -> None:
         """Save the timeline of a step, shortened if it has too many micro-batches to show."""
         blocks, every = self.program.blocks, self.program.batch.micro_batches
-        shown = min(every, max(12, 2 * len(blocks)) if self.program.order else 4)
+        depth = self.program.depth  # Interleaving takes micro-batches in groups of so many.
+        room = 6 if self.program.order == "interleaved" else 12
+        shown = min(every, depth * max(2, math.ceil(room / depth)) if self.program.order else 4)
         spans = simulate(self.program, nominal_times(self.program, self._costs), shown)
         subtitle = str(self.program.batch)
         if self.program.order:
-            subtitle += f"; {self.idle_share:.1%} of the step is idle"
             rows = [
                 (f"{self._device_name(device)}\n{names}", [s for s in spans if s.device == device])
                 for device, names in enumerate(map(self._names_on, range(self.program.depth)))
             ]
         else:
             rows = [(b.name, [s for s in spans if s.block == i]) for i, b in enumerate(blocks)]
+        idle = f"{idle_share(spans):.1%}"
         if shown < every:
-            subtitle += f". Drawn with {shown} of the {every} micro-batches"
+            subtitle += f"\nDrawn with {shown} of the {every} micro-batches"
+            if self.program.order:
+                subtitle += (
+                    f": {idle} is idle as drawn, and {self.idle_share:.1%} of the whole step"
+                )
+        elif self.program.order:
+            subtitle += f"; {idle} of the step is idle"
         idle_label = "idle" if self.program.order else "not running"
         title = f"{self.target.name}: {self._schedule()}"
         try:
@@ -117,18 +170,45 @@ class Plan:
         summary = [
             ["Target", str(self.target)],
             ["Schedule", self._schedule()],
-            ["Split", self._split()],
+            ["Split", _split(self.program)],
             ["Batch", f"{batch}{calls}"],
             ["Devices", self._devices()],
         ]
         if self.program.order:
             summary.append(["Idle", f"{self.idle_share:.1%} of the devices' time (estimate)"])
+        if self._own_time:
+            total = self._own_time[0].total
+            summary.append(["Step", f"{format_seconds(total)} for full rows (estimate)"])
         apart = ", apart from Python and its libraries" if self.target.spec.uses_processes else ""
         return [
             ("", summary, 2),
             ("", list(self._placement_rows()), 2),
             (f"Peak memory (an estimate{apart})", list(self._memory_rows()), 1),
+            *self._time_tables(),
         ]
+
+    def _time_tables(self) -> Iterator[tuple[str, list[list[str]], int]]:
+        """The schedules that fit, from the fastest on."""
+        own = Candidate(self.program, self.target, self._costs)
+        found = [*([(own, *self._own_time)] if self._own_time else []), *self._other_times]
+        if not found:
+            return
+        rows = [["", "devices", *StepTime._fields, "total", ""]]
+        for candidate, time, _ in sorted(found, key=lambda each: each[1].total):
+            layout = candidate.layout
+            cells = [format_seconds(part) if part else "-" for part in (*time, time.total)]
+            devices = f"{layout.batch.replicas} x {layout.depth}"
+            mark = "this plan" if candidate is own else ""
+            rows.append([self._flags(candidate), devices, *cells, mark])
+        yield f"Time of a step (an estimate {found[0][2]})", rows, 1
+
+    def _flags(self, candidate: Candidate) -> str:
+        layout, backend = candidate.layout, candidate.target.backend
+        flags = [flag("backend", backend)] if backend != self.target.backend else []
+        flags.append(_split(layout))
+        if layout.training and layout.order not in (None, "lockstep"):
+            flags.append(flag("pipeline_order", layout.order))
+        return " ".join(flags)
 
     def _verdict(self) -> str:
         return f"Does not fit: {self.problem}" if self.problem else "Fits, by this estimate."
@@ -147,15 +227,6 @@ class Plan:
             if "ram" in spec.schedules["pipelined"]:
                 parts.append(f"optimiser state {'off' if program.offload == 'ram' else 'on'} chip")
         return ", ".join(parts)
-
-    def _split(self) -> str:
-        program = self.program
-        split = flag(SPLITS[program.schedule], program.split)
-        if program.vocabulary_slices == 1:
-            return split
-        # Counts of layers cannot say where each slice goes.
-        split = flag("pipeline_stages", program.depth) if program.order else split
-        return f"{split} {flag('vocabulary_slices', program.vocabulary_slices)}"
 
     def _devices(self) -> str:
         each, replicas = self.program.depth, self.program.batch.replicas
@@ -204,6 +275,15 @@ class Plan:
             yield [usage.place, *cells, "too much" if usage.excess else ""]
 
 
+def _split(layout: Layout) -> str:
+    split = flag(SPLITS[layout.schedule], layout.split)
+    if layout.vocabulary_slices == 1:
+        return split
+    # Counts of layers cannot say where each slice goes.
+    split = flag("pipeline_stages", layout.depth) if layout.order else split
+    return f"{split} {flag('vocabulary_slices', layout.vocabulary_slices)}"
+
+
 def _html_table(title: str, rows: Sequence[Sequence[str]], left: int, heading: bool = True) -> str:
     lines = [f'<caption style="text-align: left">{html.escape(title)}</caption>'] if title else []
     for number, row in enumerate(rows):
@@ -249,7 +329,9 @@ def _draw_timeline(
         band = (row - 0.42, 0.84)
         axes.broken_barh([(0, 1)], band, facecolors=_IDLE)
         bars = [(span.start / duration, (span.end - span.start) / duration) for span in spans]
-        fills = [_FILLS[span.kind] for span in spans]
+        # A device's blocks are told apart by their shades.
+        is_dark = dict(zip(sorted({span.block for span in spans}), itertools.cycle([False, True])))
+        fills = [(_DARK_FILLS if is_dark[span.block] else _FILLS)[span.kind] for span in spans]
         # A white edge would wipe out the thinnest bars.
         edges = ["white" if width > 0.003 else fill for (_, width), fill in zip(bars, fills)]
         axes.broken_barh(bars, band, facecolors=fills, edgecolors=edges, linewidth=0.6)
@@ -261,13 +343,22 @@ def _draw_timeline(
     axes.set(xlim=(-0.002, 1.002), ylim=(len(rows) - 0.5, -0.5), xticks=[], frame_on=False)
     axes.set_yticks(range(len(rows)), [_plain(label) for label, _ in rows], size=8.5, c=_TEXT)
     axes.tick_params(length=0)
-    numbered = "   (numbers are micro-batches)" if axes.texts else ""
+    notes = ["numbers are micro-batches"] if axes.texts else []
+    if any(len({span.block for span in spans}) > 1 for _, spans in rows):
+        notes.append("shades are blocks")
+    numbered = f"   ({'; '.join(notes)})" if notes else ""
     axes.set_xlabel(f"estimated time →{numbered}", loc="left", size=9, c=_FAINT_TEXT)
-    axes.set_title(_plain(title), loc="left", weight="bold", c=_TEXT, pad=22)
+    axes.set_title(
+        _plain(title), loc="left", weight="bold", c=_TEXT, pad=22 + 11 * subtitle.count("\n")
+    )
     note = _plain(subtitle)
     axes.annotate(note, (0, 1), (0, 6), "axes fraction", "offset points", size=9, c=_FAINT_TEXT)
     kinds = {span.kind for _, spans in rows for span in spans}
-    keys = [Patch(color=fill, label=kind) for kind, fill in _FILLS.items() if kind in kinds]
+    keys = [
+        Patch(color=fill, label=_KEYS.get(kind, kind))
+        for kind, fill in _FILLS.items()
+        if kind in kinds
+    ]
     keys.append(Patch(color=_IDLE, label=idle_label))
     placing = {"loc": "upper right", "bbox_to_anchor": (1, 0), "borderaxespad": 0}
     axes.legend(handles=keys, ncol=len(keys), frameon=False, fontsize=9, **placing)

@@ -15,15 +15,17 @@ from ipu_lm.program.costs import GraphCosts
 from ipu_lm.program.layouts import Request, flag, other_backends, phase_layouts, pipeline_layouts
 from ipu_lm.program.memory import format_bytes
 from ipu_lm.program.optimizer import Optimizer
-from ipu_lm.program.plan import Plan
+from ipu_lm.program.plan import Candidate, Plan
 from ipu_lm.program.program import DynamicScaling, Layout, Program, counted
 from ipu_lm.program.schedules import schedule
-from ipu_lm.program.settings import SPLITS, ExecutionSettings
-from ipu_lm.program.target import NAMED_SYSTEMS, BackendSpec, Target
+from ipu_lm.program.settings import IMPLIED_SCHEDULES, SPLITS, ExecutionSettings
+from ipu_lm.program.target import BACKENDS, NAMED_SYSTEMS, BackendSpec, Target
 
 Changes = Mapping[str, Any]
 
 _LARGEST_GROWN = 64  # rows; more gain a GPU little
+_ORDERS = ("1f1b", "interleaved", "zero_bubble")  # that a plan compares; afab is never faster
+_PLACEMENT = (*IMPLIED_SCHEDULES, "data_parallel", "offload")
 _SLICES = (4, 8, 16, 32, 64)  # what `auto` tries
 _LAMB = "LAMB scales each table's step as a whole"
 _SMALL_VOCABULARY = 4096  # A table of fewer rows is no larger than a layer's matrices.
@@ -73,7 +75,7 @@ def make_plan(
 
     request = Request(costs_with, target, settings, rows, optimizer)
     layout, fits = _choose_layout(request)
-    if fits and settings.grow_micro_batches and target.spec.reads("grow_micro_batches"):
+    if fits and _grows(request):
         layout = _with_larger_micro_batches(request, layout)
     dynamic = DynamicScaling(
         settings.incr_every_n_steps,
@@ -90,7 +92,8 @@ def make_plan(
     )
     costs = costs_with(layout.vocabulary_slices)
     check_program(program, costs.graph)
-    return Plan(program, target, costs, None if fits else _explain_misfit(request, layout))
+    problem = None if fits else _explain_misfit(request, layout)
+    return Plan(program, target, costs, problem, lambda: _other_schedules(request, layout))
 
 
 def with_slices(
@@ -214,6 +217,33 @@ def _with_larger_micro_batches(request: Request, layout: Layout) -> Layout:
     return layout
 
 
+def _other_schedules(request: Request, chosen: Layout) -> Iterator[Candidate]:
+    """The best layout of each other schedule and order that fits on the same devices."""
+    target, costs = request.target, request.costs
+    for spec in BACKENDS.values():
+        can_run = spec.runs_recurrent_layers or not costs.recurrent
+        if spec.device != target.spec.device or not can_run:
+            continue
+        orders = _ORDERS if request.optimizer and not spec.lockstep else _ORDERS[:1]
+        for name in spec.schedules:
+            for order in orders if name == "pipelined" else _ORDERS[:1]:
+                changes = {"backend": spec.name, "schedule": name, "pipeline_order": order}
+                if name != chosen.schedule:
+                    changes.update(dict.fromkeys(_PLACEMENT, "auto"))
+                elif spec is target.spec and chosen.order in (None, "lockstep", order):
+                    continue
+                layout = _fitting(request, changes)
+                if layout and (layout.depth > 1 or not layout.order or spec.lockstep):
+                    if not layout.order and _grows(request):
+                        layout = _with_larger_micro_batches(request, layout)
+                    there = dataclasses.replace(target, backend=spec.name)
+                    yield Candidate(layout, there, request.costs_with(layout.vocabulary_slices))
+
+
+def _grows(request: Request) -> bool:
+    return request.settings.grow_micro_batches and request.target.spec.reads("grow_micro_batches")
+
+
 def _has_large_vocabulary(request: Request) -> bool:
     return vocabulary_size(request.costs.graph) > _SMALL_VOCABULARY
 
@@ -319,6 +349,8 @@ def _fitting(request: Request, changes: Changes) -> Layout | None:
     )
     settings = dataclasses.replace(request.settings, **changes)
     try:
+        if request.optimizer:
+            target.spec.check_optimizer(request.optimizer)
         layout, fits = _choose_layout(
             dataclasses.replace(request, target=target, settings=settings)
         )

@@ -76,7 +76,8 @@ class PipelineOrder:
     at an earlier tick, so nothing can deadlock, even where a device holds two blocks.
 
     `interleaved` deals its blocks round the devices. Micro-batches go in groups of one for each
-    device, and a device takes a whole group through one block before it turns to its next.
+    device, and a device takes a whole group through one block before it turns to its next. It has
+    the slack of Megatron-LM's order, without which unequal blocks would undo the gain.
 
     `zero_bubble` is 1f1b in which block `b` leaves its weights' gradients until `b` micro-batches
     later, so that the blocks before it get their gradients sooner (ZB-H1 in Qi and others, 2023).
@@ -97,8 +98,7 @@ class PipelineOrder:
             return 2 * (block + micro_batch)
         if self.order == "interleaved":
             group, member = divmod(micro_batch, self.devices)
-            device = block % self.devices
-            return device + 2 * (group * self.blocks + block - device + member)
+            return 2 * (group * self.blocks + block + member)
         return block + 2 * micro_batch
 
     def backward(self, block: int, micro_batch: int) -> int:

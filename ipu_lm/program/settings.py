@@ -149,6 +149,12 @@ class ExecutionSettings:
         maximum=1,
         idle=[_UNREAD],
     )
+    streaming_bandwidth: float = option(
+        20.0,
+        "GB/s between an IPU and its Streaming Memory, for a plan's step time",
+        above=0,
+        idle=[_UNREAD],
+    )
     executable_cache_dir: Optional[str] = option(
         "~/.cache/ipu-lm/executables",
         "where compiled IPU programs are kept; None keeps none",

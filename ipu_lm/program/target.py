@@ -79,6 +79,8 @@ class BackendSpec:
     )
     runs_recurrent_layers: bool = True
     describe_kernels: Callable[[Target], str] | None = None  # in a line for the run's log
+    # Called with a graph's costs, a Target and a Layout. It returns Speeds, for a plan's step time.
+    speeds: Callable[..., Any] | None = None
     # These raise UserError for anything else that it cannot honour.
     check_target: Callable[[Target], None] = lambda target: None
     check_optimizer: Callable[[Optimizer], None] = lambda optimizer: None
@@ -110,10 +112,22 @@ class IpuOptions:
     available_memory_proportion: tuple[float, ...] = (0.28,)
     cache_dir: str | None = None
     half_partials: bool = False
+    streaming_bandwidth: float = 20e9  # bytes a second; only a plan's estimate reads it
 
     def io_tiles_for(self, micro_batches: int) -> int:
         """I/O tiles load the next micro-batch while one is computed, so a lone one needs none."""
         return self.io_tiles if micro_batches > 1 else 0
+
+
+@dataclass(frozen=True)
+class Link:
+    """How fast one device sends to another."""
+
+    bytes_per_second: float = float("inf")
+    latency: float = 0.0  # seconds
+
+    def seconds(self, size: float) -> float:
+        return self.latency + size / self.bytes_per_second
 
 
 @dataclass(frozen=True)
@@ -133,6 +147,7 @@ class Target:
     host_memory: int = 2**62  # bytes of RAM for each process
     offload_dir: str | None = None  # where `offload="disk"` writes; the system's default if None
     ipu: IpuOptions = IpuOptions()
+    link: Link = Link()  # Between processes, it is measured only for a plan.
 
     @property
     def spec(self) -> BackendSpec:

@@ -104,9 +104,10 @@ def plan_without_data(task: InternalTask, settings: RunSettings, target: Target)
 
 
 def _show_plan(plan: Plan, folder: RunFolder) -> None:
+    text = str(plan)  # In every process, so that each is timed while the others compute too.
     if folder.is_writer:
         picture = folder.path / "timeline.png"
-        print(plan)
+        print(text)
         folder.make()
         plan.draw(picture)
         print(f"Timeline: {picture}")

@@ -8,7 +8,7 @@ import torch
 from transformers import BertConfig, BertForQuestionAnswering
 
 from benchmarks import squad_speed
-from benchmarks.pipeline_speed import HalfOfBert
+from benchmarks.pipeline_speed import PartOfBert
 from benchmarks.support import answering
 from benchmarks.support.baseline import Baseline, collate
 from benchmarks.support.turns import Timing, print_comparison
@@ -81,8 +81,8 @@ def test_the_pipelines_baseline_is_the_whole_model_in_halves():
     model, batch = small_bert(), collate(examples(), 16)
     ids, real = batch["input_ids"], batch["attention_mask"]
     logits = ids
-    for first in True, False:
-        logits = HalfOfBert(model, first)(logits, torch.zeros_like(ids), real)
+    for index in range(2):
+        logits = PartOfBert(model, index, 2)(logits, torch.zeros_like(ids), real)
     expected = model(ids, attention_mask=real).start_logits
     torch.testing.assert_close(logits[..., 0][real.bool()], expected[real.bool()])
 

@@ -149,7 +149,11 @@ IN_THEIR_OWN = {
     ),
     "model_sweep": figures("cpu: # matches.*popxl: # matches.*poptorch: # matches"),
     "kill_resume": figures("# of 1 killed runs ended identical"),
-    "pipeline_speed": comparison("ipu-lm, 2 processes", "torch pipelining, 2 processes"),
+    "pipeline_speed": figures(
+        r"\(range\)\nipu-lm, zero_bubble # +1.00x.*torch, 1F1B # #x",
+        lambda ours, theirs, ratio: ratio == pytest.approx(ours / theirs, rel=0.02, abs=0.01),
+    ),
+    "planner_time": figures(r"\| BERT-tiny \| 1f1b \| # \| # \|"),
 }
 
 
@@ -180,7 +184,7 @@ def _little_data(test_data, tmp_path_factory):
 
 def test_none_is_left_out():
     """The census has a file of its own."""
-    others = {*NEED_A_CHECKOUT, "optimum_trainer", "emulator_census"}
+    others = {*NEED_A_CHECKOUT, "optimum_trainer", "emulator_census", "two_hosts"}
     assert {*IN_THIS_PROCESS, *IN_THEIR_OWN, *others} == set(BENCHMARKS)
 
 
@@ -221,6 +225,13 @@ def test_optimums_trainer_is_skipped_without_the_library(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "optimum", None)
     assert importlib.import_module("benchmarks.optimum_trainer").main() == SKIPPED
     assert "optimum-graphcore" in capsys.readouterr().out
+
+
+def test_two_hosts_are_skipped_without_root(monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["two_hosts"])
+    monkeypatch.setattr(os, "geteuid", lambda: 1000, raising=False)
+    assert importlib.import_module("benchmarks.two_hosts").main() == SKIPPED
+    assert "root" in capsys.readouterr().out
 
 
 def test_the_cuda_comparison_skips_without_a_gpu(monkeypatch, capsys):

@@ -5,7 +5,13 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from ipu_lm.backends.sdk import IPU_MEMORY_RULES, IPU_SETTINGS, ipus_at_hand, open_ipus
+from ipu_lm.backends.sdk import (
+    IPU_MEMORY_RULES,
+    IPU_SETTINGS,
+    ipus_at_hand,
+    open_ipus,
+    published_speeds,
+)
 from ipu_lm.core.errors import UserError
 from ipu_lm.program.optimizer import Optimizer
 from ipu_lm.program.target import BackendSpec
@@ -50,6 +56,7 @@ POPTORCH = BackendSpec(
     precisions=("float32", "float16"),
     own_settings=IPU_SETTINGS,
     memory=IPU_MEMORY_RULES,
+    speeds=published_speeds,
     uses_processes=False,
     compiled=True,
     lockstep=True,

@@ -6,7 +6,13 @@ import dataclasses
 import functools
 from typing import Any
 
-from ipu_lm.backends.sdk import IPU_MEMORY_RULES, IPU_SETTINGS, ipus_at_hand, open_ipus
+from ipu_lm.backends.sdk import (
+    IPU_MEMORY_RULES,
+    IPU_SETTINGS,
+    ipus_at_hand,
+    open_ipus,
+    published_speeds,
+)
 from ipu_lm.core.errors import UserError
 from ipu_lm.program.target import IPU_TILES, BackendSpec, Target
 
@@ -36,6 +42,7 @@ POPXL = BackendSpec(
     own_settings=(*IPU_SETTINGS, "io_tiles"),
     # Views are copies, norms keep float32, and a stage returns all its weights' gradients at once.
     memory=dataclasses.replace(IPU_MEMORY_RULES, saved_overhead=0.75, log_softmax_copies=2),
+    speeds=published_speeds,
     uses_processes=False,
     compiled=True,
     runs_recurrent_layers=False,

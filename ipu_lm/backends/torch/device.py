@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from contextlib import contextmanager
 from typing import Any, Callable, ContextManager, Iterator
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ipu_lm.backends.torch.kernels import CUDA_KERNELS, Kernels, best_cpu_kernels
+from ipu_lm.backends.torch.replicas import measure_link
 from ipu_lm.core import distributed
 from ipu_lm.core.cpu import this_cpu
 from ipu_lm.core.errors import UserError
@@ -123,14 +125,21 @@ def make_processor(backend: str) -> Processor:
 
 
 @contextmanager
-def open_processes(backend: str, settings: ExecutionSettings) -> Iterator[Target]:
+def open_processes(
+    backend: str, settings: ExecutionSettings, only_planning: bool = False
+) -> Iterator[Target]:
     """Measure this machine. Under torchrun, the processes are joined until the block ends."""
     if backend == "cuda" and not torch.cuda.is_available():
         raise UserError(
             f"--backend cuda needs a GPU; torch {torch.__version__} finds none. Use --backend cpu"
         )
     with distributed.join_processes(backend):
-        yield _torch_target(backend, settings)
+        target = _torch_target(backend, settings)
+        if only_planning and target.devices > 1:
+            processor = make_processor(backend)
+            link = measure_link(processor.transport, processor.device, processor.finish_computing)
+            target = dataclasses.replace(target, link=link)
+        yield target
 
 
 def _torch_target(backend: str, settings: ExecutionSettings) -> Target:

@@ -18,10 +18,9 @@ from ipu_lm.backends.timeline import Timeline
 from ipu_lm.backends.torch.communicator import Communicator
 from ipu_lm.backends.torch.deferral import Job, deferring
 from ipu_lm.backends.torch.device import Processor
-from ipu_lm.backends.torch.kernels.cuda import note_examples
 from ipu_lm.backends.torch.optimizers import Trained, Updater
 from ipu_lm.backends.torch.store import Boundaries, boundary_key
-from ipu_lm.backends.torch.working_set import WorkingSet, run_stages
+from ipu_lm.backends.torch.working_set import WorkingSet
 from ipu_lm.core.state import State
 from ipu_lm.program import instructions as ops
 from ipu_lm.program.instructions import Clip, Operation, Send
@@ -150,16 +149,11 @@ class StepInterpreter:
         return block == len(self._program.blocks) - 1
 
     def _run(self, stages: range, previous: Any, micro_batch: int | None) -> Any:
-        """Run stages on copies of their inputs, which they may change in place."""
-        rows, model = self._rows(micro_batch), self._tensors.model
-        read = {model.segments, *(name for index in stages for name in model.stage_streams[index])}
-        streams = {name: self._streams[name][rows].clone() for name in filter(None, read)}
-        if model.segments and self._processor.has_own_memory:
-            note_examples(streams[model.segments], self._step.streams[model.segments][rows])
+        rows = self._rows(micro_batch)
+        streams = {name: stream[rows] for name, stream in self._streams.items()}
+        on_host = {name: stream[rows] for name, stream in self._step.streams.items()}
         seed = (self._counters.seed, self._counters.step, rows.start)
-        previous = map_boundary(Tensor.clone, previous)
-        with self._tensors.kernels.running(), self._tensors.precision:
-            return run_stages(model, stages, previous, streams, self._processor.generator, seed)
+        return self._tensors.run(stages, previous, streams, on_host, seed)
 
     def _differentiate(self, block: int, previous: Any, micro_batch: int | None) -> list[_Segment]:
         """Run a block's trained stages for a backward pass.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import deque
 from typing import Any, Callable, Iterable, Sequence
 
@@ -9,8 +10,10 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
+from ipu_lm.core import distributed
 from ipu_lm.core.state import Shards
 from ipu_lm.program.memory import BUCKET_ELEMENTS, BUCKETS_UNDER_WAY
+from ipu_lm.program.target import Link
 
 Pieces = Sequence[Tensor]  # of one tensor: a view into each replica's shard
 
@@ -68,3 +71,25 @@ class Buckets:
                 (place.add_ if self._sums else place.copy_)(values)
 
         self._under_way.append(take_in)
+
+
+@distributed.peer_errors()
+def measure_link(transport: str, device: torch.device, synchronise: Callable[[], None]) -> Link:
+    """Time sums over all processes, with the copying into buckets that a step does too."""
+    shards = Shards(distributed.world_size(), distributed.rank())
+    buckets = Buckets(shards, distributed.group_of(range(shards.count), transport), sums=True)
+
+    def seconds(elements: int) -> float:
+        tensor, times = torch.zeros(elements, device=device), []
+        for _ in range(4):
+            distributed.barrier()
+            began = time.perf_counter()
+            buckets.add([tensor])
+            buckets.finish()
+            synchronise()
+            times.append(time.perf_counter() - began)
+        return max(distributed.gather(min(times)))
+
+    elements = 2 * BUCKET_ELEMENTS
+    sent = 4 * elements * (1 - 1 / shards.count)
+    return Link(sent / seconds(elements), latency=seconds(shards.count))

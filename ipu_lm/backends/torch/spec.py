@@ -12,7 +12,7 @@ from ipu_lm.program.target import BackendSpec, MemoryRules, Target
 def _open(backend: str, settings: ExecutionSettings, only_planning: bool) -> ContextManager[Target]:
     from ipu_lm.backends.torch.device import open_processes
 
-    return open_processes(backend, settings)
+    return open_processes(backend, settings, only_planning)
 
 
 def _make_executor(*arguments: Any) -> Any:
@@ -29,6 +29,12 @@ def _describe_product(target: Target) -> str:
     return route(getattr(torch, target.precision))
 
 
+def _measure_speeds(*arguments: Any) -> Any:
+    from ipu_lm.backends.torch.speeds import measure_speeds
+
+    return measure_speeds(*arguments)
+
+
 def _has_gpu() -> bool:
     import torch
 
@@ -42,6 +48,7 @@ CPU = BackendSpec(
     open_target=functools.partial(_open, "cpu"),
     make_executor=_make_executor,
     is_at_hand=lambda: True,
+    speeds=_measure_speeds,
     describe_kernels=_describe_product,
     own_settings=("dynamic_loss_scaling",),
     # Its dropout keeps only a mask, and its linear layer adds to the gradient in place.
@@ -59,6 +66,7 @@ CUDA = BackendSpec(
     open_target=functools.partial(_open, "cuda"),
     make_executor=_make_executor,
     is_at_hand=_has_gpu,
+    speeds=_measure_speeds,
     own_settings=("dynamic_loss_scaling", "grow_micro_batches"),
     memory=MemoryRules(has_kernels=True, pins_store=True),
 )

@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from graphs.capture.recording import leaves, map_leaves
 from graphs.graph import Boundary, Graph, map_boundary
+from ipu_lm.backends.torch.kernels.cuda import note_examples
 from ipu_lm.backends.torch.kernels.gradients import set_accumulator
 from ipu_lm.backends.torch.store import Store
 from ipu_lm.program.instructions import Kind
@@ -126,6 +127,24 @@ class WorkingSet:
             set_accumulator(parameter, total)
             if parameter.dtype == torch.float32:
                 parameter.grad = total
+
+    def run(
+        self,
+        stages: range,
+        previous: Any,
+        streams: Mapping[str, Tensor],
+        on_host: Mapping[str, np.ndarray],
+        seed: tuple[int, ...],
+    ) -> Any:
+        """Run bound stages on copies of a micro-batch's inputs, which they may change in place."""
+        model, processor = self.model, self.store.processor
+        read = {model.segments, *(name for index in stages for name in model.stage_streams[index])}
+        streams = {name: streams[name].clone() for name in filter(None, read)}
+        if model.segments and processor.has_own_memory:
+            note_examples(streams[model.segments], on_host[model.segments])
+        previous = map_boundary(Tensor.clone, previous)
+        with self.kernels.running(), self.precision:
+            return run_stages(model, stages, previous, streams, processor.generator, seed)
 
     def collect_gradients(self, block: int) -> None:
         """Move half-precision gradients into the float32 accumulators."""
