@@ -72,7 +72,7 @@ def step_gradients(session: Session, streams: Mapping[str, np.ndarray]) -> dict[
 
 
 def _variants(spec: BackendSpec) -> Iterator[dict[str, Any]]:
-    """Settings that between them use each schedule and order, replicas and the furthest offload."""
+    """Settings that between them use each schedule, two orders, replicas and the furthest offload."""
     if offloads := spec.schedules.get("phased"):
         if offloads[0] == "none":
             yield {"schedule": "phased"}
