@@ -72,7 +72,7 @@ def step_gradients(session: Session, streams: Mapping[str, np.ndarray]) -> dict[
 
 
 def _variants(spec: BackendSpec) -> Iterator[dict[str, Any]]:
-    """Settings that between them use each schedule, two orders, replicas and the furthest offload."""
+    """Settings that together use each kind of instruction, replicas and the furthest offload."""
     if offloads := spec.schedules.get("phased"):
         if offloads[0] == "none":
             yield {"schedule": "phased"}
@@ -83,6 +83,7 @@ def _variants(spec: BackendSpec) -> Iterator[dict[str, Any]]:
     elif "pipelined" in spec.schedules:
         yield {"schedule": "pipelined", "pipeline_order": "1f1b", "recompute": True}
         yield {"schedule": "pipelined", "pipeline_order": "afab", "data_parallel": 2}
+        yield {"schedule": "pipelined", "pipeline_order": "zero_bubble"}
 
 
 def _plan(graph: Graph, target: Target, settings: ExecutionSettings, rows: int) -> Program:

@@ -60,7 +60,7 @@ def test_it_trains(programs):
 
 def test_the_gradient_check_and_the_doctor_try_it(programs):
     assert_same_gradients(classifier(), arrays(), backends=["toy"])
-    assert {program.order for program in programs} == {"1f1b", "afab"}
+    assert {program.order for program in programs} == {"1f1b", "afab", "zero_bubble"}
     (trial,) = (trial for trial in doctor.trials() if trial.backend == "toy")
     assert trial.error() <= trial.tolerance
-    assert len(programs) == 3
+    assert len(programs) == 4
