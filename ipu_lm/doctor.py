@@ -75,7 +75,7 @@ class Trial:
         )
 
     def obstacle(self) -> str | None:
-        """Why it can't run here, and what to do about that."""
+        """Return why this back end can't run here and what to do about it, or None if it can."""
         try:
             with open_target(self.settings):
                 return None
@@ -83,7 +83,7 @@ class Trial:
             return str(error)
 
     def error(self) -> float:
-        """How far its weights end from those of the CPU with no split; see `tolerance`."""
+        """Return the relative difference between this trial's weight changes and the CPU's."""
         reference = ExecutionSettings(backend="cpu", micro_batch_size=_ROWS)
         expected, actual = _movement(reference), _movement(self.settings)
         return float((actual - expected).norm() / expected.norm())
@@ -94,7 +94,7 @@ class Trial:
 
 
 def trials() -> list[Trial]:
-    """Each precision of each back end, and then the same on each emulator."""
+    """List a trial for each precision of each back end, and then for each emulated one."""
     return [
         Trial(name, precision, emulate)
         for emulate in (False, True)
@@ -149,7 +149,7 @@ def _movement(settings: ExecutionSettings) -> torch.Tensor:
 
 
 def _step(seed: int, rate: float) -> dict[str, Any]:
-    """Random rows, each with two examples and some padding."""
+    """Make one step's inputs: random rows, each with two examples and some padding."""
     random = np.random.RandomState(seed)
     segments = np.tile(np.repeat([1, 2, 0], [12, 16, 4]), (_ROWS, 1))
     labels = random.randint(0, 12, (2, _ROWS, 2)) + np.array([0, 12])

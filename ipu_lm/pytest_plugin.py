@@ -16,7 +16,7 @@ def pytest_addoption(parser: Any) -> None:
 
 
 def pytest_load_initial_conftests(early_config: Any) -> None:
-    """The earliest hook, so that a conftest.py can import them too."""
+    """Install the emulator before any conftest.py is loaded, since one may import the SDK."""
     if early_config.known_args_namespace.emulate_ipu:
         install()
 

@@ -1,4 +1,4 @@
-"""For a task of your own, which packs, weights and exports for itself as the built-in ones do."""
+"""The public names for writing a task with its own packing, label weights and export."""
 
 from ipu_lm.api.tasks import run_task
 from ipu_lm.core.options import option

@@ -39,14 +39,20 @@ def check_outputs(graph: Graph, names: Sequence[str]) -> None:
 
 
 def for_inference(graph: Graph) -> Graph:
-    """Float streams stay float32 in half precision, so layers convert what they are given."""
+    """Return a copy of the graph whose layers convert their inputs to their weights' type.
+
+    They must, because float streams stay float32 in half precision.
+    """
     model = graph.copy_with(lambda name, tensor: tensor)
     convert_layer_inputs(model)
     return model
 
 
 def for_training(graph: Graph) -> Graph:
-    """A graph whose loss is weighted by the stream LABEL_WEIGHTS, since devices only ever sum."""
+    """Return a copy of the graph whose loss is weighted by the stream LABEL_WEIGHTS.
+
+    Devices only sum losses, so the weights are what makes the sum a mean.
+    """
     check_graph(graph)
     if "loss" not in graph.outputs and isinstance(graph, CapturedGraph):
         raise UserError(

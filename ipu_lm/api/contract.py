@@ -1,4 +1,4 @@
-"""Finds the stage that breaks a Graph's promises, by running a few rows through it on the CPU."""
+"""Checks that each stage of a Graph can be split, by running a few rows through it on the CPU."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ def check_modules(model: nn.Module) -> None:
 
 
 def check_shapes(graph: Graph, batch: Mapping[str, np.ndarray]) -> None:
-    """Each stage passes on tensors of rows, and the last gives the declared outputs."""
+    """Check that each stage's tensors have rows first, and that the outputs are as declared."""
     check_modules(graph)
     if isinstance(graph, CapturedGraph):
         return
@@ -74,7 +74,7 @@ def check_shapes(graph: Graph, batch: Mapping[str, np.ndarray]) -> None:
 
 
 def check_rows(graph: Graph, batch: Mapping[str, np.ndarray]) -> None:
-    """A row's result depends on that row alone. Otherwise the micro-batch size would change it."""
+    """Check that no row's result depends on another row, and so on the micro-batch size."""
     if isinstance(graph, CapturedGraph):
         return
     for probe in _probes(graph, batch, range(_ROWS)):
@@ -82,7 +82,7 @@ def check_rows(graph: Graph, batch: Mapping[str, np.ndarray]) -> None:
 
 
 def check_step(graph: Graph, batch: Mapping[str, np.ndarray], backend: str) -> None:
-    """Each stage, run as this back end runs it, has the gradients of the user's own modules."""
+    """Check that each stage, run as this back end runs it, has plain torch's gradients."""
     registered = {*SUBSTITUTES.get(backend, ()), *(POPXL_RULES if backend == "popxl" else ())}
     kept_whole = (lambda module: type(module) in registered) if backend in SUBSTITUTES else None
     streams = _tensors(graph, batch, range(2))
@@ -104,7 +104,7 @@ def _as_user_error() -> Iterator[None]:
 
 
 def check_inference(graph: Graph, batch: Mapping[str, np.ndarray]) -> None:
-    """`check_shapes`, and a quick form of `check_rows` in evaluation mode."""
+    """Run `check_shapes`, and a quick form of `check_rows` in evaluation mode."""
     if isinstance(graph, CapturedGraph):
         return
     for several, one in zip(_probes(graph, batch, range(_ROWS)), _probes(graph, batch, [0])):
@@ -114,12 +114,12 @@ def check_inference(graph: Graph, batch: Mapping[str, np.ndarray]) -> None:
 
 
 def run_rows(graph: Graph, batch: Mapping[str, np.ndarray], rows: Sequence[int]) -> list[Any]:
-    """Each stage's result, in evaluation mode."""
+    """Run some rows of a batch in evaluation mode, and return each stage's result."""
     return [probe.result for probe in _probes(graph, batch, rows)]
 
 
 def cpu_copy(graph: Graph, widens_frozen: bool = True) -> Graph:
-    """Running it leaves the graph's own mode, buffers and gradients alone.
+    """Return a float32 CPU copy that can run without changing the graph's buffers or gradients.
 
     A copy that only defines a session's model can leave frozen weights in their own type.
     """
@@ -141,7 +141,7 @@ def random_stages(graph: Graph, batch: Mapping[str, np.ndarray], training: bool)
 
 
 def probe_rows(graph: Graph, batch: Mapping[str, np.ndarray], rows: Sequence[int]) -> Streams:
-    """Rows past the batch's end start again, and a stream that it lacks is taken as ones."""
+    """Select rows of a batch, wrapping past its end. A missing stream is filled with ones."""
     return {
         name: batch.get(name, filled(stream, 1, 1)).take(rows, 0, mode="wrap")
         for name, stream in graph.inputs.items()
@@ -187,7 +187,7 @@ class _Probe:
         return self._run(range(len(next(iter(self._streams.values())))), training=False)
 
     def check_effects(self) -> None:
-        """Refuse what a stage could not do twice, before it has changed anything."""
+        """Refuse a stage with side effects, which recomputation would repeat."""
         place = f"stage {self._model.stage_names[self._index]!r}"
         with _as_user_error(), lent(self._model), Step(self._model) as step:
             previous = map_boundary(

@@ -188,7 +188,7 @@ def _shape(sizes: Iterable[Any]) -> str:
 
 
 def training_examples(model: Graph, data: Data) -> Examples:
-    """`model` comes from `for_training`."""
+    """Wrap a user's data as the examples for a graph that `for_training` returned."""
     return Examples(data, model.inputs, optional=(LABEL_WEIGHTS,))
 
 

@@ -33,7 +33,7 @@ class RandomState:
         self._torch = [torch.default_generator, *(g for g in own if isinstance(g, torch.Generator))]
 
     def get(self) -> list[Any]:
-        """Their states, as JSON."""
+        """Return the generators' states as JSON."""
         name, keys, *rest = np.random.get_state()
         states = [generator.get_state().numpy().tobytes().hex() for generator in self._torch]
         return [random.getstate(), [name, np.asarray(keys).tolist(), *rest], states]
@@ -47,7 +47,7 @@ class RandomState:
 
     @contextmanager
     def borrowed(self) -> Iterator[None]:
-        """A block in which they start from a fixed seed, and after which they are as before."""
+        """Seed the generators with 0 inside the block, and restore their states afterwards."""
         before = self.get()
         random.seed(0)
         np.random.seed(0)
@@ -84,7 +84,7 @@ class ExampleFeed:
 
     @cached_property
     def fingerprint(self) -> str:
-        """The number of steps, and the contents of data that can be indexed and is repeatable."""
+        """A digest of the number of steps and, if it is indexed and repeatable, of the data."""
         count, digests = self._examples.count or 0, set()
         stride = 1 if self._examples.is_arrays else max(1, count // _SAMPLED_EXAMPLES)
         for _ in range(2 if count else 0):
@@ -122,7 +122,7 @@ class ExampleFeed:
             batches = self._epoch(epoch)
 
     def stored_position(self, batch: StepBatch) -> dict[str, Any]:
-        """The place after the latest batch as JSON, with the random numbers as they are now."""
+        """Return the position after the latest batch and the generators' states, as JSON."""
         place = batch.position
         return {
             **place,

@@ -1,4 +1,4 @@
-"""`ipu_lm.predict`: a user's graph, forward only."""
+"""`ipu_lm.predict`, which runs a user's graph forward over their data."""
 
 from __future__ import annotations
 
@@ -23,7 +23,9 @@ _ROWS_READ_AT_ONCE = 1024
 def predict(
     graph: Graph, data: Data, *, outputs: Sequence[str] | None = None, **execution: Any
 ) -> dict[str, np.ndarray]:
-    """The named outputs for every example, in order; by default all of them but the loss.
+    """Run the graph on every example, and return the named outputs as arrays, in order.
+
+    By default, every output but the loss is returned.
 
     `data` is as for `train`, and may lack streams that these outputs don't depend on, such as
     labels. `execution` takes the command line's execution settings.
@@ -67,7 +69,7 @@ def _completed(graph: Graph, batch: Streams, value: int | None = None) -> Stream
 
 
 def _check_unused(graph: Graph, batch: Streams, outputs: Sequence[str]) -> None:
-    """Padding stands in for a missing stream, so it must make no difference."""
+    """Refuse data that lacks a stream on which the requested outputs depend."""
     missing = [name for name in graph.inputs if name not in batch]
     if not missing:
         return

@@ -1,4 +1,4 @@
-"""The settings of `ipu_lm.train`: a task's, less those that a user's own modules make needless."""
+"""The settings of `ipu_lm.train`: those of a task, without the model's and the data's."""
 
 from __future__ import annotations
 

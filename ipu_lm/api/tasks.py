@@ -28,7 +28,7 @@ _DEFAULTS = ExecutionSettings()
 
 @dataclass(frozen=True)
 class TaskResult:
-    """What a task left in its output folder. `metrics` is empty if nothing was evaluated."""
+    """The scores, folder and model of a task's run. `metrics` is empty if nothing was scored."""
 
     metrics: dict[str, float]
     folder: Path
@@ -49,22 +49,34 @@ class TaskResult:
 
 
 def squad(config: str | Path | None = None, **flags: Any) -> TaskResult:
-    """Do what `ipu-lm squad` does. The result's model is a `QuestionAnswerer`."""
+    """Fine-tune a model for question answering, as `ipu-lm squad` does.
+
+    `config` is a preset or a YAML file. The result's `model` is a `QuestionAnswerer`.
+    """
     return _run("squad", config, flags)
 
 
 def sentiment(config: str | Path | None = None, **flags: Any) -> TaskResult:
-    """Do what `ipu-lm sentiment` does. The result's model is a `Classifier`."""
+    """Train a text classifier, as `ipu-lm sentiment` does.
+
+    `config` is a preset or a YAML file. The result's `model` is a `Classifier`.
+    """
     return _run("sentiment", config, flags)
 
 
 def pretrain(config: str | Path | None = None, **flags: Any) -> TaskResult:
-    """Do what `ipu-lm pretrain` does. The result's model is a pipeline of Transformers'."""
+    """Pre-train a language model, as `ipu-lm pretrain` does.
+
+    `config` is a preset or a YAML file. The result's `model` is a Transformers pipeline.
+    """
     return _run("pretrain", config, flags)
 
 
 def finetune(config: str | Path | None = None, **flags: Any) -> TaskResult:
-    """Do what `ipu-lm finetune` does. The result's model is a `TextGenerator`."""
+    """Fine-tune a model on chats, pairs or texts, as `ipu-lm finetune` does.
+
+    `config` is a preset or a YAML file. The result's `model` is a `TextGenerator`.
+    """
     return _run("finetune", config, flags)
 
 

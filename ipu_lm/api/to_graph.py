@@ -1,4 +1,4 @@
-"""`ipu_lm.to_graph`: any model as a Graph, with streams found from its data."""
+"""`ipu_lm.to_graph`, which turns any model into a Graph and infers its streams from data."""
 
 from __future__ import annotations
 
@@ -153,7 +153,7 @@ class _Call:
 
     @classmethod
     def _with_unnamed_input(cls, loss: Any, asked: list[str], numeric: list[str]) -> _Call:
-        """A model of one argument, such as an nn.Sequential, takes the first stream by position."""
+        """Make the call for a model such as nn.Sequential, whose one input goes by position."""
         first = tuple(name for name in numeric if name not in asked)[:1]
         return cls(first, loss, _loss_streams(asked, numeric, first), (), {"by_position": True})
 
@@ -166,7 +166,7 @@ class _Call:
         return {name: example[name] for name in wanted if name in example}
 
     def taking(self, inputs: Mapping[str, PaddedStream]) -> _Call:
-        """The same, with the masks that padding adds."""
+        """Return this call with the masks that padding adds as further arguments."""
         masks = tuple(name for name, stream in inputs.items() if stream.mask_of)
         arguments = tuple(dict.fromkeys((*self.arguments, *masks)))
         return dataclasses.replace(self, arguments=arguments)
@@ -206,7 +206,10 @@ def _arguments(function: Any) -> tuple[list[str], list[str]]:
 
 
 def _loss_streams(asked: list[str], numeric: list[str], taken: Sequence[str]) -> tuple[str, ...]:
-    """An argument such as `target`, which names no stream, gets the one that is left over."""
+    """Choose the stream for each argument of the loss function.
+
+    An argument such as `target`, which names no stream, gets the one that is left over.
+    """
     spare = [name for name in numeric if name not in (*asked, *taken)]
     unknown = [name for name in asked if name not in numeric]
     if len(spare) != 1:
@@ -234,7 +237,10 @@ def _by_name(result: Any) -> dict[str, Tensor]:
 def _streams(
     model: nn.Module, call: _Call, rows: _Rows, length: int | None
 ) -> dict[str, PaddedStream]:
-    """All of the data is read only if the sample's rows differ in shape."""
+    """Infer each input stream's shape, type and padding from the data.
+
+    All of the data is read only if the sample's rows differ in shape.
+    """
     shapes = _shapes([call.named(row) for row in rows.sample])
     if length is None and any(len({*each}) > 1 for each in shapes.values()):
         with borrowed_generator():

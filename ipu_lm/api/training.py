@@ -35,7 +35,7 @@ LearningRate = Union[float, Sequence[float], Callable[[int], float]]
 
 @dataclass(frozen=True)
 class Update:
-    """One step of `train`."""
+    """The figures and outputs of one training step, which `train` passes to `on_step`."""
 
     step: int  # from 1
     loss: float
@@ -184,7 +184,7 @@ class _GraphTask(InternalTask):
                     parameter.copy_(tensor)
 
     def export(self, folder: Path, weights: Mapping[str, Tensor], write: bool) -> None:
-        """The user's modules are the export."""
+        """Write nothing, since the trained weights go back into the user's modules."""
 
 
 def _is_rounded(original: Tensor, copy: Tensor) -> bool:
@@ -193,6 +193,6 @@ def _is_rounded(original: Tensor, copy: Tensor) -> bool:
 
 
 def _signature(tensor: Tensor) -> float:
-    """A number that tells tensors apart, but not the last bits in which machines differ."""
+    """Summarise a tensor as one number, which rounding differences barely change."""
     values = tensor.detach().cpu().flatten().double().nan_to_num().atan() + 2  # all above 0
     return float(values @ torch.linspace(1, 2, len(values), dtype=torch.float64))

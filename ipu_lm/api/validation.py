@@ -38,7 +38,7 @@ class Validation:
                 self._examples.first(1)
 
     def score(self, infer: Any, step: int) -> Scores:
-        """Score the data. Its random numbers are the same each time, and not training's."""
+        """Score the data, with fixed random numbers that leave training's undisturbed."""
         with self._random_state.borrowed():
             return self._score(infer)
 

@@ -29,7 +29,7 @@ DEFAULT_SIZE = {"layers": 24, "hidden_size": 1024, "heads": 16}
 
 @dataclass(frozen=True)
 class _Extras:
-    """The flags of theirs that a task of ours may lack."""
+    """Flags of Graphcore's scripts that a task may lack."""
 
     eval: bool = option(False, "turn dropout off, as in Graphcore's scripts")
     mask_tokens: int = option(20, "accepted for Graphcore's commands; no effect here", minimum=0)
@@ -37,13 +37,13 @@ class _Extras:
 
 
 def with_their_options(options: Mapping[str, Option]) -> dict[str, Option]:
-    """A task's options with the rest of theirs, since their scripts share one set of flags."""
+    """Add Graphcore's other flags to a task's options, since its scripts all share one set."""
     extras = section_options("graphcore", _Extras)
     return {**options, **{name: extra for name, extra in extras.items() if name not in options}}
 
 
 def their_defaults(chosen: Mapping[str, Any]) -> dict[str, Any]:
-    """The values of settings that one of their presets and the flags leave out."""
+    """Return Graphcore's defaults for the settings that its preset and the flags leave out."""
     precision = "float32" if chosen.get("precision") == "float32" else "float16"
     size = {} if chosen.get("hf_model") or chosen.get("model_config") else DEFAULT_SIZE
     return {**_DEFAULTS, **size, "save_precision": precision}

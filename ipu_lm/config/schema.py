@@ -1,4 +1,4 @@
-"""The options in a task's settings, and how typed-in values become theirs."""
+"""Lists the options in a task's settings, and parses the values that users give them."""
 
 from __future__ import annotations
 
@@ -182,7 +182,7 @@ def build_settings(settings_class: type[Settings], values: Mapping[str, Any]) ->
 
 
 def suggestion(name: str, known: Iterable[str], prefix: str = "") -> str:
-    """The end of a message about an unknown name."""
+    """Return the end of an error message, which suggests a close match for an unknown name."""
     spelling = name.rpartition(".")[2].lower().replace("-", "_")
     names = list(known)
     completions = sorted((name for name in names if name.startswith(spelling)), key=len)

@@ -21,7 +21,10 @@ _NO_SETTING = re.compile(r"(?!.*:(\s|$))(?!---|[%{\[]).+")
 
 
 def read_yaml(path: Path) -> dict[Any, Any]:
-    """Values stay as they were typed: YAML's own rules would make 010 an 8, and `no` a False."""
+    """Read a YAML file, with its values as text.
+
+    Values stay as they were typed: YAML's own rules would make 010 an 8, and `no` a False.
+    """
     try:
         with path.open("rb") as file:
             content = file.read(MOST_BYTES + 1)
@@ -53,7 +56,7 @@ def printable(key: object) -> str:
 
 
 def _hint(content: bytes) -> str:
-    """Causes that the parser doesn't see. It takes a title for a key, and blames a later line."""
+    """Find a likely cause of a parse error that the parser misses, such as a title line."""
     lines = list(enumerate(content.decode("utf-8-sig", "replace").splitlines(), start=1))
     for number, line in lines:
         if re.match(r" *([\w.]+:?)?\xa0", line):
@@ -128,7 +131,7 @@ class _Loader(yaml.SafeLoader):
             raise _refusal(f"it is nested more than {DEEPEST_NESTING} deep", mark)
 
     def _check_keys(self, node: yaml.MappingNode) -> None:
-        """PyYAML would silently keep the last of a repeated key."""
+        """Refuse a repeated key, of which PyYAML would silently keep the last."""
         seen = set()
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode) and key.value != "<<":

@@ -42,7 +42,7 @@ class Base(Mapping[str, Tensor]):
         return dataclasses.replace(self, spellings=kept)
 
     def is_same(self, other: Base) -> bool:
-        """Whether both are known, without reading them, to hold the same tensors."""
+        """Whether two bases are known, without reading them, to hold the same tensors."""
         return self.spellings == other.spellings and self.stored.files == other.stored.files
 
     def digests(self) -> dict[str, str]:
@@ -54,7 +54,7 @@ class Weights(LazyTensors):
     """All of a graph's weights: those of a `base`, and its `own`, which a checkpoint must hold."""
 
     def __init__(self, tensors: Mapping[str, Tensor], base: Base | None = None) -> None:
-        """`base` takes the place of any `tensors` with the same names."""
+        """Combine `tensors` with a `base`, whose tensors replace any of the same name."""
         self.given, self.base = tensors, base or None
         inherited: Mapping[str, Tensor] = base or {}
         self.own = LazyTensors((n for n in tensors if n not in inherited), tensors.__getitem__)

@@ -1,4 +1,4 @@
-"""Where things are kept that can be made again."""
+"""The location of ipu-lm's caches."""
 
 import os
 from pathlib import Path

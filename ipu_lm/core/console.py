@@ -44,7 +44,7 @@ class _BarsAsLines:
             logger.info(text.strip())
 
     def flush(self) -> None:
-        """The handler does."""
+        """Do nothing, since the log handler flushes each line."""
 
 
 def set_up_console(level: str | None, is_leader: bool) -> None:

@@ -1,4 +1,4 @@
-"""The processes that `torchrun` or `poprun` started. A lone process can call all of this too.
+"""Communication between the processes that `torchrun` or `poprun` started, or a single one.
 
 What needs the others is collective: every process makes the same calls in the same order.
 """
@@ -164,21 +164,25 @@ def barrier() -> None:
 
 
 def broadcast(value: Value) -> Value:
-    """Process 0's value, which should be small and plain, like JSON."""
+    """Return rank 0's value in every process. It should be small and plain, like JSON."""
     if _instances is not None:
         return _instances.bcast(value)
     return _meet("broadcast", None if rank() else value)[0]
 
 
 def gather(value: Value) -> list[Value]:
-    """Every process's value, in their order."""
+    """Return every process's value, in order of rank."""
     if _instances is not None:
         return _instances.allgather(value)
     return _meet("gather", value)
 
 
 def _meet(kind: str, value: Any) -> list[Any]:
-    """All three are one collective, so processes in different ones find out, and don't hang."""
+    """Gather a value from every process, and check that all are making the same kind of call.
+
+    `barrier`, `broadcast` and `gather` all use this one collective, so that a mismatch raises and
+    doesn't hang.
+    """
     entries = [(kind, value)] * world_size()
     if world_size() > 1:
         with peer_errors():
@@ -198,7 +202,7 @@ def first_to_differ(values: Sequence[Any]) -> int:
 
 
 def agree(facts: Mapping[str, Any], remedy: str) -> None:
-    """Raise in every process unless all have these facts, by name."""
+    """Raise in every process unless each of the named `facts` is equal in all of them."""
     everyones = gather(dict(facts))
     if other := first_to_differ(everyones):
         ours, theirs = everyones[0], everyones[other]
@@ -262,7 +266,7 @@ def _holders(own: Mapping[str, Tensor], like: Mapping[str, Tensor]) -> dict[str,
 
 
 def _room_for(like: Tensor) -> Tensor:
-    """A State's floats are float32, whatever the parameter's own type."""
+    """Allocate a tensor to receive into. A State's floats are always float32."""
     return torch.empty(like.shape, dtype=torch.float32 if like.is_floating_point() else like.dtype)
 
 
@@ -272,7 +276,10 @@ def everyone() -> Any:
 
 
 def group_of(members: Sequence[int], transport: str, purpose: str = "") -> Any:
-    """A process group, which outsiders must ask for too. Each purpose has a queue of its own."""
+    """Return the process group of `members`. Every process must call this, member or not.
+
+    Each `purpose` gets a group, and so a queue, of its own.
+    """
     if not dist.is_initialized():
         raise ValueError("several processes work together only inside `with join_processes(...)`")
     key = (tuple(sorted(members)), transport, purpose)
@@ -283,7 +290,7 @@ def group_of(members: Sequence[int], transport: str, purpose: str = "") -> Any:
 
 @contextmanager
 def peer_errors() -> Iterator[None]:
-    """Put this round calls to `torch.distributed`, whose errors mean that a peer has gone."""
+    """Turn the errors of `torch.distributed` calls into a message that a process has gone."""
     try:
         yield
     except torch.cuda.OutOfMemoryError:

@@ -1,4 +1,4 @@
-"""What ends a command with no traceback."""
+"""The errors that end a command with a message and no traceback."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}")
 
 
 class UserError(Exception):
-    """A file, flag or setting that the user can mend. The message names the cause."""
+    """Raised for a file, flag or setting that the user can correct. The message names the cause."""
 
     def __str__(self) -> str:
         return without_secrets(super().__str__())
@@ -24,10 +24,13 @@ class UnsupportedStage(UserError):
 
 
 class Stopped(KeyboardInterrupt):
-    """Every process stopped training after the same step. As an interrupt, it stops a notebook."""
+    """Raised in every process when a signal or the time limit has stopped training.
+
+    It is a KeyboardInterrupt, so that it also stops the cells that a notebook has queued.
+    """
 
     def __init__(self, message: str, signal_number: int | None) -> None:
-        """With no signal, it was --max_hours that ended it."""
+        """Set the exit status from the signal. None means that --max_hours ran out."""
         super().__init__(message)
         self.exit_status = 128 + signal_number if signal_number else 0
 
@@ -39,7 +42,7 @@ def describe(error: BaseException) -> str:
 
 
 def without_secrets(text: str) -> str:
-    """Other libraries' messages may quote a signed address, a proxy's password or a header."""
+    """Mask the tokens, passwords and URL queries that another library's message may quote."""
     for name in _KEY_VARIABLES:
         if len(key := os.environ.get(name, "").strip()) >= _SHORTEST_KEY:
             text = text.replace(key, "***")

@@ -1,4 +1,4 @@
-"""The most that any reader takes, well above real files. docs/limits.md explains each."""
+"""The size limits of the readers, set well above real files. docs/limits.md explains each."""
 
 from ipu_lm.core.errors import UserError
 

@@ -29,7 +29,7 @@ def free_memory(processes: int = 1) -> int:
 
 
 def _room_in_cgroups() -> Iterator[int]:
-    """psutil reports the whole host, also in a container or a cluster's job."""
+    """Yield the bytes left under each cgroup limit, which psutil's figure for the host ignores."""
     for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
         _, controller, path = line.split(":", 2)
         if controller not in _CGROUP_FIELDS:

@@ -16,7 +16,10 @@ _PATIENCE_SECONDS, _POLL_SECONDS = 10.0, 0.005
 
 
 def divide_work(name: str, parts: int, make: Callable[[int], bytes]) -> list[bytes]:
-    """`make(0)`, `make(1)` and so on, which `name` must decide. Each is a few megabytes at most."""
+    """Return `make(0)` to `make(parts - 1)`, with each process computing a share of them.
+
+    Equal `name`s must mean equal results. Each result may have a few megabytes at most.
+    """
     store = distributed.shared_store(name)
     rank, count = distributed.rank(), distributed.world_size()
     results: dict[int, bytes] = {}
@@ -37,7 +40,10 @@ def divide_work(name: str, parts: int, make: Callable[[int], bytes]) -> list[byt
 
 
 def _arrives(store: Any, part: int, deadline: float) -> bool:
-    """It polls, since a wait in the store would shut every other thread out of it."""
+    """Wait for another process's part, and return whether it came before the deadline.
+
+    It polls, since a wait in the store would shut every other thread out of it.
+    """
     while not store.add(f"{part} seen", 0):
         if time.monotonic() > deadline or not distributed.is_joined():
             return False

@@ -1,4 +1,4 @@
-"""Everything that a session has learned, in a form that no placement shows through."""
+"""A session's weights, optimiser state and counters, independent of how they were placed."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class Shards:
     index: int = 0
 
     def split(self, tensor: Tensor) -> list[Tensor]:
-        """Flat views. The first is the longest, and the last may be empty."""
+        """Split a tensor into flat views. The first is the longest, and the last may be empty."""
         return list(tensor.view(-1).tensor_split(self.count))
 
     def own(self, tensor: Tensor) -> Tensor:
@@ -56,7 +56,7 @@ class Shards:
         return name if self.count == 1 else f"{name}#{index}"
 
     def layout(self, whole: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        """Tensors that are like the shards of these."""
+        """Return tensors with the shapes and types of the shards of `whole`, by shard key."""
         if self.count == 1:
             return whole
         return {
@@ -66,7 +66,7 @@ class Shards:
         }
 
     def join(self, shards: Mapping[str, Tensor], whole: Mapping[str, Tensor]) -> LazyTensors:
-        """Tensors that are like `whole`, each put together when it is read."""
+        """Join shards into tensors shaped like `whole`, each only when it is read."""
 
         def read(name: str) -> Tensor:
             parts = [shards[self.key(name, index)] for index in range(self.count)]

@@ -1,4 +1,4 @@
-"""Tensor files that pass through in bounded memory, and folders that appear whole or not at all."""
+"""Reads and writes tensor files in bounded memory, and writes folders atomically."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ class OpenedFile:
 
     @contextmanager
     def unchanged(self) -> Iterator[None]:
-        """Refuse what is read inside, if the file is no longer the one that was opened."""
+        """Raise at the end of the block if the file has changed since it was first opened."""
         try:
             yield
         except OSError as error:

@@ -1,4 +1,4 @@
-"""What lets threads, and processes forked from them, share torch's one random generator."""
+"""Lets threads, and processes forked from them, share torch's global random generator."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def borrowed_generator(gpus: Sequence[int] = ()) -> Iterator[None]:
 
 
 def after_fork(action: Callable[[], None]) -> None:
-    """Have each forked child do this first. It inherits locks, but no thread that holds one."""
+    """Run `action` in each forked child, which inherits locks but not the threads holding them."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=action)
 

@@ -1,4 +1,4 @@
-"""Calls to the network that must not hold a run up."""
+"""A time limit for network calls that must not hold up a run."""
 
 from __future__ import annotations
 

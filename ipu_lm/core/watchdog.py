@@ -50,7 +50,10 @@ class Watchdog:
         self._stood_down = threading.Event()
 
     def connect(self, first_machine: str, share: Callable[[Any], Any]) -> None:
-        """`share` gives every process the value that process 0 passes."""
+        """Connect this process with rank 0, and start the thread that watches the connection.
+
+        `share` gives every process the value that process 0 passes.
+        """
         if self._index == 0:
             self._accept_others(first_machine, share)
         else:

@@ -1,1 +1,1 @@
-"""The one trainer, with its settings, checkpoints, logs and predictor."""
+"""The trainer that all tasks share, with its settings, checkpoints, logs and predictor."""

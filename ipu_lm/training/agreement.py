@@ -1,4 +1,4 @@
-"""What the processes of a run compare before they work together.
+"""Checks that all the processes of a run have the same settings, data and weights.
 
 Each builds every step by itself, and they exchange only activations and gradients. So any that
 differed would go on without an error, and learn something else.

@@ -33,7 +33,7 @@ _FOLDER = re.compile(r"step-([0-9]+)")
 
 
 class DamageError(UserError):
-    """A checkpoint's files are not those that were saved."""
+    """Raised when a checkpoint's files differ from those that were saved."""
 
     def __init__(self, path: Path, cause: str) -> None:
         super().__init__(f"The checkpoint {path} is damaged: {cause}")
@@ -66,7 +66,7 @@ def save_checkpoint(directory: str | Path, state: State, metadata: Mapping[str, 
 
 
 def open_checkpoint(path: str | Path, checksums: bool = True) -> Checkpoint:
-    """Verify the checkpoint in the folder `path`, with `checksums` every byte, and open it."""
+    """Verify and open the checkpoint in the folder `path`. `checksums` verifies every byte."""
     path = Path(path)
     if not is_checkpoint(path):
         cause = f"it has no {MANIFEST}" if path.exists() else "there is no such folder"
@@ -119,7 +119,7 @@ def latest_checkpoint(directory: str | Path) -> Checkpoint | None:
 
 
 def checkpoint_at(path: Path) -> Checkpoint | None:
-    """The checkpoint that a path stands for: itself, or the newest in a folder or in a run."""
+    """Open the checkpoint at `path`, or the newest one if `path` is a run or holds several."""
     if not path.is_dir():
         return None
     if is_checkpoint(path):
@@ -129,7 +129,7 @@ def checkpoint_at(path: Path) -> Checkpoint | None:
 
 
 def prune_checkpoints(directory: str | Path, keep: int) -> None:
-    """Delete the checkpoints older than the newest `keep` whole ones, but no file of the user's."""
+    """Delete all but the newest `keep` intact checkpoints. Files that the user added stay."""
     if keep < 1:
         raise ValueError(f"keep must be at least 1, got {keep}")
     paths = _checkpoints(Path(directory))
@@ -154,7 +154,7 @@ def prune_checkpoints(directory: str | Path, keep: int) -> None:
 
 
 def discard_after(directory: str | Path, step: int) -> None:
-    """Delete the checkpoints of later steps, but no file of the user's."""
+    """Delete the checkpoints of later steps. Files that the user added stay."""
     for path in _checkpoints(Path(directory)):
         if int(storage.intended_path(path).name.partition("-")[2]) > step and not path.is_symlink():
             _delete(path)
@@ -189,7 +189,7 @@ def _check_group(tensors: Mapping[str, Tensor], expected: Mapping[str, Tensor]) 
 
 
 def _shape(tensors: Mapping[str, Tensor], name: str) -> tuple[int, ...]:
-    """From a file's header, where there is one."""
+    """Return a tensor's shape, from its file's header if it has one, to avoid reading it."""
     if isinstance(tensors, Weights):
         base = tensors.base
         return base.shape(name) if base and name in base else _shape(tensors.given, name)
@@ -199,7 +199,10 @@ def _shape(tensors: Mapping[str, Tensor], name: str) -> tuple[int, ...]:
 
 
 def _base_of(path: Path, record: Mapping[str, Any]) -> Base:
-    """A fault here is no damage, since every older checkpoint needs the same base."""
+    """Open the pretrained model that holds a checkpoint's frozen weights.
+
+    A failure is not a DamageError, since every older checkpoint needs the same model.
+    """
     try:
         return open_base(record)
     except UserError as error:
@@ -242,7 +245,7 @@ def _delete(path: Path) -> None:
 
 
 def _write_manifest(folder: Path, state: State, base: Base | None) -> None:
-    """Write the counters, and vouch for the files that are in the folder by now."""
+    """Write the manifest: the counters, and the size and checksum of each file in the folder."""
     manifest = {
         "format": _FORMAT,
         "format_version": FORMAT_VERSION,
@@ -307,7 +310,7 @@ def _read_manifest(path: Path) -> dict[str, Any]:
 
 
 def _is_well_formed(manifest: Mapping[str, Any]) -> bool:
-    """The format is documented, so a manifest with a right checksum may be another program's."""
+    """Whether a manifest has the right keys and types. Another program may have written it."""
 
     def has(record: Any, **kinds: Any) -> bool:
         return isinstance(record, dict) and all(

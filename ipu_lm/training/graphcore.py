@@ -50,7 +50,7 @@ def load_weights(source: str, graph: Graph, seed: int) -> Mapping[str, Tensor]:
 
 
 class Saver:
-    """Writes `--save`. Constructing one refuses what could not be saved after training."""
+    """Writes the final weights for `--save`. It refuses an unsuitable model before training."""
 
     def __init__(
         self, output: OutputSettings, graph: Graph, target: Target, folder: RunFolder
@@ -88,7 +88,7 @@ class Saver:
 
 
 def _fetch(name: str) -> Path:
-    """Download an artifact, on rank 0 first, so that those who share its disk find the files."""
+    """Download an artifact. Rank 0 goes first, so that ranks on its disk find the files there."""
     if distributed.rank() > 0:
         distributed.barrier()
         return _download(name)

@@ -107,7 +107,7 @@ class Tracker:
         self._callers_run: Any = None
 
     def start(self, settings: RunSettings, folder: Path, run_id: str | None) -> str | None:
-        """Continue the checkpoint's run, or begin one, and return the id for later checkpoints."""
+        """Resume the checkpoint's W&B run or start one, and return its id for checkpoints."""
         self._run_id = run_id
         if not (settings.output.wandb and self._attempt(self._can_report)):
             return run_id
@@ -129,7 +129,7 @@ class Tracker:
             self._attempt(lambda: self._run.summary.update(dict(metrics)))
 
     def upload(self, folder: Path, name: str, kind: str) -> bool:
-        """Whether the folder was handed over, as an artifact."""
+        """Upload a folder as an artifact, and return whether Weights & Biases accepted it."""
 
         def hand_over() -> None:
             import wandb

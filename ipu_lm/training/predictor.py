@@ -85,7 +85,7 @@ class Predictor:
 
     @contextmanager
     def using(self, weights: Mapping[str, Tensor]) -> Iterator[None]:
-        """Take the devices, and give them these weights unless they have them already."""
+        """Attach to the devices for a block, and load these weights unless they are loaded."""
         with self._turn, ExitStack() as stack:
             target = self._target or stack.enter_context(self._find_devices())
             try:
@@ -142,7 +142,7 @@ class Predictor:
             session.close()
 
     def _leave_parent(self) -> None:
-        """In a forked child, keep the session only if it is at rest and all in this process's RAM.
+        """In a forked child, drop the parent's session unless it is idle and wholly in RAM.
 
         It is dropped and not closed, since its file or its devices are still the parent's.
         """

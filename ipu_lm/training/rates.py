@@ -1,4 +1,4 @@
-"""The learning rate of each update."""
+"""The learning rate schedules."""
 
 from __future__ import annotations
 

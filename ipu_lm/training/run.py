@@ -56,7 +56,7 @@ def run(
     quicker: str = "fewer --steps",
     logs: Sequence[str] = (),
 ) -> RunResult:
-    """Do what the settings ask.
+    """Run a task: plan it, or train, export and evaluate it, as the settings ask.
 
     `name` begins the default folder's name. With neither it nor an `output_dir`, nothing is
     written. `quicker` is the advice to give if the run turns out to be long. The named `logs`
@@ -194,7 +194,7 @@ class _Run:
         return state
 
     def _as_exported(self, folder: RunFolder, state: State) -> State:
-        """A finished run keeps its model, and scores that if the checkpoint behind it is gone."""
+        """Return the state to score for a finished run: `model/` if its checkpoint is gone."""
         first = self._start.state.step
         has_trained = self._trainer is not None and self._trainer.has_trained
         lost_best = folder.prefers_best(first, self._task.uses_best) and not folder.best()

@@ -46,7 +46,7 @@ class Best(NamedTuple):
 
 
 class RunRecord:
-    """What a run has done, in memory. It serves a run that has no folder and writes nothing."""
+    """A run's logs and best weights, held in memory for a run that has no output folder."""
 
     path: Path | None = None
     wandb_id: str | None = None
@@ -64,7 +64,7 @@ class RunRecord:
         return self.last_validated == step and EARLY_STOP in self._validation
 
     def prefers_best(self, step: int, uses_best: bool, or_so_far: bool = False) -> bool:
-        """Whether the best weights stand for a run that has reached `step`.
+        """Whether a run that has reached `step` should use its best weights, not its last.
 
         They don't if it stopped validating on the way, unless `or_so_far`.
         """
@@ -90,7 +90,7 @@ class RunRecord:
     def save_checkpoint(
         self, session: Session, metadata: Mapping[str, Any]
     ) -> tuple[State, Path | None]:
-        """The state and where it was saved. In memory, it lasts until the session next runs."""
+        """Return the session's state, which is valid until it next runs, and no path."""
         return finite(session.state(with_moments=False)), None
 
     def save_best(self, state: State, metadata: Mapping[str, Any], score: float) -> None:
@@ -113,12 +113,12 @@ class RunRecord:
 
 
 class RunFolder(RunRecord):
-    """A run's output folder, which it holds inside `with`. Only rank 0 writes to it."""
+    """A run's output folder, which is locked inside `with`. Only rank 0 writes to it."""
 
     path: Path
 
     def __init__(self, settings: RunSettings, name: str | None) -> None:
-        """`name` begins the default folder's name."""
+        """Use --output_dir, or else a folder named from `name` and a hash of the settings."""
         super().__init__()
         self._settings = settings
         default = Path("runs", f"{name}-{short_hash(settings)}")
@@ -143,7 +143,10 @@ class RunFolder(RunRecord):
             self.path.mkdir(parents=True, exist_ok=True)
 
     def check_unused(self, score_files: Collection[str], exports: Collection[str]) -> None:
-        """With no checkpoint to continue, only an unfinished run's files may be overwritten."""
+        """Refuse a folder with results that a new run would overwrite.
+
+        The files of a run that ended before its first checkpoint may be overwritten.
+        """
         training = self._settings.actions.do_train
         results = LOG, VALIDATION_LOG, METRICS, *score_files
         foreign = () if (self.path / "config.yml").exists() else results
@@ -157,7 +160,7 @@ class RunFolder(RunRecord):
             raise UserError(f"{self.checkpoints} is a file, where the run needs a folder")
 
     def begin(self) -> None:
-        """Make the folder and write config.yml, unless this only scores the run there."""
+        """Make the folder and write config.yml, unless this command only scores a trained run."""
         config = self.path / "config.yml"
         with self._writing(config):
             if config.exists() and not config.read_bytes().startswith(_CONFIG_HEADER.encode()):
@@ -182,7 +185,7 @@ class RunFolder(RunRecord):
         return found[1] if found else None
 
     def write_text(self, name: str, text: str) -> None:
-        """Replace a file, never leaving half of it."""
+        """Replace a file atomically."""
         if self.is_writer:
             partial = self.path / f".{name}.partial"
             with self._writing(self.path / name):
@@ -240,7 +243,7 @@ class RunFolder(RunRecord):
                 file.write(json.dumps(without_nan(line)) + "\n")
 
     def save_checkpoint(self, session: Session, metadata: Mapping[str, Any]) -> tuple[State, Path]:
-        """The state that it returns is read from the checkpoint, and so outlasts the session."""
+        """Save a checkpoint. Return its state, which outlasts the session, and its path."""
         with session.gather_state() as state:
             if self.is_writer:
                 # So that after a power cut the log is never behind the checkpoint.
@@ -279,7 +282,7 @@ class RunFolder(RunRecord):
         return []
 
     def _claim(self) -> None:
-        """The system frees the lock when its process dies, however it does."""
+        """Lock the folder against other runs. The system frees the lock if the process dies."""
         if self.is_writer:
             self.make()
             with self._writing(self.path):
@@ -294,7 +297,7 @@ class RunFolder(RunRecord):
             self._check_shared()
 
     def _check_shared(self) -> None:
-        """A copy of the folder on another machine would lack a file that has only now been made."""
+        """Check that every process sees the same folder, by having them look for a new file."""
         name = f".shared-{secrets.token_hex(8)}"
         if self.is_writer:
             with self._writing(self.path):
@@ -321,7 +324,7 @@ class RunFolder(RunRecord):
 
 
 def without_nan(figures: Mapping[str, Any]) -> dict[str, Any]:
-    """JSON has neither NaN nor infinity, so they become null."""
+    """Replace NaN and infinity with None, since JSON has neither."""
     return {
         key: None if isinstance(value, float) and not math.isfinite(value) else value
         for key, value in figures.items()
@@ -329,7 +332,7 @@ def without_nan(figures: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def finite(state: State) -> State:
-    """The state, with tensors that raise when they are read if they are not finite."""
+    """Wrap a state so that reading a tensor with NaN or infinity in it raises a UserError."""
 
     def checked(tensors: Mapping[str, Tensor], name: str) -> Tensor:
         tensor = tensors[name]
@@ -349,7 +352,7 @@ def finite(state: State) -> State:
 
 
 def _parsed(lines: Iterable[str]) -> list[dict[str, Any]]:
-    """A log's lines, without any that a kill cut short."""
+    """Parse a log's lines, leaving out any that was half written when a run was killed."""
     parsed = []
     for line in lines:
         with suppress(ValueError, KeyError, TypeError):
@@ -360,7 +363,7 @@ def _parsed(lines: Iterable[str]) -> list[dict[str, Any]]:
 
 
 def _run_on_save(command: list[str], checkpoint: Path) -> None:
-    """Run the user's command, which may hold a key, so no message quotes it.
+    """Run the --on_save command. It may hold a secret, so no message quotes it.
 
     There is no shell, so the path stays one argument. It is awaited, so pruning can't race it.
     """

@@ -1,4 +1,4 @@
-"""The settings that every task has, and which of them make a run the run that it is."""
+"""The settings that every task has, and the comparison of a run's with its checkpoint's."""
 
 import dataclasses
 import hashlib
@@ -178,7 +178,10 @@ def identity_of(settings: RunSettings) -> Dict[str, Any]:
 
 
 def short_hash(settings: RunSettings) -> str:
-    """The end of a default folder's name. Defaults are left out, so new settings keep it."""
+    """Hash the settings that decide what is learned, for the default folder's name.
+
+    Settings at their defaults are left out, so that adding a setting changes no folder's name.
+    """
     changed = {
         field.name: _portable(field.metadata.get("path"), value, os.getcwd())
         for field, value in _binding_fields(settings)
@@ -190,7 +193,10 @@ def short_hash(settings: RunSettings) -> str:
 def differences(
     settings: RunSettings, stored: Mapping[str, Any], allowed: Collection[str] = ()
 ) -> List[str]:
-    """How the settings differ from an identity. One that it lacks had its default there."""
+    """Describe each setting that differs from those `stored` by `identity_of`.
+
+    A setting that is missing from `stored` counts as having had its default.
+    """
     here, found = os.getcwd(), []
     there = stored.get(_WORKING_FOLDER, here)
     for field, value in _binding_fields(settings):
@@ -205,7 +211,10 @@ def differences(
 def stored_settings(
     settings_class: Type[Settings], stored: Mapping[str, Any]
 ) -> Optional[Settings]:
-    """Settings with this identity, which neither train nor score; None for another task's."""
+    """Rebuild the settings that `identity_of` stored, or return None if they are another task's.
+
+    The result has `do_train` and `do_eval` off.
+    """
     options, there = options_of(settings_class), stored.get(_WORKING_FOLDER)
     if there is None or not stored.keys() <= {*options, _WORKING_FOLDER}:
         return None
@@ -219,7 +228,7 @@ def stored_settings(
 
 
 def _portable(is_path: object, value: Any, working_folder: str) -> Any:
-    """A value with its paths taken from the working folder, so that a project can move."""
+    """Make a value's paths relative to the working folder, so that a project can move."""
     if not is_path or value is None:
         return value
     if isinstance(value, (list, tuple)):
@@ -230,7 +239,7 @@ def _portable(is_path: object, value: Any, working_folder: str) -> Any:
 
 
 def _binding_fields(settings: RunSettings) -> List[Tuple[dataclasses.Field, Any]]:
-    """The fields that decide what is learned. Of two with one name, the user's comes later."""
+    """List the fields that decide what is learned. A user's replaces ours of the same name."""
     fields = {
         field.name: (field, getattr(section, field.name))
         for name, section in vars(settings).items()

@@ -96,7 +96,7 @@ def report_idle_settings(settings: RunSettings, target: Target) -> None:
 
 
 def _refuse_bad_settings(settings: RunSettings) -> None:
-    """Refuse those that no task could run with."""
+    """Refuse settings that no task could run with."""
     actions = settings.actions
     if not (actions.do_train or actions.do_eval or settings.output.save):
         raise UserError("--do_train and --do_eval are both False, which leaves nothing to do")
@@ -114,7 +114,7 @@ def _refuse_bad_settings(settings: RunSettings) -> None:
 
 
 def earlier_metadata(settings: RunSettings, folder: RunFolder | None) -> Mapping[str, Any]:
-    """What the run that this continues has recorded, or nothing if this is a new run."""
+    """Return the metadata of the checkpoint to resume from, or nothing for a new run."""
     places = (folder and folder.checkpoints, settings.training.resume_from)
     found = (checkpoints.recorded_metadata(Path(place)) for place in places if place)
     return next(filter(None, found), {})
@@ -123,7 +123,7 @@ def earlier_metadata(settings: RunSettings, folder: RunFolder | None) -> Mapping
 def with_earlier_precision(
     target: Target, settings: RunSettings, folder: RunFolder | None
 ) -> Target:
-    """Under `fastest`, a run that continues on the same back end keeps its precision."""
+    """Return the target with the resumed run's earlier precision, if `fastest` was asked for."""
     if settings.execution.precision != "fastest" or not (
         earlier := earlier_metadata(settings, folder)
     ):
@@ -138,7 +138,7 @@ def with_earlier_precision(
 
 
 def find_start(task: InternalTask, settings: RunSettings, folder: RunFolder | None) -> Start:
-    """The folder's own checkpoint, or else --resume_from, --load, or the task's model."""
+    """Find the state to start from: the folder's checkpoint, --resume_from, --load or the model."""
     training = settings.training
     if folder:
         if own := checkpoints.latest_checkpoint(folder.checkpoints):

@@ -1,4 +1,4 @@
-"""What ends a run before its last step: a signal, the clock, or divergence."""
+"""What ends a run before its last step: a signal, the time limit, or divergence."""
 
 from __future__ import annotations
 
@@ -83,7 +83,7 @@ class DivergenceGuard:
 
     @property
     def is_stuck(self) -> bool:
-        """Whether nothing is being learned. The weights may be sound, and the scale too high."""
+        """Whether too many updates in a row were skipped. The weights may still be sound."""
         return self._skipped_in_a_row >= _MOST_SKIPPED_IN_A_ROW
 
     @property

@@ -84,7 +84,9 @@ class StepResult:
 
 
 class Task(ABC):
-    """A model with its data. Training minimises the sum of `loss`, so the task weights its labels.
+    """A model with its data, evaluation and export. Subclass it, and pass that to `run_task`.
+
+    Training minimises the sum of `loss`, so the task must weight its labels to get a mean.
 
     Constructing one reads neither weights nor data, so that `--plan` is quick.
     """
@@ -106,7 +108,7 @@ class Task(ABC):
 
     @abstractmethod
     def initial_weights(self, source: str | None) -> Mapping[str, Tensor]:
-        """The weights of the model `source`, or without one, those that the settings name."""
+        """Return the starting weights: those of the model `source`, if `load` gave one."""
 
     @abstractmethod
     def export(self, folder: Path, weights: Mapping[str, Tensor], write: bool) -> None:
@@ -154,7 +156,7 @@ class InternalTask(Task):
         return {}
 
     def headline(self, metrics: Mapping[str, float]) -> Mapping[str, float]:
-        """Those of the final scores that are printed in one line."""
+        """Select the final scores that are printed in the summary line."""
         return metrics
 
     def after_update(self, update: StepResult) -> None:
@@ -165,7 +167,7 @@ class InternalTask(Task):
         return {}
 
     def continue_from(self, architecture: Mapping[str, Any]) -> None:
-        """Take up the way in which a checkpoint's run read its data, before any is prepared."""
+        """Read data the way that the checkpoint's run did. Called before any is prepared."""
 
     def check_resumed(self, architecture: Mapping[str, Any]) -> None:
         """Refuse to continue a checkpoint of another model, where the settings can't tell."""

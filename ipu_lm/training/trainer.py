@@ -53,7 +53,7 @@ def training_plan(task: InternalTask, settings: RunSettings, target: Target, row
 
 
 class Trainer:
-    """The steps that a run has yet to make, and the loop that makes them.
+    """The training loop, which makes a run's remaining steps and saves, validates and stops.
 
     Constructing it reads and checks the data and plans the program, so that nothing is refused
     once it trains. Under torchrun, every process makes the same calls in the same order.
@@ -161,7 +161,7 @@ class Trainer:
             self._validate(validator)
 
     def _calls(self) -> Generator[tuple[range, Callable[[], list[StepBatch]]], None, None]:
-        """Each call to the device: its steps, from 0, and a function that gives their batches."""
+        """Yield each device call's step numbers, from 0, and a function to read their batches."""
         feed = self._feed.steps(self._saved.metadata.get("position"))
         with ThreadPoolExecutor(1, "feed") as reader:
 
@@ -180,7 +180,7 @@ class Trainer:
                 numbers, read = following, read_following
 
     def _call_from(self, first: int) -> range:
-        """A call ends at a validation, so that `device_iterations` never moves one."""
+        """Return the steps of the device call that starts at `first`. It ends at a validation."""
         stop = min(first + self.program.batch.device_iterations, self._steps.stop)
         if self.monitor:
             stop = min(stop, (first // self.monitor.interval + 1) * self.monitor.interval)
@@ -218,7 +218,7 @@ class Trainer:
         ]
 
     def _digest(self, batch: StepBatch) -> int:
-        """A number on which all processes must agree before they train on a batch."""
+        """Summarise a batch as a number, which must be the same in every process."""
         # Replicas each compute whole rows, but a pipeline's stages must all see the same ones.
         may_differ = self._task.may_augment and self.program.depth == 1
         if may_differ or distributed.is_alone():
@@ -226,7 +226,7 @@ class Trainer:
         return checksum(map(np.asarray, batch.streams.values()))
 
     def _report(self, updates: Sequence[StepResult], reporter: Reporter) -> BaseException | None:
-        """Log the updates and tell the task. An error of the task's is returned, to save first."""
+        """Log the updates and pass them to the task. Return its error, to raise after saving."""
         for update in updates:
             reporter.report(update, self._task.describe_update(update))
             self._guard.note(update)
@@ -242,7 +242,7 @@ class Trainer:
         return None
 
     def _end_with(self, session: Session, failure: BaseException | None) -> NoReturn:
-        """Save what has been learned, and raise. A process with no error quotes another's."""
+        """Save a checkpoint and raise `failure`, or else an error that quotes another rank's."""
         causes = distributed.gather(failure and f"{distributed.rank()} failed: {describe(failure)}")
         self._save_unless_diverged(session)
         self._ends_everywhere = True
@@ -276,7 +276,10 @@ class Trainer:
             self._save(session)
 
     def _save_unless_diverged(self, session: Session) -> None:
-        """A diverged run ends here, since its weights would push out the good checkpoints."""
+        """Save a checkpoint, and raise if the run has diverged or keeps skipping updates.
+
+        Diverged weights are not saved, since pruning would then delete the good checkpoints.
+        """
         if not self._guard.has_diverged:
             self._save(session)
         if self._guard.has_diverged or self._guard.is_stuck:
@@ -372,7 +375,7 @@ class Trainer:
             logger.warning(f"The run ends at step {self.total}, inside its {warmup} --warmup_steps")
 
     def _plan(self) -> Program:
-        """A program with room for the fullest step."""
+        """Plan a program with enough rows for the fullest step, and log it."""
         task, settings, steps = self._task, self._settings, self._steps.stop
         rows, needed = settings.execution.rows_per_step, self._feed.most_rows(steps)
         if rows == "auto":
@@ -395,7 +398,7 @@ class Trainer:
         return program
 
     def _check_calls(self) -> None:
-        """Refuse steps that a back end cannot make if its calls all have one length and rate."""
+        """Refuse rates or validations that can't work if device calls have a fixed length."""
         if self.total:
             check_rates(self._target, self.program, self._steps, self._rate)
         per_call = self.program.batch.device_iterations

@@ -17,7 +17,7 @@ from ipu_lm.training.task import FIRST_METRIC, Monitor, Scores
 
 
 class Validator:
-    """A monitor at work. What it knows of earlier validations comes from the run's record."""
+    """Runs a task's validations, and tracks the best score across resumed runs."""
 
     def __init__(
         self,
