@@ -30,7 +30,7 @@ class Feed(Protocol):
 
     @property
     def fingerprint(self) -> str:
-        """Changes when the examples do."""
+        """A digest that changes when the examples do."""
 
     @property
     def epoch_steps(self) -> int | None:
@@ -48,7 +48,7 @@ class Feed(Protocol):
 
 @dataclass
 class PackedFeed:
-    """Examples held in memory, dealt into equally full steps and packed into rows."""
+    """A feed of examples in memory, shuffled into steps of similar length and packed into rows."""
 
     lengths: np.ndarray
     fill: Callable[[Rows], Mapping[str, np.ndarray]]  # makes the streams of one step

@@ -132,7 +132,7 @@ def decode_lines(
 
 
 def check_text(text: str, place: str, longest: int = limits.TEXT_CHARACTERS) -> bytes:
-    """The text as UTF-8. Bytes that were no UTF-8 have become surrogates, which don't encode."""
+    """Return a text as UTF-8, and refuse one that is too long or wasn't UTF-8 in its file."""
     if len(text) > longest:
         raise UserError(f"{place}: over {longest:,} characters long")
     if "\0" in text:

@@ -1,4 +1,4 @@
-"""Deals examples into steps, packs a step's examples into rows, and makes the rows' streams."""
+"""Divides examples into steps, packs a step's examples into rows, and makes the rows' streams."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import numpy as np
 def deal_epoch(
     lengths: Sequence[int] | np.ndarray, batch_size: int, seed: int, epoch: int
 ) -> list[np.ndarray]:
-    """Deal every example once into steps of `batch_size` (the last may be short).
+    """Divide an epoch's examples into steps of `batch_size`, of which the last may be short.
 
     The examples are ranked by length and cut into `batch_size` strata, and each step draws one
     from each. So all steps hold about as many tokens, and a program with a fixed number of rows

@@ -115,7 +115,7 @@ def read_rows(source: str, lines: Sequence[str], header: Header, needed: int) ->
 
 
 def _keep_lone_backslashes(line: str) -> str:
-    """Double those that escape nothing, as in C:\\data, since `csv` would drop them."""
+    """Double the backslashes that escape nothing, as in C:\\data, since `csv` would drop them."""
     return _BACKSLASH.sub(lambda match: match[0] if match[1] else "\\\\", line)
 
 

@@ -78,7 +78,7 @@ def model_folder(folder: Path, tokenizer: Any) -> Iterator[Path]:
 def _equivalent(
     family: Family, encoder: EncoderConfig, weights: Mapping[str, Tensor]
 ) -> tuple[Family, EncoderConfig, Mapping[str, Tensor]]:
-    """Turn forms of Google's and Baidu's that Transformers lacks into one that computes alike."""
+    """Convert a Google or Baidu variant that Transformers lacks into an equivalent model."""
     width, changed = encoder.embedding_size or encoder.hidden_size, {}
     names = list(weights)
     if encoder.embedding_size or encoder.layer_groups:

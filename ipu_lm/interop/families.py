@@ -42,7 +42,7 @@ class Family:
         return tuple(f"{prefix}.{part}.{leaf}" for part in self.layer_modules[layer[3]])
 
     def output_bias_names(self) -> tuple[str, str]:
-        """Transformers has this tensor twice, and its releases differ in which they save."""
+        """Return both names of the masked-LM bias. Transformers' releases save one or the other."""
         return self.output_bias, f"{self.modules['head.masked_lm.decoder']}.bias"
 
     def architecture(self, parameters: Mapping[str, Any]) -> str:

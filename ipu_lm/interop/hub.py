@@ -27,7 +27,7 @@ _run_commits: ContextVar[dict[str, str]] = ContextVar("commits")
 
 @contextmanager
 def one_commit_each(known: Mapping[str, str]) -> Iterator[None]:
-    """Inside, a hub model is always opened at one commit: the `known` one, or the first found."""
+    """Pin each hub model to one commit inside the block: the `known` one, or the first found."""
     token = _run_commits.set(dict(known))
     try:
         yield

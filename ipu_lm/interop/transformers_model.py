@@ -232,7 +232,7 @@ class TransformersModel:
         tensors = model.state_dict()
 
         def own_name(reported: Any) -> str:
-            """Some releases add the shapes, and some spell a name as the files do."""
+            """Return the model's name for a tensor, in whatever form Transformers reports it."""
             name = reported if isinstance(reported, str) else reported[0]
             return name if name in tensors else f"{model.base_model_prefix}.{name}"
 

@@ -82,7 +82,7 @@ class BuiltInEncoder(EncoderModel):
         return tokenizer
 
     def has_own_tokenizer(self) -> bool:
-        """Whether the settings name one, as opposed to leaving it to the family."""
+        """Whether --tokenizer or the model supplies a tokenizer, so that no default is used."""
         named = self._named_tokenizer is not None
         return named or (self._source is not None and self._source.has_tokenizer())
 

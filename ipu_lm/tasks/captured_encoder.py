@@ -202,7 +202,10 @@ class CapturedEncoder(EncoderModel):
         return {name: torch.from_numpy(stream) for name, stream in streams.items()}
 
     def _check_token_types(self) -> None:
-        """Our rows give each special token the type of the text before it, and one text type 0."""
+        """Refuse a tokenizer whose token types differ from those that our rows would have.
+
+        Our rows give each special token the type of the text before it, and a single text type 0.
+        """
         layout = TextEncoder(self.tokenizer).pair_layout()
         alone, pair = (self.tokenizer(*texts)["token_type_ids"] for texts in (["a"], ["a", "a"]))
         second = (len(pair) - layout.special_count) // 2 + len(layout.after)

@@ -97,7 +97,10 @@ def read_flags(
     arguments: Sequence[str],
     verbatim: Collection[str],
 ) -> tuple[Request, dict[str, Any]]:
-    """The request, and the execution settings. A `verbatim` text may be empty, or "None"."""
+    """Parse a prediction command's flags into its request and its execution settings.
+
+    The flags in `verbatim` are taken as typed, so they may be empty or "None".
+    """
     options = options_for(request_class)
     flags = parse_flags(command, summary, options, arguments)
     texts = {name: flags.pop(name) for name in verbatim if name in flags}
@@ -119,7 +122,7 @@ def log_to_stderr() -> Iterator[None]:
 
 
 def print_json_lines(records: Iterable[Mapping[str, Any]]) -> None:
-    """Under torchrun, only the first process prints."""
+    """Print each record as a line of JSON, on rank 0 only."""
     from ipu_lm.core.distributed import rank
 
     is_unicode = "utf" in (sys.stdout.encoding or "utf").lower()

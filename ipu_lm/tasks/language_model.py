@@ -97,7 +97,7 @@ class LanguageModel:
 
     @torch.no_grad()
     def _find_packing(self) -> Packing:
-        """The way in which an example gives the same logits behind another as it does alone.
+        """Find a way to mask packed examples that leaves their logits unchanged.
 
         There is none in a model that is recurrent, or that numbers the positions itself.
         """
@@ -149,7 +149,10 @@ def refusing(source: TransformersModel) -> Iterator[None]:
 
 
 def _shrunk(config: Any, length: int) -> Any:
-    """A window of attention that a row could pass gets so narrow that a few tokens pass it."""
+    """Return a configuration with few layers and tokens, for a model that is quick to check.
+
+    A sliding window shorter than `length` is narrowed too, so that a few tokens exceed it.
+    """
     config = copy.deepcopy(config)
     text = config.get_text_config() if not config.is_encoder_decoder else config
     settings, depth = vars(text), getattr(text, "num_hidden_layers", None)

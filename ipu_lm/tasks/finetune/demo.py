@@ -57,7 +57,7 @@ def model_folder() -> Path:
 
 
 def _model_files() -> dict[str, bytes]:
-    """They open in every release of Transformers, and hold the same weights wherever made."""
+    """Make the demo model's files, which are the same under every release of Transformers."""
     from transformers import LlamaConfig, LlamaForCausalLM
 
     tokenizer = _tokenizer()
@@ -94,7 +94,7 @@ def _model_files() -> dict[str, bytes]:
 
 
 def _tokenizer() -> Any:
-    """It has a token for each of the chats' words, and spells any other in bytes."""
+    """Make a tokenizer with a token for each of the chats' words, and bytes for any other."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
     text = " ".join([*_GREETINGS, *_QUESTIONS, "The is", *_COLOURS, *_COLOURS.values()])

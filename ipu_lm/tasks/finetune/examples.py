@@ -1,4 +1,4 @@
-"""Chats as examples that fit a row, with a report of what that took and a view of the first."""
+"""Turns chats into examples that fit a row, and shows which of their tokens are trained."""
 
 from __future__ import annotations
 
@@ -23,7 +23,10 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 def make_examples(
     chats: Sequence[Chat], encoder: ChatEncoder, model: Any, length: int, kind: str
 ) -> list[Example]:
-    """An over-long chat or pair loses its end, and an over-long text becomes several examples."""
+    """Tokenise chats into examples of at most `length` tokens.
+
+    An over-long chat or pair loses its end, and an over-long text becomes several examples.
+    """
     examples: list[Example] = []
     over_long, left_out = [], 0
     for chat in chats:
@@ -87,7 +90,7 @@ def shortened(text: str) -> str:
 
 
 def _with_source(source: list[int], target: list[int], model: Any) -> Example:
-    """The decoder reads the target one token late, after a start that is the model's own."""
+    """Make an encoder-decoder's example, whose decoder reads the target shifted right."""
     if hasattr(model, "prepare_decoder_input_ids_from_labels"):
         read = model.prepare_decoder_input_ids_from_labels(labels=torch.tensor([target]))[
             0

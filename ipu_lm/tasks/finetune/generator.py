@@ -34,7 +34,7 @@ _OPTIONS = section_options("request", Request)
 
 
 class TextGenerator:
-    """A model that writes replies: a hub name, a model, a run, a checkpoint or an adapter.
+    """Generates text with a model: a hub name, a folder, a run, a checkpoint or an adapter.
 
     On IPUs it compiles once, for rows of `sequence_length` tokens, which hold a prompt and its
     reply. `execution` takes the command line's execution settings, such as `backend="popxl"`.
@@ -76,7 +76,7 @@ class TextGenerator:
         seed: int | None = None,
         on_text: Callable[[str], object] | None = None,
     ) -> str:
-        """The reply to a text, or to a chat as a list of `role` and `content`.
+        """Return the reply to a text, or to a list of messages with a `role` and a `content`.
 
         It is greedy unless `temperature` is above 0. `on_text` gets each piece as it is written.
         """

@@ -43,7 +43,10 @@ class Lora:
 
     @classmethod
     def of(cls, settings: LoraSettings, model: Any, model_name: str) -> Lora:
-        """PEFT passes over a target that matches nothing, as long as another matches."""
+        """Find the layers that the settings target, and refuse a target that matches none.
+
+        PEFT itself ignores such a target, as long as another matches.
+        """
         head = model.get_output_embeddings()
         layers = {n: m for n, m in model.named_modules() if _is_linear(m) and m is not head}
         kinds = list(dict.fromkeys(name.rpartition(".")[2] for name in layers))
@@ -77,7 +80,7 @@ class Lora:
             peft.inject_adapter_in_model(peft.LoraConfig(**self._config()), model)
 
     def starting_weights(self, model: nn.Module, seed: int) -> Mapping[str, Tensor]:
-        """PEFT's distribution, in which each tensor depends on the seed and its own name alone."""
+        """Draw the adapter's weights as PEFT does, each from the seed and its own name alone."""
         shapes = {name: each.shape for name, each in model.named_parameters() if _is_factor(name)}
 
         def draw(name: str) -> Tensor:
@@ -109,7 +112,7 @@ class Lora:
     def write(
         self, folder: Path, weights: Mapping[str, Tensor], base: ModelFiles, tokenizer: Any
     ) -> None:
-        """Only those of PEFT's settings are written that all its releases know."""
+        """Save the adapter in PEFT's format, with only the settings that all its releases know."""
         config = {
             "peft_type": "LORA",
             "task_type": "SEQ_2_SEQ_LM" if self.has_encoder else "CAUSAL_LM",

@@ -64,7 +64,7 @@ class ChatReader:
         return self.read(read_records(Path(path), named or _KNOWN, lines_as="text"), path)
 
     def read(self, records: Iterable[Record], name: str) -> list[Chat]:
-        """Published sets have a few records with an empty reply or text, which are left out."""
+        """Read records as chats. Those with an empty reply or text are left out and counted."""
         chats, empty, columns, used = [], [], {}, set()
         for record in records:
             fields = _Fields(record)
@@ -149,7 +149,7 @@ class ChatReader:
 
 
 def is_trained(message: Message) -> bool:
-    """A `weight` of 0 keeps a reply out of the loss, as in OpenAI's files."""
+    """Whether a message counts in the loss: an assistant's does, unless its `weight` is 0."""
     return message["role"] == "assistant" and message.get("weight") != 0
 
 
@@ -206,7 +206,7 @@ class _Fields:
         return ", ".join(self._fields)[:200]
 
     def first(self, names: Sequence[str], filled: bool = True) -> str | None:
-        """A table gives every record all the columns, and leaves empty those that it lacks."""
+        """Return the first of `names` that the record has, and with `filled`, that isn't empty."""
         present = (name for name in names if name in self._fields)
         return next((n for n in present if not filled or not _is_empty(self._fields[n])), None)
 

@@ -67,7 +67,10 @@ class Replier:
         sampling: Mapping[str, Any] | None = None,
         on_text: Callable[[str], object] | None = None,
     ) -> str:
-        """`sampling` has a `temperature`, a `top_p` and a `seed`. None is greedy."""
+        """Generate a reply to a tokenised prompt.
+
+        `sampling` has a `temperature`, a `top_p` and a `seed`. Without it, decoding is greedy.
+        """
         options = {"do_sample": True, "top_k": 0, **sampling} if sampling else {"do_sample": False}
         seed, text = options.pop("seed", 0), _Text(self._decode, on_text)
         ids = torch.tensor([prompt], device=self._model.device)
@@ -110,7 +113,7 @@ class CompiledReplier(Replier):
         self._length = length
 
     def _generate(self, ids: Tensor, **options: Any) -> None:
-        """`generate` runs on a stand-in for the model, whose forward pass is the program."""
+        """Run Transformers' `generate` on a copy of the model whose forward pass is the program."""
         from transformers.modeling_outputs import BaseModelOutput, Seq2SeqLMOutput
 
         def forward(

@@ -131,7 +131,7 @@ class FinetuneTask(InternalTask):
         return self.source.weights_for(self.graph, adapter, base_name)
 
     def loaded_weights(self, checkpoint: Checkpoint) -> Mapping[str, Tensor]:
-        """With LoRA, only the adapter is taken, so that its base is the one that it names."""
+        """Return a checkpoint's weights. With LoRA, only its adapter is taken, not its base."""
         weights = super().loaded_weights(checkpoint)
         if not self._lora:
             return weights
@@ -251,7 +251,7 @@ class FinetuneTask(InternalTask):
         return make_examples(chats, self.encoder, self._model.model, self._model.length, kind)
 
     def _fingerprint(self, chats: Sequence[Chat]) -> str:
-        """Of the chats and not their tokens, since some templates write today's date."""
+        """Hash the tokenizer and the chats, not their tokens: some templates write the date."""
         tokenizer = self.encoder.tokenizer
         definition = [sorted(tokenizer.get_vocab().items()), tokenizer.chat_template]
         digest = hashlib.sha256(json.dumps(definition).encode())

@@ -165,7 +165,7 @@ class ChatEncoder:
 
     @cached_property
     def _around_target(self) -> tuple[list[int], list[int]]:
-        """A tokenizer for translation marks a target with another language than its source."""
+        """Return the special tokens around a target, which may name its language."""
         return _around_text(self.tokenizer, "text_target")
 
     @cached_property

@@ -1,1 +1,1 @@
-"""Pre-training BERT, ALBERT, RoBERTa, ERNIE and SKEP."""
+"""Pre-training BERT, ALBERT, RoBERTa, ERNIE, SKEP, GPT-2 and Llama."""

@@ -119,7 +119,10 @@ class Objectives:
 
 
 class PretrainEvaluation:
-    """Each task's examples are weighted as one step, and count by their share of all examples."""
+    """The validation examples of pre-training, and their losses and accuracies.
+
+    Each task's examples are weighted as one step, and count by their share of all examples.
+    """
 
     def __init__(self, objectives: Objectives, examples: Sequence[Example], note: str = "") -> None:
         self._objectives, self._note = objectives, note

@@ -55,7 +55,7 @@ class Labels:
         return set(map(_spelling, written)) <= self._numbers.keys()
 
     def contradicts(self, names: Sequence[str]) -> bool:
-        """Whether these are more or fewer classes, or give one of ours another number."""
+        """Whether `names` has another number of classes, or numbers one of ours differently."""
         numbers = (self._numbers.get(_spelling(name), own) for own, name in enumerate(names))
         return list(numbers) != list(range(len(self.names)))
 
@@ -137,7 +137,7 @@ def _spellings(names: tuple[str, ...]) -> frozenset[str]:
 
 
 def _order(name: str) -> tuple[float, str]:
-    """Numbers come first, by value."""
+    """Return a class's sort key: numbers come first, by value, and then other names."""
     is_number = re.fullmatch(r"-?[0-9]{1,15}(\.[0-9]+)?", name)
     return float(name) if is_number else np.inf, _spelling(name)
 

@@ -54,7 +54,7 @@ class LstmModel:
         encode = self.vocabulary.encode
 
         def pair(first: str, second: str) -> np.ndarray:
-            """An unknown word, whose vector is zero, divides the two."""
+            """Encode two texts as one, with an unknown word between them, whose vector is zero."""
             kept = shorten_pair(encode(first), encode(second), self.length - 1, self.keep)
             return np.concatenate([kept[0], np.zeros(1, np.int32), kept[1]])
 

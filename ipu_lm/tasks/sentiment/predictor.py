@@ -20,7 +20,7 @@ from ipu_lm.training.predictor import Predictor
 
 @dataclass(frozen=True)
 class Classification:
-    """The class that a text is given."""
+    """A text's predicted class, with the probability of each class."""
 
     label: str
     score: float  # the label's probability
@@ -28,7 +28,7 @@ class Classification:
 
 
 class Classifier:
-    """A model that classifies texts: a hub name, a model, a run or a checkpoint.
+    """Classifies texts with a model, given as a hub name, a folder, a run or a checkpoint.
 
     It compiles once, and holds its devices only while it predicts. `execution` takes the command
     line's execution settings, such as `backend="poptorch"`.
@@ -50,7 +50,7 @@ class Classifier:
         self._predictor = Predictor.of(self._model.graph, ["logits"], execution)
 
     def predict(self, texts: str | Iterable[str | tuple[str, str]]) -> list[Classification]:
-        """One result for each text, in order. A pair of texts is a tuple."""
+        """Classify each text, in order. Give a pair of texts as a tuple."""
         given = enumerate([texts] if isinstance(texts, str) else texts, 1)
         model = self._model
         checked = [checked_text(text, f"text {number}") for number, text in given]

@@ -131,7 +131,7 @@ def parts(text: Text) -> tuple[str, ...]:
 
 
 def fit_to_model(texts: Sequence[Text], pairs: bool | None, source: str) -> Sequence[Text]:
-    """The texts as a model takes them that was trained on `pairs` or not, if that is known."""
+    """Refuse single texts for a model of pairs, and drop second texts for a model of singles."""
     given = {not isinstance(text, str) for text in texts}
     if pairs and False in given:
         raise UserError(
@@ -177,7 +177,7 @@ def _table(records: Iterable[Record], columns: Columns, source: str, has_labels:
 
 
 def _keys(record: Record, columns: Columns, has_labels: bool) -> tuple[str, str | None, str | None]:
-    """Those of the text, of the second text if there is one, and of the label."""
+    """Find the column keys of the text, of any second text, and of the label."""
 
     def find(name: str | None, usual: Sequence[str], flag: str) -> str:
         remedy = f"--{flag}_column names the right one"

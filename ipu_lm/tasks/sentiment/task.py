@@ -98,7 +98,7 @@ class SentimentTask(InternalTask):
     score_files = ("predictions.json",)
 
     def __init__(self, settings: SentimentSettings, labels: Sequence[str] | None = None) -> None:
-        """Without `labels` or --labels, this reads the data, which decides the head's size."""
+        """Build the model. Without `labels` or --labels, read the data to find the classes."""
         self._settings, data = settings, settings.data
         trains, scores = settings.actions.do_train, settings.actions.do_eval
         check_files(
@@ -211,7 +211,7 @@ class SentimentTask(InternalTask):
         return made
 
     def _find_labels(self, saved: Sequence[str] | None) -> Labels:
-        """Those of --labels, or the first that fit the data: the default, a head's, or its own."""
+        """Choose the classes: --labels, or else the default's, the head's or the data's own."""
         settings, actions = self._settings, self._settings.actions
         usual = Labels(settings.classifier.labels)
         if "labels" in actions.given or usual.names != ClassifierSettings.labels:

@@ -84,7 +84,10 @@ def _with_usual_names(record: Any) -> Any:
 
 
 def _from_mrqa(record: dict[str, Any]) -> Any:
-    """The spans, which include their last character, and then the other accepted answers."""
+    """Return an MRQA record's answers: its spans, and then the other accepted texts.
+
+    MRQA's spans include their last character.
+    """
     try:
         spans = [span for answer in record["detected_answers"] for span in answer["char_spans"][:1]]
         texts = [record["context"][int(first) : last + 1] for first, last in spans]
@@ -95,7 +98,10 @@ def _from_mrqa(record: dict[str, Any]) -> Any:
 
 
 def _from_label_studio(task: dict[str, Any]) -> dict[str, Any]:
-    """An annotation with no span means "unanswerable". With no annotation, `answers` is missing."""
+    """Convert a Label Studio task into a flat record.
+
+    An annotation with no span means "unanswerable". With no annotation, `answers` is missing.
+    """
     data = lower_keys(task["data"])
     record = {"id": task.get("id"), "context": data.get("passage", data.get("text")), **data}
     try:

@@ -22,7 +22,7 @@ _USUAL_LENGTH = 384
 
 
 class QuestionAnswerer:
-    """A model for extractive question answering: a hub name, a model, a run or a checkpoint.
+    """Finds answers in passages with a model: a hub name, a folder, a run or a checkpoint.
 
     It compiles once, and holds its devices only while it answers. `allow_no_answer` suits models
     trained in the style of SQuAD 2.0, and `max_answer_length` counts tokens. `execution` takes the
@@ -65,7 +65,7 @@ class QuestionAnswerer:
         self._predictor = Predictor.of(graph, LOGITS, execution)
 
     def answer(self, question: str, passage: str) -> AnswerSpan:
-        """The best span of a passage of any length."""
+        """Return the span that best answers the question, from a passage of any length."""
         return self.answer_all([(question, passage)])[0]
 
     def answer_all(self, pairs: Iterable[tuple[str, str]]) -> list[AnswerSpan]:

@@ -149,7 +149,7 @@ def _parse_question(record: Any, identifier: Any, use: _Use) -> tuple[Question, 
 
 
 def _placed(answer: Answer, context: str) -> Answer | None:
-    """The answer at its own offset, at the nearest that is close, or at the only one there is."""
+    """Repair an answer's offset from a nearby or unique match of its text, or return None."""
     if answer.is_in_place(context):
         return answer
     text, start = answer.text.strip(), answer.start

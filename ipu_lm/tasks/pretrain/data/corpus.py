@@ -1,4 +1,4 @@
-"""The entry point: training steps and validation examples, from settings alone."""
+"""Builds a run's training steps and validation examples from its settings."""
 
 from __future__ import annotations
 

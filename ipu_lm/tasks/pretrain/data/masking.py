@@ -85,7 +85,7 @@ class Masker:
     def _choose(
         self, sequence: Unmasked, budget: int, taken: set[int], random: Random
     ) -> list[int]:
-        """Positions outside `taken`: at least one, if the sequence has any text left."""
+        """Choose positions to mask outside `taken`: at least one, if any text is left."""
         strategy = sequence.strategy or self._settings.masking_strategy
         chosen = []
         if strategy != "token":

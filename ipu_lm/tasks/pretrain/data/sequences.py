@@ -87,7 +87,10 @@ class Cutter:
         return self.random.randint(2, room) if is_short else room
 
     def _elsewhere(self, documents: Sequence[Document], index: int, size: int) -> _Span:
-        """Whole sentences of another document, about `size` tokens, lest length betray them."""
+        """Take about `size` tokens of whole sentences from another document, as a negative.
+
+        Matching the size keeps the model from telling negatives by their length.
+        """
         other = documents[(index + self.random.randrange(1, len(documents))) % len(documents)]
         bounds = other.bounds
         first = self.random.randrange(max(1, bisect.bisect_right(bounds, bounds[-1] - size)))

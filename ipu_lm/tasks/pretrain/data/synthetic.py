@@ -36,7 +36,7 @@ _MOODS = (("good", "great", "wonderful", "lovely"), ("bad", "terrible", "awful",
 
 
 def generate_documents() -> list[str]:
-    """The same on every call."""
+    """Generate the demo's documents, which are the same on every call."""
     generator = random.Random(0)
     documents = []
     for _ in range(_DOCUMENT_COUNT):

@@ -51,7 +51,7 @@ _WORD = re.compile(rf"\s*(?:[^\s{_ALONE}]+|\S)")
 
 
 def first_texts(lines: Iterable[Line]) -> list[str]:
-    """Enough lines to tell a layout by."""
+    """Return enough of the first lines to detect a text's layout."""
     texts, size = [], 0
     for line in lines:
         texts.append(line.text[:_SAMPLE_CHARACTERS])
@@ -74,7 +74,7 @@ def detect_layout(lines: Sequence[str]) -> str:
 
 
 def split_sentences(text: str) -> Iterator[str]:
-    """Pieces that join up to `text`, which must not end in a space."""
+    """Split `text`, which must not end in a space, into sentences that join up to it."""
     start = 0
     while start < len(text):
         limit = start + _MOST_SENTENCE_CHARACTERS
@@ -181,7 +181,7 @@ class DocumentEncoder:
         return documents
 
     def _tokenise_together(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """What `_tokenise` gives, with each process doing an equal share."""
+        """Tokenise as `_tokenise` does, with each process doing an equal share."""
         ends, processes = np.cumsum(list(map(len, texts))), distributed.world_size()
         count = processes * math.ceil(ends[-1] / (processes * _CHARACTERS_PER_SHARE))
         cuts = np.searchsorted(ends, np.linspace(0, ends[-1], count + 1)[1:-1]) + 1
