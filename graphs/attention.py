@@ -17,7 +17,10 @@ class PackedAttention(nn.Module):
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, qkv: Tensor, segment_ids: Tensor) -> Tensor:
-        """`qkv` is `[rows, length, 3 * hidden]`: all queries, then all keys, then all values."""
+        """Attend within each example of a row.
+
+        `qkv` is `[rows, length, 3 * hidden]`: all queries, then all keys, then all values.
+        """
         length, width = qkv.shape[1], self.heads * self.head_size
         query, key, value = (
             part.reshape(-1, length, self.heads, self.head_size).transpose(1, 2)

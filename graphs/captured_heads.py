@@ -63,7 +63,10 @@ class _Forward:
 
 
 def _span_outputs(result: Any, padding: Tensor, streams: Streams) -> dict[str, Tensor]:
-    """Padding is left out of the softmax, so that the loss doesn't depend on the row's length."""
+    """Return the start and end logits, and their loss.
+
+    Padding is left out of the softmax, so that the loss doesn't depend on the row's length.
+    """
     outputs, losses = {}, []
     for side in ("start", "end"):
         logits = result[f"{side}_logits"].float()

@@ -23,7 +23,7 @@ class _LabelHead(nn.Module):
         self.register_buffer("class_ids", class_ids, persistent=False)
 
     def classify(self, texts: Tensor, labels: Tensor, label_weights: Tensor) -> dict[str, Tensor]:
-        """`texts` is `[rows, slots, features]`."""
+        """Return the logits and each row's loss, for `texts` of `[rows, slots, features]`."""
         logits = self.classifier(self.dropout(texts)).float()
         is_label = (labels.unsqueeze(-1) == self.class_ids).float()
         losses = -(logits.log_softmax(-1) * is_label).sum(-1)
@@ -68,7 +68,7 @@ class FirstTokenHead(_LabelHead):
 
 
 def lstm_classifier(config: LstmConfig, classes: int) -> Graph:
-    """A row holds one text."""
+    """Build the LSTM classifier's graph, with one text in each row."""
     inputs = {
         "word_ids": Stream((config.sequence_length,), torch.int32),
         "lengths": Stream((), torch.int32),
@@ -81,7 +81,10 @@ def lstm_classifier(config: LstmConfig, classes: int) -> Graph:
 def encoder_classifier(
     config: EncoderConfig, sequence_length: int, slots: int, classes: int, activation: nn.Module
 ) -> Graph:
-    """A row holds up to `slots` texts. `activation` follows the head's first layer."""
+    """Build the graph of the encoder with a classification head.
+
+    A row holds up to `slots` texts. `activation` follows the head's first layer.
+    """
     head = FirstTokenHead(config, sequence_length, classes, activation)
     inputs = {**encoder_inputs(sequence_length), "first_positions": Stream((slots,), torch.int32)}
     stages = {**encoder_stages(config), "head": head}

@@ -54,7 +54,10 @@ def keep_mode(mode: bool = True) -> None:
 
 
 def convert_layer_inputs(model: nn.Module) -> None:
-    """Float streams and buffers stay float32 in half precision, so layers convert their input."""
+    """Make the model's layers convert their inputs to their weights' type.
+
+    They must, because float streams and buffers stay float32 in half precision.
+    """
     for module in model.modules():
         if isinstance(module, _NEED_THEIR_WEIGHTS_TYPE):
             module.register_forward_pre_hook(match_weights)

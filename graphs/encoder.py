@@ -72,7 +72,10 @@ class Embeddings(nn.Module):
         position_ids: Tensor,
         task_ids: Tensor | None = None,
     ) -> Tensor:
-        """A lone token type serves both texts of a pair. Without `task_ids`, the task is 0."""
+        """Embed the tokens.
+
+        A lone token type serves both texts of a pair. Without `task_ids`, the task is 0.
+        """
         if self.position_offset:
             position_ids = position_ids + self.position_offset
         hidden = self.word(input_ids) + self.position(position_ids)
@@ -127,7 +130,7 @@ class LayerGroup(nn.Module):
 
 
 def encoder_stages(config: EncoderConfig) -> dict[str, nn.Module]:
-    """Layers that share their weights are one module."""
+    """Build the embeddings and the layers, by name. Layers that share weights are one module."""
     make_layer = LayerGroup if config.inner_layers > 1 else EncoderLayer
     groups = [make_layer(config) for _ in range(config.layer_groups or config.layers)]
     layers = {f"layer{index}": groups[config.group_of(index)] for index in range(config.layers)}

@@ -176,7 +176,7 @@ class Graph(nn.Module):
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, nn.Parameter]]:
-        """A parameter that a stage borrows keeps its owner's name."""
+        """Yield the parameters. One that a stage only borrows appears under its owner's name."""
         seen = set()
         for name, parameter in super().named_parameters(prefix, recurse, remove_duplicate=False):
             if BORROWED not in name and not (remove_duplicate and id(parameter) in seen):

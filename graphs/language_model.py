@@ -145,7 +145,10 @@ class _TokenLoss:
 
 
 def _next_logits(model: Any, streams: Streams) -> dict[str, Tensor]:
-    """The position is picked out before the vocabulary's projection, where the model allows."""
+    """Return the logits at each row's `position`.
+
+    The position is picked out before the vocabulary's projection, where the model allows.
+    """
 
     def at_position(values: Tensor) -> Tensor:
         if values.ndim != 3 or values.shape[1] == 1:

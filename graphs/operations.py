@@ -24,7 +24,7 @@ _HIDDEN_SCORE = -1e4
 
 @contextmanager
 def using(kernels: Kernels) -> Iterator[None]:
-    """The operations that are called inside run these kernels."""
+    """Run the operations that are called inside the block with these kernels."""
     token = _kernels.set(kernels)
     try:
         yield

@@ -59,7 +59,7 @@ def read(alias: Alias, emit: Emit) -> Node:
 
 
 def prepare_write(alias: Alias, tracked: bool, emit: Emit) -> list[tuple[Alias, Node]]:
-    """Before a write: the tensor and all that it is a view of, each with its old value.
+    """Check a write, and return the tensor and all that it is a view of, with their old values.
 
     `tracked` says whether autograd is on.
     """
@@ -78,7 +78,7 @@ def prepare_write(alias: Alias, tracked: bool, emit: Emit) -> list[tuple[Alias, 
 
 
 def finish_write(chain: list[tuple[Alias, Node]], value: Node, emit: Emit) -> None:
-    """After a write: carry the new `value` up to the tensor that owns the memory."""
+    """Finish a write by carrying the new `value` up to the tensor that owns the memory."""
     for (view, _), (parent, old) in zip(chain, chain[1:]):
         value = emit(*_undo(view, old, value), parent.tensor)
     base = chain[-1][0]

@@ -106,7 +106,10 @@ def _part(
 
 
 def _travelling_shape(node: Node, rows: int) -> tuple[int, ...]:
-    """A tensor without rows first is reshaped to have them, or else repeated for each row."""
+    """Return the shape, with rows first, in which a tensor crosses a cut.
+
+    A tensor without rows first is reshaped to have them, or else repeated for each row.
+    """
     shape = node.shape or ()
     if shape[:1] == (rows,):
         return shape

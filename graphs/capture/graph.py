@@ -80,7 +80,7 @@ class CapturedGraph(Graph):
         return self._stages
 
     def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
-        """Leaves out those that the model never uses, which no optimiser of torch's would touch."""
+        """Yield the model's parameters, without those that it never uses."""
         used = {id(tensor) for stage in self.stages for tensor in stage.parameters()}
         return (each for each in super().named_parameters(*args, **kwargs) if id(each[1]) in used)
 
@@ -166,7 +166,10 @@ class ReplayingStage(nn.Module):
         self.digest = hashlib.sha256(repr(steps).encode()).hexdigest()
 
     def _adopt(self, path: str, value: Any, register: Callable[[str, Any], None]) -> None:
-        """Stages that do the same get the same names, so that a back end can compile them once."""
+        """Register one of the model's modules or tensors on this stage.
+
+        Stages that do the same get the same names, so that a back end can compile them once.
+        """
         if path not in self._own_names:
             name = path.rpartition(".")[2]
             name = "block" if name.isdigit() else name

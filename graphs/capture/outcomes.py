@@ -109,7 +109,7 @@ class Step:
         sketch: Callable[[Tensor], Tensor] | None = None,
         uses: Collection[str] | None = None,
     ) -> None:
-        """`uses` names the only parameters that may be read."""
+        """Prepare a step of `model`. If `uses` is given, only those parameters may be read."""
         self.outcome = Outcome()
         self.place = type(model).__name__  # for messages
         self._parameters = dict(model.named_parameters())

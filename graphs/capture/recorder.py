@@ -75,7 +75,7 @@ def record(
 def branch_matters(
     recording: Recording, branch: Branch, run: Callable[[Mapping[str, bool]], Recording]
 ) -> bool:
-    """Whether the other way computes something else, unlike a warning or a check of the data."""
+    """Whether a branch's other side computes something else, and doesn't just warn or check."""
     taken = {other.line: other.taken for other in recording.branches}
     try:
         return (
@@ -375,7 +375,10 @@ class _Recorder:
         return aliases.read(self._alias(tensor), self._emit)
 
     def _tracks_gradients(self) -> bool:
-        """A custom Function is taken to have its forward pass's gradient, which callers check."""
+        """Whether the current call passes gradients: autograd is on, or it is in a custom Function.
+
+        A custom Function is taken to have its forward pass's gradient, which callers check.
+        """
         frames = watching.frames_above(self._frame)
         return torch.is_grad_enabled() or watching.in_custom_function(frames)
 
@@ -412,7 +415,10 @@ def _only_restrides(operation: Any, args: Any, result: Any) -> bool:
 
 
 def _is_never_true(read: Node) -> bool:
-    """LayerDrop at a rate of 0, or a guard against overflow, after which a step is skipped."""
+    """Whether a condition can be taken as false: LayerDrop at a rate of 0, or an overflow check.
+
+    A step that overflows is skipped anyway.
+    """
     test = read.args[0]
     if test.name == "any":
         test = test.args[0]

@@ -100,7 +100,7 @@ def _run(
 
 
 def _rows_of(previous: Boundary | None, streams: Streams, chosen: slice) -> Any:
-    """Copies, since a stage may change its arguments."""
+    """Copy the chosen rows of a stage's arguments, since it may change them in place."""
     return map_leaves(lambda tensor: tensor[chosen].clone(), (previous, dict(streams)), Tensor)
 
 

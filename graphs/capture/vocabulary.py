@@ -196,7 +196,10 @@ def _within(ids: Tensor, span: range, classes: int) -> Tensor:
 def _look_up(
     found: Tensor | None, ids: Tensor, table: Tensor, span: range, classes: int, padding: int | None
 ) -> Tensor:
-    """Later slices overwrite what this one finds for their tokens, which so gets no gradient."""
+    """Look up the ids in one slice of a table, keeping what earlier slices have `found`.
+
+    Later slices overwrite the rows for their own ids, so those pass no gradient to this one.
+    """
     rows = functional.embedding(_within(ids, span, classes), table, padding)
     return rows if found is None else torch.where((ids < span.start).unsqueeze(-1), found, rows)
 

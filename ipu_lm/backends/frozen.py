@@ -30,7 +30,7 @@ class FrozenWeights:
         self._kept: Store = DiskStore(host, target.offload_dir) if on_disk else DeviceStore(host)
 
     def take(self, weights: Mapping[str, Tensor], base: Base | None) -> Mapping[str, Tensor]:
-        """Keep the frozen ones, and return all that an executor doesn't have already."""
+        """Keep the frozen weights, and return every weight that the executor doesn't have yet."""
         earlier, self._base = self._base, base and base.only(self._names)
         inherited: Mapping[str, Tensor] = self._base or {}
         for name in weights:

@@ -157,12 +157,18 @@ class _Retyping:
 
 
 def _after_cast(node: Node) -> torch.dtype:
-    """A float32 recording shows a cast between floats only where the model insists on a type."""
+    """Return the type that a recorded cast gives in half precision.
+
+    A float32 recording shows a cast between floats only where the model insists on a type.
+    """
     return HALF if node.dtype == HALF or node.args[0].dtype == torch.bool else FLOAT
 
 
 def _has_learned_divisor(node: Node) -> bool:
-    """PopART's gradient squares the divisor, which float16 holds only from 0.008 to 255."""
+    """Whether a node divides by a value that has a gradient, and so needs float32.
+
+    PopART's gradient squares the divisor, which float16 holds only from 0.008 to 255.
+    """
     return node.name == "div" and isinstance(node.args[1], Node) and node.args[1].requires_grad
 
 

@@ -11,14 +11,14 @@ _keepers = 0
 
 
 def keep_freed_memory() -> None:
-    """Each micro-batch then reuses the last one's pages, where each new one costs a fault."""
+    """Make glibc keep freed memory, so that the next micro-batch causes no page faults."""
     global _keepers
     _keepers += 1
     _configure({_TRIM_THRESHOLD: -1, _MMAP_MAX: 0})
 
 
 def stop_keeping() -> None:
-    """The last keeper goes back to what glibc settles on in a process that frees large blocks."""
+    """Undo `keep_freed_memory`. The last caller restores glibc's usual thresholds."""
     global _keepers
     _keepers -= 1
     if not _keepers:

@@ -45,7 +45,7 @@ _PASSES_PER_UPDATE = 10  # over each parameter; an assumption
 
 
 def check_32_bits(name: str, values: np.ndarray) -> None:
-    """Both SDKs would keep an input's lower 32 bits, and say nothing."""
+    """Refuse an input with integers beyond 32 bits, which both SDKs would silently truncate."""
     if values.dtype == np.int64 and (values != values.astype(np.int32)).any():
         raise UserError(f"the input {name!r} has integers beyond 32 bits, which an IPU cannot hold")
 

@@ -247,7 +247,7 @@ class _Slices:
         self._tables = {part: table for table, parts in self._parts.items() for part in parts}
 
     def split(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        """A table is read once, if its slices are read in a row."""
+        """Cut the tables among `tensors` into slices. Reading them in order reads a table once."""
         read_table = functools.lru_cache(maxsize=1)(tensors.__getitem__)
 
         def read(name: str) -> Tensor:
@@ -270,7 +270,7 @@ class _Slices:
 def _checked_tensors(
     tensors: Mapping[str, Tensor], expected: Mapping[str, Tensor]
 ) -> Mapping[str, Tensor]:
-    """Just those expected, in their given order. A lazy tensor shows its shape only when read."""
+    """Select the `expected` tensors, and check each one's shape when it is read."""
     given = set(tensors)
     if missing := [name for name in expected if name not in given]:
         raise ValueError(f"the state lacks {len(missing)} tensor(s), such as {missing[0]}")

@@ -38,7 +38,10 @@ class Timeline:
 
 @contextmanager
 def recording(path: Path) -> Iterator[Timeline]:
-    """Process 0 writes every process's spans at the end or, after a failure, its own."""
+    """Yield a timeline, and write it to `path` afterwards.
+
+    Process 0 writes every process's spans at the end or, after a failure, its own.
+    """
     timeline = Timeline(EVENT_LIMIT // distributed.world_size())
     _write(path, [])  # A bad path should fail before the run.
     spans = [timeline.spans]

@@ -51,7 +51,7 @@ class Cost:
 
     @property
     def work(self) -> int:
-        """A stand-in for time."""
+        """An estimate of the time, in floating-point operations."""
         return self.flops + OPERATIONS_PER_ELEMENT * self.written
 
 
@@ -309,5 +309,5 @@ def _address(tensor: Tensor) -> int:
 
 
 def _storage_elements(tensor: Tensor) -> int:
-    """A view keeps its whole storage alive. Other types count by their share of a float's bytes."""
+    """Return the size in floats of a tensor's whole storage, which a view keeps alive."""
     return tensor.untyped_storage().nbytes() // 4

@@ -126,7 +126,7 @@ def _phase_sizes(request: Request, only_finest: bool) -> list[Sequence[int]]:
     stages, layers = len(request.costs.stages), request.costs.layers
 
     def around(counts: Sequence[int]) -> list[int]:
-        """The embeddings and the head are phases of their own, as is each of their slices."""
+        """Add a phase for each slice of the embeddings and of the head around the layers'."""
         first, *middle, last = request.costs.with_slices([1, *counts, 1])
         return [*[1] * first, *middle, *[1] * last]
 
@@ -160,7 +160,9 @@ def pipeline_layouts(request: Request) -> list[Layout]:
 
 
 def _returning(request: Request, devices: int) -> dict[int, int]:
-    """Where a weight must stay on one device, a tied head runs where the embeddings are.
+    """Map each stage of a tied head to the embedding stage whose device it must run on.
+
+    The result is empty unless the back end keeps each weight on one device.
 
     Each of that head's stages is given with the stage of the embeddings whose device it takes.
     """
@@ -399,7 +401,7 @@ def _best_cuts(
 
 
 def _duration(request: Request, layout: Layout) -> int:
-    """A step lasts as long as its micro-batches take on the busiest device, plus filling up."""
+    """Estimate a step's work: the busiest device's micro-batches, plus filling the pipeline."""
     busiest = max(
         request.costs.step_work(layout, layout.stages_on(device)) for device in range(layout.depth)
     )
@@ -407,7 +409,7 @@ def _duration(request: Request, layout: Layout) -> int:
 
 
 def in_groups(layers: int, size: int) -> tuple[int, ...]:
-    """So many in each group, and what remains in a last one."""
+    """Divide `layers` into groups of `size`, with any remainder in a last group."""
     return tuple(min(size, layers - start) for start in range(0, layers, max(1, size))) or (0,)
 
 

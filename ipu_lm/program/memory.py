@@ -71,14 +71,14 @@ class MemoryModel:
         self._scratch = [self._scratch_bytes(stage) for stage in range(len(costs.stages))]
 
     def usages(self) -> list[Usage]:
-        """One for each device of a replica, then one for wherever it offloads."""
+        """Return the usage of each device of a replica, and then of wherever it offloads."""
         return list(self._pipelined() if self._layout.order else self._phased())
 
     def worst(self) -> Usage:
         return max(self.usages(), key=lambda usage: usage.excess)
 
     def pipeline_device(self, place: str, blocks: Mapping[int, range]) -> Usage:
-        """A device that holds these blocks of the pipeline, given by their positions in it."""
+        """Estimate the usage of a device that holds these blocks, keyed by pipeline position."""
         parameters = self._costs.parameters(*blocks.values())
         kinds = self._state(parameters, computing=parameters)
         waiting, running = zip(*(self._pipeline_activations(*block) for block in blocks.items()))
@@ -151,7 +151,10 @@ class MemoryModel:
         yield self._in_store({**self._at_rest(everything), "activations": sum(stored)})
 
     def _waiting(self, stored: Sequence[int], phase: int) -> int:
-        """A phase's inputs are kept for its backward pass. Without one, it uses them up."""
+        """Return the size of the stored activations while a phase runs.
+
+        A phase's inputs are kept for its backward pass, if it has one.
+        """
         if not self._layout.runs_backward(phase):
             return max(stored[phase : phase + 2])
         return sum(stored[i] for i in range(phase + 1) if self._layout.runs_backward(i))
@@ -173,7 +176,7 @@ class MemoryModel:
         return {"weights": weights, "gradients": gradients, "moments": moments}
 
     def _at_rest(self, held: Parameters) -> dict[str, int]:
-        """As the store keeps them, and as the update pass loads them."""
+        """Return the bytes of each kind of state as it is stored, and as the update loads it."""
         kinds = self._state(held, computing=Parameters(0, 0, 0))
         if self._rules.shards_state:
             kinds["weights"] //= self._shards
@@ -184,7 +187,7 @@ class MemoryModel:
         return len(self._layout.moments) * _FLOAT32 * math.ceil(elements / self._shards)
 
     def _boundary(self, stage: int) -> int:
-        """A micro-batch's input to a stage."""
+        """Return the bytes of a micro-batch's input to a stage."""
         if stage == 0:
             return 0
         cost = self._costs.stages[stage - 1]

@@ -298,7 +298,7 @@ def _html_table(title: str, rows: Sequence[Sequence[str]], left: int, heading: b
 
 
 def _table(rows: Sequence[Sequence[str]], left: int) -> str:
-    """The first `left` columns are aligned left, and the others right."""
+    """Format rows as text, with the first `left` columns aligned left and the others right."""
     widths = [max(map(len, column)) for column in zip(*rows)]
     lines = (
         "  ".join(
@@ -317,7 +317,7 @@ def _draw_timeline(
     subtitle: str,
     idle_label: str,
 ) -> None:
-    """Each row is a label and its spans. The file's extension chooses the format."""
+    """Draw rows of a label and its spans, in the format that the file's extension names."""
     from matplotlib.figure import Figure  # Matplotlib is slow to import.
     from matplotlib.patches import Patch
 
@@ -366,5 +366,5 @@ def _draw_timeline(
 
 
 def _plain(text: str) -> str:
-    """Matplotlib would read what stands between two dollar signs as a formula."""
+    """Escape dollar signs, between which Matplotlib would read a formula."""
     return text.replace("$", r"\$")

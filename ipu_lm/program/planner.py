@@ -40,7 +40,7 @@ def plan_program(
     outputs: Sequence[str] = ("loss",),
     optimizer: Optimizer | None = None,
 ) -> Program:
-    """For a caller that wants only the program to run."""
+    """Plan as `make_plan` does, and return only the program. Raise if it doesn't fit."""
     plan = make_plan(graph, target, settings, rows=rows, outputs=outputs, optimizer=optimizer)
     return fitting_program(plan)
 
@@ -275,7 +275,7 @@ def _explain_misfit(request: Request, layout: Layout) -> str:
 
 
 def _remedy(request: Request, layout: Layout) -> Changes:
-    """One step if any is enough, or else as few of them together as will do."""
+    """Find changes to the settings that make a layout fit: one if possible, or else a few."""
     # Otherwise, making the split automatic could also change the schedule that it implied.
     named: Changes = {"schedule": layout.schedule}
     settings = dataclasses.replace(request.settings, **named)

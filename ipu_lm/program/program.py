@@ -49,7 +49,10 @@ class Batch:
         return self.micro_batch_size * self.micro_batches * self.replicas
 
     def rows_of(self, replica: int, micro_batch: int) -> slice:
-        """Micro-batches go to the replicas in turn, so that a short step is shared evenly."""
+        """Return the rows of one replica's micro-batch.
+
+        Micro-batches go to the replicas in turn, so that a short step is shared evenly.
+        """
         start = (micro_batch * self.replicas + replica) * self.micro_batch_size
         return slice(start, start + self.micro_batch_size)
 
@@ -112,7 +115,7 @@ class PipelineOrder:
         return block if self.order == "zero_bubble" else 0
 
     def weight_gradients(self, block: int, micro_batch: int) -> int:
-        """The tick that they end, after any Backward in it."""
+        """The tick in which a micro-batch's deferred weight gradients run, after any Backward."""
         return self.backward(block, micro_batch + self.lag(block))
 
     @functools.lru_cache(maxsize=4096)  # noqa: B019 - an order is a few numbers
@@ -125,7 +128,10 @@ class PipelineOrder:
         return max(each + 1 - bisect.bisect(ends, self.forward(block, each)) for each in early)
 
     def gains_by_recomputing(self, block: int) -> bool:
-        """Not if each Backward directly follows its Forward, unless it goes layer by layer."""
+        """Whether recomputation saves a block memory.
+
+        It doesn't if each Backward directly follows its Forward, unless it goes layer by layer.
+        """
         if self.order == "lockstep":
             return self.blocks > 1
         return self.backward(block, 0) > self.forward(block, 0) + 1
@@ -197,7 +203,7 @@ class Layout:
         return {i: block.stages for i, block in enumerate(self.blocks) if block.device == device}
 
     def differentiated(self, stages: range) -> range:
-        """Those of the stages that the backward pass reaches."""
+        """Return the part of `stages` that the backward pass reaches."""
         return range(min(max(stages.start, self.first_trained), stages.stop), stages.stop)
 
     def runs_backward(self, block: int) -> bool:

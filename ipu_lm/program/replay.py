@@ -1,4 +1,4 @@
-"""Plays a Program's devices against each other, and reads the step's course from that one order."""
+"""Simulates a Program's devices together, to find deadlocks, a serial order and a timeline."""
 
 from __future__ import annotations
 
@@ -70,7 +70,10 @@ def linearise(program: Program) -> Iterator[Operation]:
 
 
 def _with_collectives(program: Program, device: int) -> Iterator[Operation | _Collective]:
-    """Devices that share weights meet after their last Reduce, whichever blocks hold those."""
+    """Yield a device's operations, with the collectives in which it waits for others.
+
+    Devices that share weights meet after their last Reduce, whichever blocks hold those.
+    """
     reduces = [each for each in program.devices[device] if isinstance(each, Reduce)]
     for operation in program.operations(device):
         if isinstance(operation, Clip):

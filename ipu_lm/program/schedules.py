@@ -76,7 +76,7 @@ def _pipelined(layout: Layout, device: int) -> Steps:
 
 
 def _drop_dead_work(layout: Layout, steps: Steps) -> Steps:
-    """Blocks before the first trained stage only run forward, as all blocks do in inference."""
+    """Drop the backward passes and updates that no trainable weight needs."""
 
     def if_needed(step: Instruction) -> Steps:
         if isinstance(step, Clip):
@@ -91,7 +91,10 @@ def _drop_dead_work(layout: Layout, steps: Steps) -> Steps:
 
 
 def _add_loads_and_stores(layout: Layout, steps: Steps) -> Steps:
-    """A pipeline's blocks stay loaded for the whole step, and a phase only until the next runs."""
+    """Add each block's Load and Store.
+
+    A pipeline's blocks stay loaded for the whole step, and a phase only until the next runs.
+    """
     if layout.order:
         yield from _keeping_loaded(list(steps))
         return

@@ -45,7 +45,7 @@ class StepTime(NamedTuple):
 
 
 def estimate_step(layout: Layout, costs: GraphCosts, target: Target, speeds: Speeds) -> StepTime:
-    """No transfer or collective is taken to overlap with the computing that waits for it."""
+    """Estimate a step's time, assuming that no transfer or collective overlaps with computing."""
     step = _Step(layout, costs, target, speeds)
     computing, waiting, between_devices = step.passes()
     transfers = between_devices + step.stored_bytes() / speeds.store
@@ -124,7 +124,10 @@ class _Step:
         return moved * (self._batch.replicas if self._is_alone else 1)
 
     def collectives(self) -> float:
-        """Replicas exchange gradients and then weights, and devices sum those that they share."""
+        """Return the seconds that a step spends in collectives.
+
+        Replicas exchange gradients and then weights, and devices sum those that they share.
+        """
         program, link = self._program, self._target.link
         if self._is_alone or not program.training:
             return 0.0
@@ -168,7 +171,7 @@ class _Step:
         return PassTimes(*(work / self._speeds.work for work in works))
 
     def _loading(self, device: int) -> float:
-        """A block that recomputes in a phase of its own is made ready twice."""
+        """Return a device's seconds for loading weights. A phase that recomputes loads twice."""
         program, loads = self._program, self._speeds.loads
         return sum(
             loads[stage] * (1 + (not program.order and program.recomputes(block)))

@@ -115,7 +115,7 @@ class IpuOptions:
     streaming_bandwidth: float = 20e9  # bytes a second; only a plan's estimate reads it
 
     def io_tiles_for(self, micro_batches: int) -> int:
-        """I/O tiles load the next micro-batch while one is computed, so a lone one needs none."""
+        """Return the I/O tiles to reserve: none for one micro-batch, with nothing to overlap."""
         return self.io_tiles if micro_batches > 1 else 0
 
 

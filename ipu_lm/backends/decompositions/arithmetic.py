@@ -26,12 +26,12 @@ def _clamp(input: Tensor, min: Any = None, max: Any = None) -> Tensor:
 
 @decomposes("hardtanh")
 def _hardtanh(input: Tensor, min_val: float = -1, max_val: float = 1) -> Tensor:
-    """Unlike `clamp`, this has no gradient at its bounds."""
+    """Clamp with no gradient at the bounds, unlike `clamp`."""
     return input.masked_fill(input <= min_val, min_val).masked_fill(input >= max_val, max_val)
 
 
 def _extreme(first_wins: Tensor, first: Tensor, second: Tensor) -> Tensor:
-    """As in torch, a tie gives each operand half of the gradient."""
+    """Take the larger or smaller operand. As in torch, a tie gives each half of the gradient."""
     chosen = torch.where(first_wins, first, second)
     if not chosen.requires_grad:
         return chosen
@@ -44,7 +44,7 @@ def _triangle(keep: Callable[..., Tensor], input: Tensor, diagonal: int) -> Tens
 
 @decomposes("log1p")
 def _log1p(input: Tensor) -> Tensor:
-    """The second term restores what rounding takes from the sum."""
+    """Compute log(1 + x), with a second term that restores what rounding takes from the sum."""
     wide = input.double()
     total = wide + 1
     return (total.log() + ((wide - (total - 1)) / total).detach()).to(input.dtype)
@@ -52,7 +52,10 @@ def _log1p(input: Tensor) -> Tensor:
 
 @decomposes("softplus")
 def _softplus(input: Tensor, beta: float = 1, threshold: float = math.inf) -> Tensor:
-    """exp never sees a positive number. Unlike `abs`, `where` keeps the gradient right at 0."""
+    """Compute softplus without overflow.
+
+    exp never sees a positive number. Unlike `abs`, `where` keeps the gradient right at 0.
+    """
     scaled = input * beta
     positive = torch.where(scaled > 0, scaled, 0.0)
     smooth = (positive + (scaled - positive - positive).exp().log1p()) / beta
@@ -67,7 +70,7 @@ def _elu(input: Tensor, alpha: float = 1, scale: float = 1, input_scale: float =
 
 @decomposes("round")
 def _round(input: Tensor) -> Tensor:
-    """Halves go to the even neighbour."""
+    """Round to the nearest integer, and halves to the even one."""
     below = input.floor()
     rest = input - below
     return torch.where((rest > 0.5) | ((rest == 0.5) & (below.fmod(2) != 0)), below + 1, below)
@@ -119,7 +122,7 @@ DECOMPOSITIONS.update(
 
 @decomposes("amax")
 def _amax(input: Tensor, dim: Any = (), keepdim: bool = False) -> Any:
-    """torch shares the gradient among ties, where an IPU gives each the whole of it."""
+    """Take the maximum, sharing the gradient among ties. An IPU gives each tie all of it."""
     if not input.requires_grad:
         return NotImplemented
     largest = input == input.detach().amax(dim, keepdim=True)
@@ -128,7 +131,7 @@ def _amax(input: Tensor, dim: Any = (), keepdim: bool = False) -> Any:
 
 @decomposes("max")
 def _max(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
-    """Along an axis, the gradient goes to the first of the largest."""
+    """Take the maximum. Along an axis, the gradient goes to the first of the largest."""
     if dim is None:
         return input.amax()
     index = input.argmax(dim, keepdim=True)
@@ -172,7 +175,7 @@ def _variance_and_mean(
 
 
 def _root(total: Tensor, order: float) -> Tensor:
-    """As in torch's norms, the gradient at 0 is 0."""
+    """Take a root whose gradient at 0 is 0, as in torch's norms."""
     zero = total == 0
     return total.masked_fill(zero, 1).pow(1 / order).masked_fill(zero, 0)
 
@@ -279,7 +282,7 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """A query that may attend to nothing gives zeros, as in current versions of torch."""
+    """Write attention out. A query that may attend to nothing gives zeros, as in current torch."""
     if enable_gqa:
         key, value = (t.repeat_interleave(query.shape[-3] // t.shape[-3], -3) for t in (key, value))
     scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.transpose(-2, -1)

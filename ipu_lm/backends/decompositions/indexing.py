@@ -24,7 +24,7 @@ def _along(axis: int, rank: int, size: int) -> Tensor:
 
 @decomposes("split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes")
 def _split(input: Tensor, sizes: Any, dim: int = 0) -> list[Tensor]:
-    """As slices, so that a piece which nothing uses costs nothing."""
+    """Split by slicing, so that a piece which nothing uses costs nothing."""
     places = torch.arange(input.shape[dim]).split(sizes)
     ends = list(itertools.accumulate(map(len, places)))
     return [input.narrow(dim, start, end - start) for start, end in zip([0, *ends], ends)]
@@ -131,7 +131,7 @@ def _index_put(
 
 @decomposes("index_copy")
 def _index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
-    """Each place takes the last source that names it, or else keeps its own."""
+    """Copy by index. Each place takes the last source that names it, or else keeps its own."""
     size = input.shape[dim]
     places, sources = torch.arange(size)[:, None], torch.arange(index.numel())
     chosen = torch.where(places == index, size + sources, places).amax(1)
@@ -231,7 +231,7 @@ def _windows(input: Tensor, axis: int, size: int, step: int, dilation: int = 1) 
 
 
 def _patches(input: Tensor, kernel: Any, stride: Any, dilation: Any) -> Tensor:
-    """`[..., rows, columns, kernel's elements]`, from the last two axes."""
+    """Cut the last two axes into patches, as `[..., rows, columns, kernel's elements]`."""
     for axis, *window in zip((input.dim() - 2, input.dim() - 1), kernel, stride, dilation):
         input = _windows(input, axis, *window)
     return input.flatten(-2)
@@ -267,7 +267,10 @@ def _max_pool(
     dilation: Any = (1,),
     ceil_mode: bool = False,
 ) -> Any:
-    """An IPU's own gives every tie the whole gradient, and ties fill any flat part of an image."""
+    """Max-pool with torch's gradient for ties.
+
+    An IPU's own gives every tie the whole gradient, and ties fill any flat part of an image.
+    """
     kernel, stride, padding, dilation = map(_pair, (kernel, stride or kernel, padding, dilation))
     if not (input.requires_grad or ceil_mode or max(dilation) > 1 or input.dim() == 3):
         return NotImplemented
@@ -309,7 +312,7 @@ def _convolution(
     output_padding: Sequence[int],
     groups: int,
 ) -> Any:
-    """PopXL's transposed convolution has no gradient, so spread the input out and convolve."""
+    """Write a transposed convolution as a plain one, since PopXL's has no gradient."""
     if not transposed:
         return NotImplemented
     field = list(range(2, input.dim()))

@@ -62,7 +62,7 @@ class CompiledModel:
             raise UserError(f"poptorch cannot take its IPUs: {one_line(error)}") from error
 
     def detach(self) -> None:
-        """The SDK first fetches the weights and the optimiser's state."""
+        """Release the IPUs. The SDK first fetches the weights and the optimiser's state."""
         if self.wrapped.isAttachedToDevice():
             self.wrapped.detachFromDevice()
 
@@ -93,7 +93,10 @@ class CompiledModel:
 
 
 def _warn_of_rounding(program: Program) -> None:
-    """The cache's hash holds the device's size, and only a real device's is rounded up."""
+    """Warn that a program will compile twice if its number of IPUs is no power of two.
+
+    The cache's hash holds the device's size, and only a real device's is rounded up.
+    """
     used = len(program.devices) * program.batch.replicas
     if used & (used - 1):
         logger.warning(
@@ -104,7 +107,7 @@ def _warn_of_rounding(program: Program) -> None:
 
 
 def _make_options(poptorch: Any, program: Program, target: Target, cache_dir: str) -> Any:
-    """No seed, rate or weight enters the options, so none of them forces a compilation."""
+    """Make PopTorch's options. They hold no seed, rate or weight, which would force a compile."""
     batch = program.batch
     options = poptorch.Options()
     options.setExecutionStrategy(poptorch.PipelinedExecution(poptorch.AutoStage.AutoIncrement))

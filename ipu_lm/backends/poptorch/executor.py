@@ -150,7 +150,7 @@ def _stopped(fault: str) -> UserError:
 
 
 def _join_inputs(graph: Graph, program: Program, steps: Sequence[Step]) -> tuple[Tensor, ...]:
-    """Each step starts at a multiple of the program's rows. All other rows are filler."""
+    """Join the steps' inputs for one call, filling each step up to the program's rows."""
     batch, inputs = program.batch, []
     for name, stream in graph.inputs.items():
         rows = torch.zeros(batch.device_iterations, batch.rows, *stream.shape, dtype=stream.dtype)

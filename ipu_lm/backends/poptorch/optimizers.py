@@ -21,7 +21,7 @@ _LARGEST_NORM = 65500.0  # LAMB caps a weight's norm, at most at about the large
 
 
 def make_optimizer(poptorch: Any, model: nn.Module, program: Program, precision: str) -> Any:
-    """What is passed here stays variable, so only the clipping norm is compiled in."""
+    """Make PopTorch's optimiser. Only its clipping norm is compiled in; the rest can vary."""
     rule = program.optimizer
     assert rule is not None
     scale = program.backward_scale(precision, program.loss_scaling)
@@ -83,9 +83,9 @@ def _parameter_groups(model: nn.Module, rule: Optimizer) -> list[dict[str, Any]]
 
 
 def _accumulator_type(program: Program, precision: str) -> torch.dtype:
-    """With one micro-batch there is no accumulator, and the gradient has the weights' type.
+    """Return the gradients' type: float32, or the weights' if one micro-batch needs no sum.
 
-    PopART widens it before removing the loss scale only if it is told that this is float16.
+    PopART widens a gradient before removing the loss scale only if it is told that this is float16.
     """
     return getattr(torch, precision) if program.batch.micro_batches == 1 else torch.float32
 
@@ -109,7 +109,7 @@ class MomentNames:
         self._scale = program.backward_scale(precision, program.loss_scaling) if is_sgd else 1.0
 
     def from_device(self, ipu_state: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        """A parameter that the loss doesn't reach has no state there, and so moments of zero."""
+        """Read the moments from PopTorch's state. A parameter with no state there gets zeros."""
         found = dict(self._pairs(ipu_state))
         return LazyTensors(
             self.shapes,
@@ -123,7 +123,10 @@ class MomentNames:
     def to_device(
         self, ipu_state: Mapping[str, Tensor], moments: Mapping[str, Tensor], updates: int
     ) -> dict[str, Tensor]:
-        """The SDK copies bytes without looking, so each tensor is made like the device's own."""
+        """Return PopTorch's state with these moments and this count of updates.
+
+        The SDK copies bytes without looking, so each tensor is made like the device's own.
+        """
         written = dict(ipu_state)
         for name, tensor in ipu_state.items():
             if name.startswith(f"{_COUNT_PREFIX}___"):

@@ -28,7 +28,7 @@ class Pipeline(nn.Module):
     """
 
     def __init__(self, poptorch: Any, graph: Graph, program: Program, precision: str) -> None:
-        """It has parameters of its own, whose values are still to be written."""
+        """Record the graph's stages, and make parameters whose values are written later."""
         super().__init__()
         self._poptorch, self._program, self._streams = poptorch, program, tuple(graph.inputs)
         forwards = (module.forward for module in graph.modules())

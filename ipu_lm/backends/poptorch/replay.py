@@ -37,7 +37,7 @@ def replay(stage: Recording, tensors: Mapping[str, Tensor], device: torch.device
 
 
 def check_constants(stage: Recording) -> None:
-    """Of an integer that is too large, PopTorch would keep the lower 32 bits and say nothing."""
+    """Refuse an integer constant beyond 32 bits, which PopTorch would silently truncate."""
     for node in (node for node in stage.nodes if node.varies):
         wide = [source for source in node.sources if source.dtype == torch.int64]
         constants = [source.value for source in wide if not source.varies]
@@ -52,7 +52,7 @@ def cannot_compile(place: str, error: Exception) -> UserError:
 
 
 def one_line(error: Exception) -> str:
-    """A `poptorch.Error` has a `message` without its C++ trace."""
+    """Return an error's message on one line, without the C++ trace of a `poptorch.Error`."""
     return " ".join((getattr(error, "message", "") or str(error) or repr(error)).split())
 
 
@@ -107,7 +107,10 @@ def _is_arithmetic(node: Node) -> bool:
 
 
 def _gelu(input: Tensor, approximate: str = "none") -> Tensor:
-    """PopTorch's own is always the tanh form, which in float16 serves for the exact one too."""
+    """Compute GELU in the form that the stage asked for.
+
+    PopTorch's own is always the tanh form, which in float16 serves for the exact one too.
+    """
     if approximate != "none" or input.dtype == torch.float16:
         return aten.gelu(input, approximate="tanh")
     return input * 0.5 * (1.0 + torch.erf(input * math.sqrt(0.5)))

@@ -18,7 +18,10 @@ WHOLE_FUNCTIONS = ("bilinear", "bincount", "cdist", "ctc_loss", "rrelu")
 
 
 def _divide(input: Tensor, other: Any, rounding_mode: str | None = None) -> Any:
-    """PopTorch ignores the rounding mode, and rounds a quotient of integers towards zero."""
+    """Divide with torch's rounding.
+
+    PopTorch ignores the rounding mode, and rounds a quotient of integers towards zero.
+    """
     if rounding_mode is None:
         return NotImplemented
     if rounding_mode == "trunc":
@@ -35,7 +38,7 @@ def _round(input: Tensor, decimals: int = 0) -> Any:
 
 
 def _norm(input: Tensor, order: Any = 2, *args: Any, **kwargs: Any) -> Any:
-    """Only PopTorch's own takes an order below 1, and only ours has torch's gradient at 0."""
+    """Use our norm, which has torch's gradient at 0, unless its order is below 1."""
     if order is not None and order < 1:
         return NotImplemented
     return DECOMPOSITIONS["norm"](input, order, *args, **kwargs)  # type: ignore[misc]
@@ -59,7 +62,7 @@ def _group_norm(input: Tensor, weight: Any, bias: Any, *sizes: Any) -> Any:
 
 
 def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Any:
-    """An IPU has no tensor without elements."""
+    """Concatenate without the empty tensors, which an IPU cannot hold."""
     filled = [tensor for tensor in tensors if tensor.numel()]
     return NotImplemented if len(filled) == len(tensors) else torch.cat(filled, dim)
 

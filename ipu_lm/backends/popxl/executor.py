@@ -36,13 +36,16 @@ class HostLayout:
     instances: int = 1
 
     def rows_in(self, stream: Any, steps: Sequence[np.ndarray]) -> np.ndarray:
-        """From each step's data for all replicas, in the order of `Batch.rows_of`."""
+        """Lay out this instance's share of the steps' data, in the order of `Batch.rows_of`."""
         data = np.stack(steps).reshape(-1, self.batch.replicas, *stream.shape)
         start = self.instance * self._local_replicas
         return self._padded(stream, data[:, start : start + self._local_replicas])
 
     def rows_out(self, array: np.ndarray, row_shape: Sequence[int]) -> np.ndarray:
-        """`[device iterations, rows, ...]`. With several instances, each replica sent all rows."""
+        """Reshape an output as `[device iterations, rows, ...]`.
+
+        With several instances, each replica has sent all rows, so one copy is kept.
+        """
         if self.instances > 1:
             array = array.reshape(self._transfers, self._local_replicas, -1)[:, 0]
         return array.reshape(self.batch.device_iterations, self.batch.rows, *row_shape)
@@ -163,7 +166,7 @@ class PopxlExecutor(Executor):
             )
 
     def _fetch_variables(self) -> None:
-        """At once and not on first use, because all `poprun` instances must take part."""
+        """Copy the weights to the host now, because all `poprun` instances must take part."""
         self._check_whole()
         if self._program.training and self._session.is_attached:
             self._session.weights_to_host()
@@ -183,7 +186,7 @@ class PopxlExecutor(Executor):
         ]
 
     def _controls(self, steps: Sequence[Step]) -> list[list[float]]:
-        """A row for every device iteration. Spare ones run on filler and are not applied."""
+        """Make each device iteration's control values. Spare iterations are marked inactive."""
         program = self._program
         scale = program.backward_scale(self._target.precision, program.loss_scaling)
         rows = []

@@ -127,7 +127,7 @@ class Phase:
         return numbers
 
     def build(self, tensors: Tensors) -> Tensors:
-        """`tensors` are the numbers, controls and carried values. Returns the carried ones."""
+        """Build the pass from its numbers, controls and carried values. Return the carried ones."""
         builder, ops = self._builder, self._builder.ops
         offsets = {name: tensors.pop(f"offset {name}") for name in self._block.parameters}
         squared_norm = tensors.pop("squared_norm", None)
@@ -175,7 +175,7 @@ class Phase:
             builder.loop("micro_batches", count, in_turn, shared, modified=modified)
 
     def _overlap_micro_batches(self, shared: Tensors, modified: Collection[str]) -> None:
-        """While one is computed, the I/O tiles load the next and store the one before."""
+        """Run the micro-batches, with the I/O tiles loading the next and storing the last."""
         builder, transfers = self._builder, self._transfers
         count = self._program.batch.micro_batches
 
@@ -183,7 +183,7 @@ class Phase:
             return builder.ops.init((), builder.popxl.int32) + builder.int32(number)
 
         def turn(tensors: Tensors, stored: DeviceTensor, following: DeviceTensor) -> Tensors:
-            """`tensors` hold the inputs that have arrived, and the results that wait to leave."""
+            """Compute one micro-batch, while loading the next and storing the one before."""
             loads = {} if following is None else self._places(following, tensors)
             stores = [] if stored is None else self._stores(stored, _part("out", tensors), tensors)
             loading = transfers.exchange(loads, stores)
@@ -263,7 +263,10 @@ class Phase:
         return gradients
 
     def _first_entry(self, boundary: int, key: str, spec: Spec) -> int:
-        """Inference needs no activation twice, so each block overwrites the one that it read."""
+        """Return a boundary's offset in its remote buffer.
+
+        Inference needs no activation twice, so each block overwrites the one that it read.
+        """
         earlier = self._boundaries[:boundary] if self._program.training else []
         return _count(earlier, key, spec) * self._program.batch.micro_batches
 
@@ -272,7 +275,7 @@ class Phase:
         return self._transfers.boundary("activations", key, spec, slots), offset
 
     def _gradients(self, key: str, spec: Spec, offset: DeviceTensor) -> Place:
-        """Each is read once, so a block overwrites the gradient that it read."""
+        """Return a boundary gradient's place. Each is read once, so all blocks share it."""
         return self._transfers.boundary("gradients", key, spec, 1), offset
 
 
@@ -286,6 +289,6 @@ def _marked(mark: str, tensors: Tensors) -> Tensors:
 
 
 def _part(mark: str, tensors: Tensors) -> Tensors:
-    """Those that `_marked` gave this mark, under their own names."""
+    """Select the tensors that `_marked` gave this mark, under their own names."""
     prefix = f"{mark}: "
     return {key[len(prefix) :]: each for key, each in tensors.items() if key.startswith(prefix)}

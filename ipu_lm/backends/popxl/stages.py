@@ -40,7 +40,7 @@ class StageGraph:
     def __init__(
         self, builder: Builder, name: str, recording: Recording, graded: Collection[str]
     ) -> None:
-        """`graded` names the outputs that the backward pass has a gradient for."""
+        """Lower a recording. `graded` names the outputs that get a gradient from later stages."""
         self._builder, self.graded = builder, tuple(graded)
         outputs = named_outputs(recording)
         self._last = isinstance(recording.outputs, dict)
@@ -99,11 +99,11 @@ class StageGraph:
         return gradients
 
     def _turned(self, key: str, tensor: DeviceTensor) -> DeviceTensor:
-        """A view is free, but has no gradient, so a linear layer's weight is transposed outside."""
+        """Transpose a linear layer's weight outside the graph, where a view needs no gradient."""
         return self._builder.ops.transpose_(tensor) if key in self._transposed else tensor
 
     def _spec(self, node: Node, is_stream: bool) -> Spec:
-        """Streams travel as float32 or int32, and nothing travels as booleans."""
+        """Choose a tensor's type for transfers. Streams are 32-bit, and booleans become int32."""
         assert node.shape is not None and node.dtype is not None
         popxl = self._builder.popxl
         if node.dtype == torch.float16 and not is_stream:
@@ -156,7 +156,10 @@ class Stage:
 
 
 def lower_stages(builder: Builder, graph: Graph, program: Program) -> list[Stage]:
-    """Stages that compute the same on the same shapes share one StageGraph."""
+    """Lower each stage to PopXL.
+
+    Stages that compute the same on the same shapes share one StageGraph.
+    """
     recordings = record_stages(
         graph, program, "popxl", DECOMPOSITIONS, POPXL_RULES, builder.target.precision
     )

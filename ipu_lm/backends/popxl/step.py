@@ -77,7 +77,10 @@ class DeviceProgram:
             yield None if signature is None else [part for part in run if part]
 
     def _is_needed(self, step: PhaseStep) -> bool:
-        """Frozen blocks need no update, and no gradient unless an earlier block learns."""
+        """Whether a phase's pass or update has anything to do.
+
+        Frozen blocks need no update, and no gradient unless an earlier block learns.
+        """
         blocks = self._program.blocks
         if step.update:
             return bool(blocks[step.block].updates)

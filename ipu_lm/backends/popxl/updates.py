@@ -21,7 +21,7 @@ class Updater:
         self._graphs: dict[tuple[str, ShardedBuffer], Any] = {}
 
     def clip(self, tensors: Tensors) -> Tensors:
-        """From `squared_norm` and the controls: `grad_norm`, the new `updates` and the factors."""
+        """Compute `grad_norm`, the count of `updates` and the update's scale factors."""
         builder, ops, number = self._builder, self._builder.ops, self._builder.float32
         optimizer, one = self._optimizer, number(1)
         factor = one / tensors["backward_scale"]
@@ -60,7 +60,7 @@ class Updater:
         entry: DeviceTensor,
         factors: Tensors,
     ) -> tuple[DeviceTensor, ...]:
-        """All slices in a buffer share one graph."""
+        """Call `body` on one slice, through a graph that all the buffer's slices share."""
         name, inputs = f"{self._optimizer.name}{body.__name__}", {"entry": entry, **factors}
         if (name, buffer) not in self._graphs:
             self._graphs[name, buffer] = self._builder.subgraph(name, partial(body, buffer), inputs)

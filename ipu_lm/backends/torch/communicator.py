@@ -38,7 +38,7 @@ class Communicator(ABC):
 
     @abstractmethod
     def replicas(self, rows: int) -> Sequence[int]:
-        """Those that this process plays in a step of so many rows."""
+        """Return the replicas that this process computes in a step of `rows` rows."""
 
     @abstractmethod
     def owns(self, parameter: str) -> bool:
@@ -66,7 +66,7 @@ class Communicator(ABC):
 
     @abstractmethod
     def sum_over_replicas(self, values: Tensor) -> None:
-        """In place."""
+        """Sum a tensor over the replicas, in place."""
 
     @abstractmethod
     def share_weights(self, weights: Iterable[Tensor]) -> None:
@@ -107,7 +107,7 @@ class SingleProcess(Communicator):
         pass
 
     def start_sums(self, gradients: Iterable[Tensor]) -> None:
-        """Replicas and tied blocks have been adding to the same tensors."""
+        """Do nothing, since replicas and tied blocks have been adding to the same tensors."""
 
     def finish_sums(self, shards: Mapping[str, Tensor]) -> None:
         pass
@@ -155,7 +155,7 @@ class ProcessGroupCommunicator(Communicator):
         self._arriving: dict[str, Callable[[], Any]] = {}
 
         def groups(members: Iterable[Sequence[int]], transport: str, purpose: str) -> Any:
-            """Every process must ask for each group. Return the one that this is in, if any."""
+            """Make a process group of each list of members, and return this process's, if any."""
             made = [(m, distributed.group_of(m, transport, purpose)) for m in members if len(m) > 1]
             return next((group for each, group in made if distributed.rank() in each), None)
 
@@ -182,7 +182,7 @@ class ProcessGroupCommunicator(Communicator):
         }
 
     def replicas(self, rows: int) -> Sequence[int]:
-        """Even with no rows, a replica takes part in the sums and the update."""
+        """Return this process's replica, which joins the sums and the update even with no rows."""
         return [self._replica]
 
     def owns(self, parameter: str) -> bool:
@@ -207,7 +207,10 @@ class ProcessGroupCommunicator(Communicator):
         self._boundaries.put(_key(receive), boundary)
 
     def _start_receiving(self) -> None:
-        """A receive may start long before it is needed, to keep its place in the agreed order."""
+        """Start the next receive.
+
+        A receive may start long before it is needed, to keep its place in the agreed order.
+        """
         source, send = self._to_start.popleft()
         self._arriving[_key(send)] = self._channel.receive(self._first + source)
 

@@ -17,7 +17,7 @@ _jobs: ContextVar[list[Job] | None] = ContextVar("deferred_jobs", default=None)
 
 
 def weight_gradient_runner() -> Callable[[Job], object]:
-    """What a backward pass hands the job of adding a weight's gradient to: it runs now, or later.
+    """Return the function that runs, or defers, the job of adding a weight's gradient.
 
     Ask for it in the forward pass, since a GPU's backward pass has a thread of its own. Nothing
     may overwrite the tensors that the job reads.
@@ -28,7 +28,7 @@ def weight_gradient_runner() -> Callable[[Job], object]:
 
 @contextmanager
 def deferring(jobs: list[Job]) -> Iterator[None]:
-    """The backward pass of what runs inside leaves its weights' products in `jobs`."""
+    """Run a forward pass whose backward pass will leave its weight gradients in `jobs`."""
     token, products = _jobs.set(jobs), _SplitProducts()
     try:
         with products:
@@ -69,7 +69,7 @@ def _is_dense(tensor: Tensor) -> bool:
 
 
 def _is_checkpointed() -> bool:
-    """`torch.utils.checkpoint` would run the layer again outside the mode, and save otherwise."""
+    """Whether this runs inside `torch.utils.checkpoint`, whose second run would not be split."""
     try:
         with torch.autograd.graph.disable_saved_tensors_hooks(""):
             return False

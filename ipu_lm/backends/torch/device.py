@@ -37,14 +37,17 @@ class Processor:
         return best_cpu_kernels()
 
     def borrow_generator(self) -> ContextManager[Any]:
-        """Stages seed torch's generator, which the caller may be using too."""
+        """Return a context that restores torch's generator, which stages seed, for the caller."""
         return borrowed_generator()
 
     def upload(self, tensor: Tensor) -> Arrival:
         return lambda: tensor
 
     def download(self, tensor: Tensor) -> Tensor:
-        """It can be uploaded again at once, but read on the host only after `finish_transfers`."""
+        """Start copying a tensor to the host, where it can be read after `finish_transfers`.
+
+        It can be uploaded again at once.
+        """
         return tensor
 
     def finish_transfers(self) -> None:
@@ -54,7 +57,7 @@ class Processor:
         """Wait for the kernels that are queued."""
 
     def keep_pace(self) -> None:
-        """Called before each Load, so that the host cannot queue up a whole model's worth."""
+        """Wait for the device before a Load, so that the host can't queue a whole model's loads."""
 
 
 class CudaProcessor(Processor):

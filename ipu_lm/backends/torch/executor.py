@@ -59,10 +59,10 @@ class TorchExecutor(Executor):
             raise
 
     def attach(self) -> None:
-        """Processes share a CPU or a GPU, so there is nothing to claim."""
+        """Do nothing, since processes share a CPU or a GPU without claiming it."""
 
     def detach(self) -> None:
-        """As for `attach`."""
+        """Do nothing, since `attach` claimed nothing."""
 
     @explaining_out_of_memory(
         "use a smaller --micro_batch_size, --layers_per_phase 1 or --offload disk"
@@ -76,7 +76,7 @@ class TorchExecutor(Executor):
         return results
 
     def _row_order(self, step: Step) -> np.ndarray | None:
-        """Longest first, so that a CPU's micro-batches share most of their padding."""
+        """Order the rows longest first, so that a CPU's micro-batches have little padding."""
         if self._store.processor.has_own_memory or self._program.batch.micro_batch_size == 1:
             return None
         lengths = self._tensors.model.row_lengths(

@@ -101,7 +101,10 @@ class StepInterpreter:
         return self._results()
 
     def _agenda(self) -> Iterator[tuple[int, ops.Operation]]:
-        """Replicas take turns, adding to the same gradients; only the last goes on to update."""
+        """Yield each operation that this process runs, with its replica.
+
+        Replicas take turns, adding to the same gradients; only the last goes on to update.
+        """
         replicas = self._communicator.replicas(self._step.rows)
         for replica in replicas:
             is_last = replica == replicas[-1]
@@ -255,7 +258,7 @@ class StepInterpreter:
         self._summing.clear()
 
     def _reduce(self, reduce: ops.Reduce) -> None:
-        """Gradients that stay on the device go on being summed while other blocks run."""
+        """Start summing a block's gradients, and wait only if they are about to be offloaded."""
         self._start_sums(reduce.block)
         if self._program.offload != "none":
             self._finish_sums()

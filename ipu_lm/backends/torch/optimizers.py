@@ -84,7 +84,7 @@ class Updater:
             weight.addcmul_(step, trust, value=-self.learning_rate)
 
     def _adam(self, group: Sequence[Trained], decay: float) -> None:
-        """Many parameters in each call."""
+        """Apply Adam or AdamW to a group of parameters in one call."""
         rule, like = self.optimizer, group[0].weight
         fusion: dict[str, Any]
         if like.is_cuda or _FUSED_ON_CPU:

@@ -33,7 +33,7 @@ class Buckets:
         self._under_way: deque[Callable[[], None]] = deque()
 
     def add(self, tensors: Iterable[Tensor]) -> None:
-        """Start on each bucket that these fill. They must stay as they are until `finish`."""
+        """Add tensors, and send each bucket that fills. Don't change them until `finish`."""
         length = max(1, BUCKET_ELEMENTS // self._shards.count)
         for tensor in tensors:
             shards = self._shards.split(tensor)
@@ -51,7 +51,7 @@ class Buckets:
             self._under_way.popleft()()
 
     def _start(self) -> None:
-        """Gloo has no reduce-scatter, so an all-to-all serves both ways, with as few bytes."""
+        """Start exchanging the current bucket by all-to-all, since Gloo has no reduce-scatter."""
         if len(self._under_way) == BUCKETS_UNDER_WAY:
             self._under_way.popleft()()
         bucket, self._filling, self._filled = self._filling, [], 0

@@ -87,7 +87,7 @@ def _product_rate(backend: str, precision: str, threads: int) -> float:
 
 @functools.lru_cache(maxsize=None)
 def _update_rate(backend: str, optimizer: Optimizer, threads: int) -> float:
-    """With the pass that measures the gradient's norm."""
+    """Measure the elements updated in a second, counting the pass for the gradient norm."""
     processor = make_processor(backend)
     weight, gradient, *moments = (
         torch.ones(_ELEMENTS, device=processor.device) for _ in range(2 + len(optimizer.moments))

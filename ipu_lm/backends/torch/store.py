@@ -61,7 +61,7 @@ class Store(ABC):
         self.put(key, read())
 
     def settle(self) -> None:  # noqa: B027 - optional
-        """Called when a block has been stored and its memory freed."""
+        """Tidy up after a block has been stored and its memory freed."""
 
     def zeros(self, key: str, shape: Sequence[int]) -> Tensor:
         """A float32 tensor of zeros on the device, in place of whatever `key` holds."""
@@ -124,7 +124,7 @@ class DeviceStore(Store):
         self._tensors[key] = tensor.to(self.processor.device)
 
     def prefetch(self, keys: Iterable[str]) -> None:
-        """They are there already."""
+        """Do nothing, since the tensors are on the device already."""
 
     def discard(self, key: str) -> None:
         self._tensors.pop(key, None)
@@ -248,7 +248,7 @@ class DiskStore(Store):
             self._free_offsets[slot.size].append(slot.offset)
 
     def settle(self) -> None:
-        """glibc would keep the freed memory, and the next phase's shapes seldom fit its holes."""
+        """Return freed memory to the system, since the next phase seldom fits its holes."""
         heap.trim()
 
     def close(self) -> None:

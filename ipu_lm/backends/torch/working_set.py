@@ -62,7 +62,7 @@ class WorkingSet:
 
     @functools.cached_property
     def stage_parameters(self) -> list[set[str]]:
-        """The names of those that each stage reads."""
+        """The names of the parameters that each stage reads."""
         stages = range(len(self.model.stage_names))
         return [set(self.model.stage_parameters(stage).values()) for stage in stages]
 
@@ -173,7 +173,7 @@ class WorkingSet:
                 yield from ((f"{moment}/{name}", name) for moment in self._moments)
 
     def _to_load(self, block: int, kinds: Sequence[Kind]) -> Iterator[tuple[str, str]]:
-        """Moments are loaded for an update, which has no use for frozen weights."""
+        """Yield the keys and names that a Load brings. An update's Load skips frozen weights."""
         for key, name in self.keys_of(block, kinds):
             if "moments" not in kinds or self._parameters[name].requires_grad:
                 yield key, name
@@ -192,7 +192,10 @@ class WorkingSet:
             parameter.data = parameter.new_empty(0)
 
     def _placeholder(self, name: str, tensor: Tensor) -> Tensor:
-        """Buffers, such as rotary frequencies, would lose too much in half precision."""
+        """Make the model copy's tensor: an empty parameter, or a buffer on the device.
+
+        Float buffers stay float32, since rotary frequencies would lose too much in half precision.
+        """
         device, is_parameter = self.store.processor.device, name in self._shapes
         narrow = is_parameter and name not in self._kept_in_float32
         dtype = self._dtype if narrow else torch.float32

@@ -59,7 +59,10 @@ def multiply(low: Lowering, input: Operand, other: Operand) -> DeviceTensor:
 def divide(
     low: Lowering, input: Operand, other: Operand, rounding_mode: str | None = None
 ) -> DeviceTensor:
-    """An IPU's quotient of integers is rounded towards zero."""
+    """Divide with torch's rounding.
+
+    An IPU's quotient of integers is rounded towards zero.
+    """
     left, right = _typed(low, input, other)
     if not low.is_float(low.dtype):
         return (left - remainder(low, left, other) if rounding_mode == "floor" else left) / right
@@ -77,7 +80,10 @@ def floor_divide(low: Lowering, input: Operand, other: Operand) -> DeviceTensor:
 
 @rule("fmod")
 def fmod(low: Lowering, input: Operand, other: Operand) -> DeviceTensor:
-    """PopXL's has no gradient for the divisor, so the second term, which is zero, supplies it."""
+    """Take the remainder that has the dividend's sign.
+
+    PopXL's has no gradient for the divisor, so the second term, which is zero, supplies it.
+    """
     left, right = _typed(low, input, other)
     if not (low.is_float(low.dtype) and low.on_device(other)):
         return low.ops.fmod(left, right)
@@ -88,7 +94,7 @@ def fmod(low: Lowering, input: Operand, other: Operand) -> DeviceTensor:
 
 @rule("remainder")
 def remainder(low: Lowering, input: Operand, other: Operand) -> DeviceTensor:
-    """This takes the divisor's sign, where `fmod` takes the dividend's."""
+    """Take the remainder that has the divisor's sign, where `fmod` has the dividend's."""
     rest, right = fmod(low, input, other), low.tensor(other, low.dtype)
     signs_differ = ~equal(low, less(low, rest, 0), less(low, other, 0))
     return low.ops.where(signs_differ & not_equal(low, rest, 0), rest + right, rest)
@@ -134,7 +140,7 @@ def sigmoid(low: Lowering, input: DeviceTensor) -> DeviceTensor:
 
 @rule("erf")
 def erf(low: Lowering, input: DeviceTensor) -> DeviceTensor:
-    """PopXL has none, so this is an approximation that is as close as float32's rounding."""
+    """Approximate erf, which PopXL lacks, as closely as float32's rounding."""
     number, wide = low.builder.float32, low.tensor(input, low.popxl.float32)
     # Unlike `abs`, a sign that is never 0 keeps the gradient right at 0.
     sign = low.ops.where(less(low, wide, 0), number(-1), number(1))
@@ -171,7 +177,7 @@ def power(low: Lowering, input: Operand, exponent: Operand) -> DeviceTensor:
 
 
 def _comparable(low: Lowering, left: Operand, right: Operand) -> list[DeviceTensor]:
-    """Detached, because PopXL raises if a gradient reaches a comparison."""
+    """Promote and detach two operands, because PopXL raises if a gradient reaches a comparison."""
     operands = zip((left, right), low.promote(left, right))
     return [low.detached(tensor) if low.on_device(given) else tensor for given, tensor in operands]
 
@@ -217,7 +223,7 @@ _test("isnan")
 
 
 def _and_with_mask(low: Lowering, kind: str, operands: Sequence[Operand]) -> DeviceTensor:
-    """Of integers, PopXL can only find the lowest bit, which is all that a mask keeps."""
+    """Compute `&` of an integer and a boolean, which is the only such case that PopXL can do."""
     if kind != "and" or all(low.tensor(each).dtype != low.popxl.bool for each in operands):
         raise Unsupported("on the bits of integers")
     return low.ops.abs(fmod(low, low.ops.mul(*_typed(low, *operands)), 2))
@@ -265,7 +271,7 @@ def dropout(
     inplace: bool = False,
     train: bool = True,
 ) -> DeviceTensor:
-    """`torch.dropout` calls its switch `train`."""
+    """Apply dropout. `torch.dropout` calls its switch `train`."""
     if not (p and training and train):
         return low.tensor(input)
     if p == 1:

@@ -38,7 +38,7 @@ def expand(low: Lowering, input: DeviceTensor, *args: Any, **kwargs: Any) -> Dev
 
 
 def _broadcast(low: Lowering, operand: Operand, shape: Sequence[int]) -> Operand:
-    """PopXL has no such operation, but adding zeros broadcasts."""
+    """Broadcast by adding zeros, since PopXL has no such operation."""
     if not low.on_device(operand):
         return operand.expand(tuple(shape))
     if operand.shape == tuple(shape):
@@ -119,7 +119,10 @@ def embedding(
 def gather(
     low: Lowering, input: Operand, dim: int, index: Operand, sparse_grad: bool = False
 ) -> DeviceTensor:
-    """The axes along which the index repeats are taken together, as one row for each lookup."""
+    """Gather elements along an axis.
+
+    The axes along which the index repeats are taken together, as one row for each lookup.
+    """
     axis, rank = dim % len(low.shape), len(low.shape)
     for other, size in enumerate(low.shape):
         input = input if other == axis else low.narrow(input, other, 0, size)

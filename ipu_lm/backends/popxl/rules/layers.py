@@ -58,7 +58,10 @@ def topk(
 
 @rule("_softmax")
 def softmax(low: Lowering, input: DeviceTensor, dim: int, half_to_float: bool) -> DeviceTensor:
-    """PopXL's flattens every axis from the one named, so it agrees with torch only on the last."""
+    """Take the softmax along one axis.
+
+    PopXL's flattens every axis from the one named, so it agrees with torch only on the last.
+    """
     last = low.swap_axes(input, dim, -1)
     return low.swap_axes(low.ops.softmax(last, input.rank - 1), dim, -1)
 
@@ -67,7 +70,10 @@ def softmax(low: Lowering, input: DeviceTensor, dim: int, half_to_float: bool) -
 def nll_loss(
     low: Lowering, input: Operand, target: Operand, weight: None, reduction: int, ignored: int
 ) -> tuple[DeviceTensor]:
-    """PopXL's multiplies every class by 0 or 1, which would turn a masked class's -inf into NaN."""
+    """Compute the negative log-likelihood of the labels.
+
+    PopXL's multiplies every class by 0 or 1, which would turn a masked class's -inf into NaN.
+    """
     finite = low.ops.clip(low.tensor(input, low.popxl.float32), min=torch.finfo(torch.float32).min)
     return (low.ops.nll_loss(finite, low.tensor(target), ignored, "none", log_prob=True),)
 
@@ -127,7 +133,7 @@ def _pool(name: str, popxl_name: str, as_tuple: bool) -> None:
     def lower(
         low: Lowering, input: Operand, kernel: Any, stride: Any = (), padding: Any = (0,), *_: Any
     ) -> Any:
-        """The decomposition has dealt with any other option."""
+        """Lower a pooling, whose other options the decomposition has removed."""
         kernel, stride, padding = (
             _each_axis(each, 2) for each in (kernel, stride or kernel, padding)
         )
@@ -159,7 +165,10 @@ def group_norm(
     groups: int,
     eps: float,
 ) -> tuple[DeviceTensor]:
-    """PopXL's takes `[rows, channels, ...]` without checking, and needs a weight and a bias."""
+    """Normalise groups of channels.
+
+    PopXL's takes `[rows, channels, ...]` without checking, and needs a weight and a bias.
+    """
     tensor = low.tensor(
         low.reshape(input, (rows, channels, field) if field > 1 else (rows, channels))
     )

@@ -25,7 +25,7 @@ def accumulator_of(parameter: Tensor | None) -> Tensor | None:
 
 @contextmanager
 def returning_gradients() -> Iterator[None]:
-    """A backward pass that runs inside leaves the accumulators alone, as `autograd.grad` must."""
+    """Make backward passes inside return their gradients and leave the accumulators alone."""
     token = _returning.set(True)
     try:
         yield

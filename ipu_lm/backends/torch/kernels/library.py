@@ -90,12 +90,15 @@ def describe(tensor: Tensor) -> tuple[int, ...]:
 
 
 def draw_seed(dropout: float) -> int:
-    """From torch's generator, so that seeding that replays the masks."""
+    """Draw a kernel's seed from torch's generator, so that seeding torch replays the masks."""
     return int(torch.randint(2**62, (), device="cpu")) if dropout else 0
 
 
 def _open_or_build(flags: list[str]) -> ctypes.CDLL:
-    """A kept library's name has a digest of its content, since loading a damaged one can crash."""
+    """Load the cached library, or else compile and cache it.
+
+    Its file name has a digest of its content, since loading a damaged library can crash.
+    """
     compiler = [*shlex.split(os.environ.get("CC") or "cc"), *flags]
     # Its macros name its version and this CPU's features; unlike machines may share a home folder.
     macros = _run(*compiler, "-dM", "-E", "-x", "c", os.devnull)

@@ -54,7 +54,10 @@ def _agree(first: Tensor, second: Tensor) -> bool:
 
 
 def _rms_norm_kernel(module: Any) -> Kernel | None:
-    """The gain is the weight or, as in Gemma, one more."""
+    """Return a kernel for a module that computes RMSNorm, or None.
+
+    The gain may be the weight or, as in Gemma, 1 + the weight.
+    """
     if list(module.state_dict()) != ["weight"] or list(module.children()) or list(module.buffers()):
         return None
     epsilon = vars(module).get("variance_epsilon") or module.eps
