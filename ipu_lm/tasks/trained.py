@@ -27,7 +27,10 @@ def find_model(model: str | Path) -> str | Checkpoint:
 
 def settings_of(checkpoint: Checkpoint, settings_class: type[Settings], task: str) -> Settings:
     """The settings that made a checkpoint, from which its model and tokenizer are found again."""
-    settings = stored_settings(settings_class, checkpoint.metadata.get("settings", {}))
+    stored = checkpoint.metadata.get("settings", {})
+    if commit := checkpoint.metadata.get("commits", {}).get(stored.get("hf_model")):
+        stored = {**stored, "hf_revision": commit}  # Its branch may have moved on.
+    settings = stored_settings(settings_class, stored)
     if settings is None:
         raise UserError(f"{checkpoint.path} is not a checkpoint of ipu-lm {task}")
     return settings

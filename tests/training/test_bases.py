@@ -12,6 +12,8 @@ from ipu_lm.cli import main
 from ipu_lm.core.errors import UserError
 from ipu_lm.interop.hub import ModelFiles, one_commit_each
 from ipu_lm.tasks.finetune import demo
+from ipu_lm.tasks.finetune.settings import FinetuneSettings
+from ipu_lm.tasks.trained import settings_of
 from ipu_lm.training.checkpoints import latest_checkpoint, open_checkpoint, save_checkpoint
 from tests.hub import COMMIT, serving
 from tests.runs import flags, only_error
@@ -60,6 +62,8 @@ def test_a_run_keeps_its_commit_when_the_branch_moves_on(hub):
     for file in "adapter/adapter_model.safetensors", "model/model.safetensors":
         assert_same_tensors(load_file(f"run/{file}"), load_file(f"whole/{file}"), atol=0, rtol=0)
     assert json.loads(Path("run/adapter/adapter_config.json").read_text())["revision"] == COMMIT
+    for_predicting = settings_of(latest_checkpoint("run/checkpoints"), FinetuneSettings, "finetune")
+    assert for_predicting.model.hf_revision == COMMIT
 
 
 def weights_of(files):
