@@ -22,7 +22,7 @@ BENCHMARKS = {
     "two_hosts": Benchmark("several-machines.md", 2),
     "cuda_speed": Benchmark("performance.md", 3),
     "offload_memory": Benchmark("gpu-and-offload.md", 4),
-    "large_model_lora": Benchmark("gpu-and-offload.md", 6),
+    "large_model_lora": Benchmark("gpu-and-offload.md", 7),
     "emulator_speed": Benchmark("emulator.md", 2),
     "graphcore_programs": Benchmark("emulator-addons.md", 2),
     "graphcore_bert": Benchmark("emulator-addons.md", 1),

@@ -33,6 +33,7 @@ _IGNORED_KEYS = (
     *("dtype", "torch_dtype", "auto_map", "problem_type", "gradient_checkpointing"),
     *("return_dict", "torchscript", "output_attentions", "output_hidden_states"),
 )
+_OLDER_NAMES = {"lm_head.weight": "embed_out.weight"}  # GPT-NeoX's, which Transformers 5 renames
 _DROPOUT = re.compile(r"dropout|pdrop")
 
 
@@ -189,7 +190,8 @@ class TransformersModel:
         """Find in the files the tensor that has these names in the model."""
         prefix, stored = f"{model.base_model_prefix}.", self._stored
         bare = [name[len(prefix) :] for name in names if name.startswith(prefix)]
-        first, *others = [name for name in (*names, *bare) if name in stored] or [""]
+        older = [_OLDER_NAMES[name] for name in names if name in _OLDER_NAMES]
+        first, *others = [name for name in (*names, *bare, *older) if name in stored] or [""]
         if stored.shapes.get(first) != tuple(tensor.shape):
             return None
         for other in others:

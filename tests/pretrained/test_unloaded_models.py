@@ -21,6 +21,14 @@ def save_gpt2(folder):
     transformers.GPT2Model(config).save_pretrained(folder)
 
 
+def save_neox(folder):
+    """Transformers 5 renames its output layer as it loads it."""
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1}
+    config = transformers.GPTNeoXConfig(vocab_size=VOCABULARY, num_attention_heads=2, **sizes)
+    transformers.GPTNeoXForCausalLM(config).save_pretrained(folder)
+    assert "embed_out.weight" in load_file(folder / "model.safetensors")
+
+
 def save_untied_t5(folder):
     """As Flan-T5 is stored, with copies of the embeddings and an output of its own."""
     sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
@@ -58,6 +66,7 @@ MODELS = {
     "tied": ("CausalLM", lambda folder: save_llama(folder, tie_word_embeddings=True)),
     "bin": ("CausalLM", lambda f: save_llama(f, safetensors=False, tie_word_embeddings=True)),
     "gpt2": ("CausalLM", save_gpt2),
+    "neox": ("CausalLM", save_neox),
     "mixtral": ("CausalLM", save_mixtral),
     "t5": ("Seq2SeqLM", save_untied_t5),
     "bart": ("Seq2SeqLM", save_bart),
