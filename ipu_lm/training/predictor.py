@@ -40,7 +40,15 @@ def inference_plan(
     graph: Graph, target: Target, settings: ExecutionSettings, outputs: Sequence[str]
 ) -> Plan:
     rows = _ROWS_PER_STEP if settings.rows_per_step == "auto" else settings.rows_per_step
-    return make_plan(graph, target, settings, rows=rows, outputs=outputs)
+    if target.spec.compiled:
+        return make_plan(graph, target, settings, rows=rows, outputs=outputs)
+    rows = max(rows, settings.micro_batch_size)  # Enough data fills a whole micro-batch.
+    plan = make_plan(graph, target, settings, rows=rows, outputs=outputs)
+    if plan.problem and rows > _ROWS_PER_STEP:  # The data may be short, and no output changes.
+        size = min(settings.micro_batch_size, _ROWS_PER_STEP)
+        smaller = dataclasses.replace(settings, micro_batch_size=size, rows_per_step="auto")
+        return inference_plan(graph, target, smaller, outputs)
+    return plan
 
 
 class Predictor:

@@ -382,6 +382,8 @@ class Trainer:
             rows = needed
         elif rows < needed and rows < (needed := self._feed.most_rows(steps, exactly=True)):
             raise UserError(f"--rows_per_step is {rows}, but a step may need {needed}")
+        elif not self._target.spec.compiled:  # More room would only count against its memory.
+            rows = needed
         plan = training_plan(task, settings, self._target, rows)
         program = fitting_program(plan)
         self.spare_target = dataclasses.replace(self._target, memory=plan.spare_memory())

@@ -12,6 +12,7 @@ from ipu_lm.core.errors import UserError
 from ipu_lm.program.planner import make_plan
 from ipu_lm.program.settings import ExecutionSettings
 from ipu_lm.program.target import Target
+from ipu_lm.training.predictor import inference_plan
 from tests import support
 from tests.runs import squad
 
@@ -54,6 +55,23 @@ def plan(target, rows, graph=None, **settings):
 def test_filler_takes_no_memory_on_a_cpu():
     tight, roomy = (plan(Target(), 3, micro_batch_size=size).memory[0] for size in (3, 3000))
     assert roomy.total == tight.total
+
+
+@pytest.mark.parametrize("setting", ["micro_batch_size", "rows_per_step"])
+def test_a_run_on_few_examples_is_not_refused_for_room_that_it_never_fills(setting):
+    sizes = {"micro_batch_size": 10**6, setting: 10**6}
+    assert squad(steps=1, do_eval=True, **sizes) == 0
+
+
+def test_evaluation_is_planned_for_as_many_rows_as_it_takes_at_once():
+    graph, settings = support.small_graph(), ExecutionSettings(micro_batch_size=500)
+    whole = make_plan(graph, Target(), settings, rows=500, outputs=["loss"]).memory[0].total
+    roomy, tight = (
+        inference_plan(graph, Target(memory=size), settings, ["loss"])
+        for size in (2 * whole, whole // 4)
+    )
+    assert (roomy.program.batch.rows, roomy.memory[0].total) == (500, whole)
+    assert (tight.program.batch.rows, tight.problem) == (32, None)
 
 
 def test_a_gpus_micro_batches_grow_while_they_fit():
