@@ -225,7 +225,7 @@ class StepInterpreter:
                 if tensor.requires_grad and gradient is not None
             ]
             if roots:
-                with self._tensors.kernels.running():
+                with self._tensors.kernels.running(), self._tensors.precision:
                     backward_pass(*zip(*roots))
                 self._tensors.collect_gradients(block)
             gradients = tuple(tensor.grad for tensor in flatten_boundary(previous))

@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from graphs.capture.recording import leaves, map_leaves
 from graphs.graph import Boundary, Graph, map_boundary
 from ipu_lm.backends.torch.kernels.cuda import note_examples
-from ipu_lm.backends.torch.kernels.gradients import set_accumulator
+from ipu_lm.backends.torch.kernels.gradients import BACKWARD_FUNCTIONS, call_inside, set_accumulator
 from ipu_lm.backends.torch.store import Store
 from ipu_lm.program.instructions import Kind
 from ipu_lm.program.program import Program
@@ -217,6 +217,8 @@ class _MatchedOperands(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "").partition(".")[0]
+        if func in BACKWARD_FUNCTIONS:
+            return call_inside(self, func, args, kwargs)
         if not _NEEDS_ONE_TYPE.fullmatch(name):
             return func(*args, **kwargs)
         floats = [each for each in leaves((args, kwargs), Tensor) if each.is_floating_point()]

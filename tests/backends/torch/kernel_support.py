@@ -9,7 +9,7 @@ from torch import nn
 
 from graphs.graph import backward_pass
 from ipu_lm.backends.torch.kernels import NATIVE_KERNELS, library
-from ipu_lm.backends.torch.kernels.gradients import accumulator_of, set_accumulator
+from ipu_lm.backends.torch.kernels.gradients import set_accumulator
 
 NEEDS_COMPILER = pytest.mark.skipif(not library.load(), reason="needs a C compiler")
 
@@ -49,7 +49,7 @@ def results(module, *inputs):
     gradient = torch.arange(output.numel()).sin().view(output.shape).bfloat16().to(output)
     with module.kernels.running() if isinstance(module, WithKernels) else nullcontext():
         backward_pass((output,), (gradient,))
-    totals = [accumulator_of(each) + (0 if each.grad is None else each.grad) for each in trained]
+    totals = [each.accumulator + (0 if each.grad is None else each.grad) for each in trained]
     return [output.detach(), *(each.grad for each in inputs if each.requires_grad), *totals]
 
 

@@ -3,6 +3,8 @@
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
+from torch.autograd.functional import jacobian
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
@@ -13,6 +15,7 @@ from ipu_lm.backends.torch.kernels import PORTABLE_KERNELS, best_cpu_kernels, li
 from ipu_lm.backends.torch.kernels.gradients import accumulator_of, set_accumulator
 from ipu_lm.backends.torch.kernels.product import uses_own_kernel
 from tests.backends.torch.kernel_support import (
+    NEEDS_COMPILER,
     Calling,
     WithKernels,
     assert_same,
@@ -218,7 +221,7 @@ def test_the_vocabulary_loss_takes_a_few_labelled_positions_at_a_time(frozen, mo
     kernel, seen = kernel_for(model), []
     kernel.module.head.register_forward_pre_hook(lambda _, inputs: seen.append(len(inputs[0])))
     assert_same(kernel, model, hidden, labels)
-    assert seen[:3] == [4, 4, 2] and len(seen) == (3 if frozen else 6)
+    assert seen[:4] == [0, 4, 4, 2] and len(seen) == (4 if frozen else 7)
     expected = functional.cross_entropy(model.head(hidden).mT, labels, reduction="none")
     torch.testing.assert_close(model(hidden, labels), expected)
 
@@ -226,3 +229,74 @@ def test_the_vocabulary_loss_takes_a_few_labelled_positions_at_a_time(frozen, mo
 def test_the_vocabulary_loss_of_no_labels_is_zero():
     found = results(kernel_for(Scored()), torch.randn(2, 3, 6), torch.full((2, 3), -100))
     assert not found[0].any() and not found[1].any()
+
+
+def test_a_frozen_head_gives_a_gradient_to_a_weight_that_is_not_its_own(monkeypatch):
+    monkeypatch.setattr(losses, "POSITIONS_AT_ONCE", 4)
+
+    def score(hidden, weight, bias):
+        head = Calling(lambda rows: rows @ weight.detach() + bias)
+        return graphs.linear_cross_entropy(hidden, head, torch.arange(10) % 5).to(hidden.dtype)
+
+    model = Weighted(score)
+    assert_same(kernel_for(model), model, torch.randn(10, 5))
+
+
+def every_kernel(x, weight, bias):
+    """Four results, each straight from a kernel."""
+    heads, norm = x.view(1, 2, -1, 5), nn.LayerNorm(5, dtype=x.dtype)
+    return (
+        functional.linear(x, weight, bias),
+        functional.gelu(x),
+        graphs.add_norm(x, x.sin(), norm),
+        graphs.packed_attention(heads, heads, heads, torch.ones(1, 2).long()).reshape(x.shape),
+    )
+
+
+def penalised_distance(x, weight, bias):
+    distance = sum(each.abs().sum() for each in every_kernel(x, weight, bias))
+    return torch.autograd.grad(distance, x, create_graph=True)[0]
+
+
+def perturbed(x, weight, bias):
+    noise = torch.zeros_like(x, requires_grad=True)
+    functional.linear(x + noise, weight, bias).sin().sum().backward(inputs=[noise])
+    return functional.linear(x + noise.grad, weight, bias)
+
+
+def checkpointed_slope(x, weight, bias):
+    y = checkpoint(lambda x: functional.gelu(x @ weight), x, use_reentrant=False)
+    return y + torch.autograd.grad(y.sum(), x, retain_graph=True)[0]
+
+
+def tangent(x, weight, bias):
+    with forward_ad.dual_level():
+        y = sum(every_kernel(forward_ad.make_dual(x, x.cos()), weight, bias)[:2])
+        return forward_ad.unpack_dual(y).tangent
+
+
+def hooked(x, weight, bias):
+    weight.register_hook(lambda gradient: 2 * gradient)
+    return functional.linear(x, weight, bias)
+
+
+UNUSUAL = {
+    "zeros with no memory": lambda x, *rest: x + sum(t.sgn() for t in every_kernel(x, *rest)),
+    "a penalty on the slope of abs": penalised_distance,
+    "a negated view": lambda x, *rest: sum(every_kernel(torch._neg_view(x), *rest)),
+    "a backward pass for one tensor": perturbed,
+    "a slope through a checkpoint": checkpointed_slope,
+    "forward mode": tangent,
+    "a hook on a weight": hooked,
+    "batched gradients": lambda x, *rest: (
+        x * jacobian(lambda x: sum(every_kernel(x, *rest)), x, vectorize=True)
+    ),
+    "torch.func": lambda x, *rest: torch.func.grad(lambda x: every_kernel(x, *rest)[3].sum())(x),
+}
+
+
+@NEEDS_COMPILER
+@pytest.mark.parametrize("use", UNUSUAL)
+def test_an_unusual_use_of_autograd_gives_what_torch_does(use):
+    model = Weighted(UNUSUAL[use])
+    assert_same(WithKernels(model), model, torch.randn(4, 5), tolerance=1e-4)

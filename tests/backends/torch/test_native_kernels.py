@@ -168,6 +168,16 @@ def test_attention_across_sequences_of_other_lengths_and_sizes(causal):
         assert_same(native(attention), attention, *map(torch.randn, shapes))
 
 
+@pytest.mark.parametrize(
+    "value_size, mask", [(4, None), (2, None), (4, torch.ones(1, 6, 6).bool())]
+)
+def test_attentions_result_lies_in_memory_as_torchs_does(value_size, mask):
+    query = torch.randn(2, 6, 3, 4).transpose(1, 2)
+    inputs = query, query, query[..., :value_size], mask, torch.tensor(0.0)
+    attention = Calling(functional.scaled_dot_product_attention)
+    assert native(attention)(*inputs).stride() == attention(*inputs).stride()
+
+
 def test_a_query_that_sees_no_key_gives_zero():
     mask, inputs = torch.ones(6, 6).bool().tril(-2), torch.randn(3, 1, 2, 6, 4)
     attention = Calling(functional.scaled_dot_product_attention, attn_mask=mask)

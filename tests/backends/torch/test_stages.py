@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import graphs
 from ipu_lm.program.target import Target
 from tests import support
 from tests.backends.torch.stages import WIDTH, Shuffle, around, tuple_graph
@@ -112,6 +113,27 @@ def test_float_buffers_keep_their_precision_and_a_frozen_norm_its_mode(precision
     expected = {name: each.grad for name, each in graph.named_parameters() if each.requires_grad}
     found = support.gradients(graph, rows, Target(precision=precision), layers_per_ipu=(0, 1))
     assert_same_tensors(found, expected, atol=0.02, rtol=0.03)
+
+
+def attend_with_wide_queries(linear, hidden):
+    heads = hidden.unsqueeze(1)
+    wide, ids = heads.float(), torch.ones(hidden.shape[:2], dtype=torch.int32)
+    return graphs.packed_attention(wide, wide, linear(heads), ids).squeeze(1)
+
+
+MIXED = {
+    "attention": attend_with_wide_queries,
+    "checkpoint": lambda linear, hidden: checkpoint(linear, hidden.float(), use_reentrant=False),
+}
+
+
+@pytest.mark.parametrize("place", MIXED)
+def test_float32_meets_bfloat16_in_a_kernel_and_in_recomputation(place):
+    graph = around(Layer(MIXED[place]))
+    graph.middle0.register_buffer("frequencies", torch.ones(1))
+    rows = random_rows(graph, 5)
+    found = support.gradients(graph, rows, Target(precision="bfloat16"))
+    assert_same_tensors(found, support.unsplit_gradients(graph, rows), atol=0.02, rtol=0.03)
 
 
 def test_a_parameter_kept_in_float32_is_not_rounded():

@@ -25,7 +25,7 @@ from ipu_lm.backends.torch.kernels import (
     losses,
     rows,
 )
-from ipu_lm.backends.torch.kernels.gradients import returning_gradients
+from ipu_lm.backends.torch.kernels.gradients import BACKWARD_FUNCTIONS, call_inside
 
 
 @dataclass(frozen=True)
@@ -114,26 +114,6 @@ class _Functions(TorchFunctionMode):
         kwargs, kernel = kwargs or {}, self._kernels.get(func)
         if kernel and (result := kernel(*args, **kwargs)) is not NotImplemented:
             return result
-        if func is torch.autograd.grad:
-            with returning_gradients():
-                return func(*args, **kwargs)
-        if func is torch.autograd.backward and _is_simple_backward(*args, **kwargs):
-            with self:  # Calling `func` would come back here.
-                return _run_backward(*args, **kwargs)
-        if func is functional.multi_head_attention_forward and _REDISPATCH:
-            with self:  # Its linear layers and its attention are calls inside it.
-                return _REDISPATCH(func, types, args, kwargs)
+        if func in BACKWARD_FUNCTIONS or func is functional.multi_head_attention_forward:
+            return call_inside(self, func, args, kwargs)
         return func(*args, **kwargs)
-
-
-_REDISPATCH: Any = getattr(torch.overrides, "redispatch_function", None)
-
-
-def _is_simple_backward(tensors: Any, grad_tensors: Any = None, **options: Any) -> bool:
-    is_given = isinstance(grad_tensors, (tuple, list)) and all(map(torch.is_tensor, grad_tensors))
-    return is_given and not any(options.values())
-
-
-def _run_backward(tensors: Any, grad_tensors: Any, **options: Any) -> None:
-    engine = torch.autograd.Variable._execution_engine
-    engine.run_backward(tuple(tensors), tuple(grad_tensors), False, False, (), True, True)

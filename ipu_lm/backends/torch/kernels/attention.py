@@ -32,8 +32,16 @@ def example_starts(ids: np.ndarray) -> np.ndarray | None:
     return np.append(starts, ids.size)
 
 
+def in_one_type(*tensors: Tensor) -> list[Tensor]:
+    """The narrowest, as for queries that float32 rotary frequencies have widened."""
+    dtype = min(tensors, key=Tensor.element_size).dtype
+    return [each.to(dtype) for each in tensors]
+
+
 def is_self_attention(query: Tensor, key: Tensor, value: Tensor, segment_ids: Tensor) -> bool:
-    """Whether the arguments of `packed_attention` fit together with no broadcasting."""
+    """Whether `packed_attention` has plain arguments, which fit together with no broadcasting."""
+    if library.is_transformed():
+        return False
     rows_and_length = query.shape[::2]
     return _fit(query, key, value) and rows_and_length == key.shape[::2] == segment_ids.shape
 
@@ -54,8 +62,8 @@ def packed_attention(
     dropout: nn.Module | None = None,
 ) -> Any:
     """The kernel of `graphs.packed_attention`."""
-    tensors, rate = (query, key, value), dropout_rate(dropout)
-    if rate is None or not query.is_cpu or not is_self_attention(*tensors, segment_ids):
+    tensors, rate = in_one_type(query, key, value), dropout_rate(dropout)
+    if rate is None or not query.is_cpu or not is_self_attention(query, key, value, segment_ids):
         return NotImplemented
     if (starts := example_starts(segment_ids.numpy())) is None:
         return NotImplemented
@@ -103,7 +111,7 @@ def scaled_dot_product_attention(
     if not can_take(*tensors) or not _fit(*tensors) or not 0 <= dropout_p <= 1:
         return NotImplemented
     rows, heads, queries, size = query.shape
-    scale, keys = size**-0.5 if scale is None else scale, key.shape[2]
+    scale, keys = size**-0.5 if scale is None else float(scale), key.shape[2]
     if scale <= 0 or (key.shape[1] != heads and not enable_gqa):
         return NotImplemented
     intervals: np.ndarray | None
@@ -114,9 +122,11 @@ def scaled_dot_product_attention(
         intervals = None if is_causal else _intervals_of(attn_mask, query, keys)
     if intervals is None:
         return NotImplemented
-    context = _attend(tensors, np.broadcast_to(intervals, (rows, queries, 2)), scale, dropout_p)
+    rate, grouped = float(dropout_p), {"enable_gqa": True} if enable_gqa else {}
+    context = _attend(tensors, np.broadcast_to(intervals, (rows, queries, 2)), scale, rate)
     # Callers may view the result, so it lies in memory as torch's own would.
-    return context.contiguous() if dropout_p else context
+    is_fused = torch._fused_sdp_choice(*tensors, attn_mask, rate, is_causal, **grouped)
+    return context if is_fused else context.contiguous()
 
 
 def _intervals_of(mask: Tensor, query: Tensor, keys: int) -> np.ndarray | None:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from graphs.operations import repeat_heads
-from ipu_lm.backends.torch.kernels.attention import example_starts, is_self_attention
+from ipu_lm.backends.torch.kernels.attention import example_starts, in_one_type, is_self_attention
 from ipu_lm.backends.torch.kernels.rows import dropout_rate
 
 logger = logging.getLogger(__name__)
@@ -39,6 +39,7 @@ def packed_attention(
     rate = dropout_rate(dropout)
     if rate is None or not is_self_attention(query, key, value, segment_ids):
         return NotImplemented
+    query, key, value = in_one_type(query, key, value)
     key, value = (repeat_heads(each, query.shape[1]) for each in (key, value))
     tensors = query, key, value
     starts, longest = vars(segment_ids).get("examples", {}).get(segment_ids._version, (None, 0))

@@ -18,6 +18,7 @@ from typing import Sequence
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from ipu_lm.core.caches import cache_folder
 
@@ -142,9 +143,16 @@ def can_take(first: Tensor, *others: Tensor | None) -> bool:
             return False
         if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_nested:
             return False
-        if not tensor.numel():
+        if not tensor.numel() or not torch._C._has_storage(tensor):
+            return False
+        if tensor._is_zerotensor() or tensor.is_neg():  # Its memory doesn't hold its values.
             return False
     # These watch or transform torch's own operations, and would miss a call of C.
-    if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active():
+    if torch._C._len_torch_dispatch_stack() or is_transformed():
         return False
     return first.dtype in FLOAT_TYPES and not torch._C._is_any_autocast_enabled()
+
+
+def is_transformed() -> bool:
+    """Whether this runs under `torch.func` or forward-mode differentiation."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0

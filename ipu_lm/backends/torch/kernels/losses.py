@@ -11,6 +11,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from graphs.operations import POSITIONS_AT_ONCE
+from ipu_lm.backends.torch.kernels.library import is_transformed
 
 _MORE_ON_A_GPU = 8
 
@@ -19,21 +20,24 @@ def linear_cross_entropy(
     hidden: Tensor, head: nn.Module, labels: Tensor, ignore_index: int = -100
 ) -> Any:
     """The kernel of `graphs.linear_cross_entropy`."""
-    if hidden.shape[:-1] != labels.shape:
+    if hidden.shape[:-1] != labels.shape or is_transformed():
         return NotImplemented
     flat = labels.reshape(-1).long()
     places = (flat != ignore_index).nonzero().squeeze(1)
     labelled = hidden.reshape(len(flat), -1).index_select(0, places)
     size = POSITIONS_AT_ONCE * (1 if hidden.is_cpu else _MORE_ON_A_GPU)
-    # Float16 needs the loss scale, which only the real backward pass has.
-    trains = any(parameter.requires_grad for parameter in head.parameters())
-    needs_real_gradient = trains or hidden.dtype == torch.float16
+    recomputes = torch.is_grad_enabled() and len(places) > size
+    # Float16 needs the loss scale, which only the real backward pass has. The head is asked on no
+    # rows whether it trains anything, since it may read a weight that isn't its own.
+    needs_real_gradient = recomputes and (
+        hidden.dtype == torch.float16 or head(labelled[:0].detach()).requires_grad
+    )
 
     def score(rows: Tensor, classes: Tensor) -> Tensor:
         return functional.cross_entropy(head(rows).float(), classes, reduction="none")
 
     def score_chunk(rows: Tensor, classes: Tensor) -> Tensor:
-        if not torch.is_grad_enabled() or len(places) <= size:
+        if not recomputes:
             return score(rows, classes)
         if not needs_real_gradient and rows.requires_grad:
             return _ScoreFrozen.apply(rows, classes, score)

@@ -60,7 +60,7 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
     """The kernel of `functional.dropout`. Raw random bits are far cheaper than torch's samples."""
     if not training or not 0 < p <= 1 or not can_take(input):
         return NotImplemented
-    source = MaskSource(p)
+    source = MaskSource(float(p))
     result = _Dropout.apply(input, source.draw(input.shape), source.scale)
     return input.copy_(result) if inplace else result
 
