@@ -115,7 +115,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if name not in _COMMANDS:
             known = ", ".join(_COMMANDS)
             raise UserError(f"{name} is not one of {known}{suggestion(name, _COMMANDS)}")
-        with explaining_out_of_memory("docs/limits.md says what is held in it"):
+        with explaining_out_of_memory():
             status = _COMMANDS[name].main(rest)
         sys.stdout.flush()
         return status

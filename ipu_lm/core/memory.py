@@ -14,7 +14,10 @@ from ipu_lm.core.errors import UserError
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 # For cgroups of version 2 and 1: the limit's file, and what can't be reclaimed, in memory.stat.
 _CGROUP_FIELDS = {"": ("memory.max", "anon"), "memory": ("memory.limit_in_bytes", "total_rss")}
-_FAILED_ALLOCATION = re.compile(r"can't allocate memory|not enough memory|bad_alloc|out of memory")
+_FAILED_ALLOCATION = re.compile(
+    r"(can't|Cannot) allocate memory|not enough memory|bad_alloc|out of memory"
+)
+_GENERAL_REMEDY = "free some, or raise this process's limit. docs/limits.md says what takes memory"
 
 
 def free_memory(processes: int = 1) -> int:
@@ -42,11 +45,11 @@ def _room_in_cgroups() -> Iterator[int]:
 
 
 @contextmanager
-def explaining_out_of_memory(remedy: str) -> Iterator[None]:
+def explaining_out_of_memory(remedy: str = _GENERAL_REMEDY) -> Iterator[None]:
     """Turn a failed allocation into a UserError that is still of its own type, for callers."""
     try:
         yield
-    except (MemoryError, RuntimeError) as error:
+    except (MemoryError, OSError, RuntimeError) as error:
         is_memory = isinstance(error, MemoryError) or _FAILED_ALLOCATION.search(str(error))
         if isinstance(error, UserError) or not is_memory:
             raise

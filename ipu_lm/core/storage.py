@@ -21,6 +21,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ipu_lm.core.errors import UserError, describe
+from ipu_lm.core.memory import explaining_out_of_memory
 from ipu_lm.core.state import LazyTensors
 
 _LEFTOVER = re.compile(r"\.(.+)\.(partial|replaced)")
@@ -114,7 +115,7 @@ def copied(tensor: Tensor) -> Tensor:
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
     try:
-        with safe_open(str(path), framework="pt") as file:
+        with explaining_out_of_memory(), safe_open(str(path), framework="pt") as file:
             yield file
     except (OSError, RuntimeError, SafetensorError) as error:  # torch maps the file.
         raise UserError(f"{path}: cannot read it as safetensors ({describe(error)})") from error

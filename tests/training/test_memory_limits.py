@@ -2,12 +2,13 @@
 
 import resource
 from pathlib import Path
+from unittest.mock import Mock
 
 import psutil
 import pytest
 import torch
 
-from ipu_lm.core import memory
+from ipu_lm.core import memory, storage
 from ipu_lm.core.errors import UserError
 from ipu_lm.program.planner import make_plan
 from ipu_lm.program.settings import ExecutionSettings
@@ -101,6 +102,19 @@ def test_running_out_of_memory_is_one_line_with_a_remedy(place, monkeypatch, cap
     assert squad() == 1
     error = capsys.readouterr().err.splitlines()[-1]
     assert error.startswith(f"error: Out of memory{place}; use a smaller --micro_batch_size")
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        RuntimeError("unable to mmap 9 bytes from file <a>: Cannot allocate memory (12)"),
+        OSError(12, "Cannot allocate memory"),
+    ],
+)
+def test_so_is_a_file_that_there_is_no_room_to_map(error, monkeypatch):
+    monkeypatch.setattr(storage, "safe_open", Mock(side_effect=error))
+    with pytest.raises(UserError, match="Out of memory; free some"), storage._opened(Path("a")):
+        pass
 
 
 def test_a_caller_can_still_catch_torchs_own_error():
