@@ -122,9 +122,10 @@ def scaled_dot_product_attention(
         intervals = None if is_causal else _intervals_of(attn_mask, query, keys)
     if intervals is None:
         return NotImplemented
-    rate, grouped = float(dropout_p), {"enable_gqa": True} if enable_gqa else {}
+    rate = float(dropout_p)
     context = _attend(tensors, np.broadcast_to(intervals, (rows, queries, 2)), scale, rate)
     # Callers may view the result, so it lies in memory as torch's own would.
+    grouped: dict[str, Any] = {"enable_gqa": True} if enable_gqa else {}
     is_fused = torch._fused_sdp_choice(*tensors, attn_mask, rate, is_causal, **grouped)
     return context if is_fused else context.contiguous()
 
