@@ -17,7 +17,7 @@ PAGE = Path(__file__).with_name("settings.md")
 INTRODUCTION = """# Settings
 
 Each of a task's settings is a flag, a key in a [config file](runs.md#settings) and a keyword in
-[Python](api.md). Its default applies where the preset is silent. `python docs/write_settings.py`
+[Python](api.md). The default applies unless the preset sets it. `python docs/write_settings.py`
 writes this page from the code.
 """
 ENDING = """## Environment
@@ -25,7 +25,7 @@ ENDING = """## Environment
 | Variable | Meaning |
 |---|---|
 | `APP_LOG_LEVEL` | The default `--log_level` |
-| `XDG_CACHE_HOME` | Where caches go, but for `--executable_cache_dir`; by default `~/.cache` |
+| `XDG_CACHE_HOME` | Where caches go, except `--executable_cache_dir`; by default `~/.cache` |
 | `CC` | The C compiler for the CPU's optional kernels; by default `cc` |
 | `WANDB_PROJECT`, `WANDB_NAME`, `WANDB_RUN_ID` | Name the run in Weights & Biases |
 

@@ -30,7 +30,7 @@ class Optimizer:
     momentum: float = option(
         0.0, "decay of sgd's velocity", minimum=0, below=1, idle=[_WITHOUT_SGD]
     )
-    weight_decay: float = option(0.01, "biases and norms have none", minimum=0)
+    weight_decay: float = option(0.01, "decay of all weights but biases and norms", minimum=0)
     gradient_clipping: float = option(1.0, "largest global gradient norm; 0 is off", minimum=0)
 
     @property

@@ -56,13 +56,13 @@ class ExecutionSettings:
     )
     layers_per_phase: LayerSplit = option(
         "auto",
-        "encoder layers in each phase: a number or a list; implies phased",
+        "layers in each phase: a number or a list; implies phased",
         minimum=1,
         idle=[_PIPELINED],
     )
     layers_per_ipu: LayerSplit = option(
         "auto",
-        "encoder layers on each device: a number or a list; implies pipelined",
+        "layers on each device: a number or a list; implies pipelined",
         minimum=0,
         idle=[_PHASED],
     )
@@ -95,7 +95,7 @@ class ExecutionSettings:
         "where idle phases wait; on PopTorch, ram keeps the optimiser state off chip",
         idle=[_ALREADY_IN_RAM],
     )
-    micro_batch_size: int = option(4, "packed rows that a device computes at once", minimum=1)
+    micro_batch_size: int = option(4, "rows that a device computes at once", minimum=1)
     grow_micro_batches: bool = option(
         False,
         "on a GPU, double the phased micro-batch while it fits; off if --micro_batch_size is given",

@@ -44,12 +44,12 @@ class ModelSettings:
     model_type: Optional[Literal["bert", "albert", "roberta", "ernie"]] = option(
         None, f"the family, whose base model gives the default dimensions; {MUST_MATCH}"
     )
-    layers: Optional[int] = option(None, f"encoder layers; {MUST_MATCH}", minimum=1)
+    layers: Optional[int] = option(None, f"number of layers; {MUST_MATCH}", minimum=1)
     hidden_size: Optional[int] = option(None, f"width; {MUST_MATCH}", minimum=1)
     heads: Optional[int] = option(None, f"attention heads; {MUST_MATCH}", minimum=1)
     intermediate_size: Optional[int] = option(None, f"feed-forward width; {MUST_MATCH}", minimum=1)
     activation: Optional[Literal["gelu", "gelu_tanh", "relu"]] = option(
-        None, f"of the feed-forward layers; {MUST_MATCH}"
+        None, f"feed-forward activation; {MUST_MATCH}"
     )
     vocab_size: Optional[int] = option(None, f"word embeddings; {MUST_MATCH}", minimum=1)
     max_positional_length: Optional[int] = option(

@@ -67,7 +67,7 @@ class TrainingSettings:
         idle=[NoEffect("beside --steps", lambda run: run.training.steps)],
     )
     steps: Optional[int] = option(
-        None, "updates in all; overrides epochs", minimum=1, yields_to="epochs"
+        None, "total number of updates; overrides epochs", minimum=1, yields_to="epochs"
     )
     seed: int = option(42, "decides new weights, data order and dropout", minimum=0, below=2**32)
     load: Optional[str] = option(
@@ -85,7 +85,7 @@ class RateSettings:
     """The learning rate's schedule."""
 
     function: Literal["linear", "constant", "polynomial", "noam", "cosine"] = option(
-        "linear", "the rate after warm-up"
+        "linear", "the learning rate's schedule after warm-up"
     )
     maximum: float = option(6e-5, "the peak learning rate", minimum=0, aliases=("learning_rate",))
     warmup_proportion: float = option(
@@ -141,7 +141,7 @@ class OutputSettings:
     )
     save_precision: Literal["auto", "float16", "float32"] = option(
         "auto",
-        "of --save; auto is float16 for a run in float16, else float32",
+        "the type that --save writes; auto is float16 for a run in float16, else float32",
         idle=[NoEffect("without --save", lambda run: not run.output.save)],
     )
     save_steps: Optional[int] = option(

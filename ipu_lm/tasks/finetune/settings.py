@@ -72,8 +72,8 @@ class FinetuneData:
     dataset_config: Optional[str] = option(
         None, "which of the data set's configurations", idle=[_HAS_FILE], belongs_to="dataset"
     )
-    prompt_column: Optional[str] = option(None, "the column that the model reads")
-    completion_column: Optional[str] = option(None, "the column that it learns to reply with")
+    prompt_column: Optional[str] = option(None, "the column of prompts")
+    completion_column: Optional[str] = option(None, "the column of replies to learn")
     held_out: float = option(
         0.05,
         "share of the training data, up to 500 examples, to score if there is no validation data",
@@ -97,7 +97,7 @@ class FinetuneValidation:
         idle=[NO_TRAINING, _NOT_SCORED],
     )
     sample_replies: int = option(
-        3, "validation prompts to print the model's reply to", minimum=0, idle=[_NOT_SCORED]
+        3, "how many validation prompts to print a reply to", minimum=0, idle=[_NOT_SCORED]
     )
 
 

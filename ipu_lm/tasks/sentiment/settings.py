@@ -36,7 +36,9 @@ _NOTHING_HELD_OUT = NoEffect("with --held_out 0", lambda run: not run.data.held_
 class ClassifierSettings:
     """The kind of classifier, and its classes."""
 
-    architecture: Literal["lstm", "encoder"] = option("lstm", "the encoder is --hf_model")
+    architecture: Literal["lstm", "encoder"] = option(
+        "lstm", "an LSTM, or the encoder that --hf_model names"
+    )
     labels: Tuple[str, ...] = option(
         ("negative", "positive"),
         "the classes, unless the data has others; if given, labels may be their numbers from 0",
@@ -67,7 +69,7 @@ class LstmSettings:
     )
     learned_words: int = option(
         0,
-        "so many of the commonest words without a GloVe vector get a trained one",
+        "how many of the commonest words without a GloVe vector get a trained one",
         minimum=0,
         idle=[_LOADED],
     )
@@ -93,12 +95,14 @@ class SentimentData:
         idle=[NoEffect("beside your own files", _has_every_file)],
     )
     train_file: Optional[str] = option(
-        None, "a table of texts and labels to train on, instead of either", path=True
+        None, "a table of texts and labels to train on, instead of the data set", path=True
     )
     text_column: Optional[str] = option(None, TEXT_COLUMN, idle=[_NO_COLUMNS])
     text_pair_column: Optional[str] = option(None, TEXT_PAIR_COLUMN, idle=[_NO_COLUMNS])
     label_column: Optional[str] = option(
-        None, "by default label, sentiment, polarity, class or target", idle=[_NO_COLUMNS]
+        None,
+        "the labels' column; by default label, sentiment, polarity, class or target",
+        idle=[_NO_COLUMNS],
     )
     held_out: float = option(
         0.1, "share of the training data that chooses the best epoch", minimum=0, below=1
