@@ -58,7 +58,8 @@ def project(request, tmp_path_factory):
         return Project(folder, dropout=0.0, tolerance=1e-4)
     if not is_in_history(release):
         pytest.skip(f"this copy of the project has no git history with {release}")
-    return Project(run_release(release, folder, dropout=0.2)[1], dropout=0.2, tolerance=0.0)
+    # The masks are the same, but kernels round otherwise from one release to the next.
+    return Project(run_release(release, folder, dropout=0.2)[1], dropout=0.2, tolerance=1e-4)
 
 
 def tensors_in(folder, pattern):
