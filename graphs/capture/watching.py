@@ -64,7 +64,7 @@ class OperationCalls(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """Otherwise torch imports its whole compiler on the first operation."""
+        """Keep torch from importing its whole compiler on the first operation."""
         return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

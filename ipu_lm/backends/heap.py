@@ -1,4 +1,4 @@
-"""When glibc gives freed memory back to the system. With another allocator, these do nothing."""
+"""Controls when glibc returns freed memory to the system. Other allocators are left alone."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""From a Layout to each device's instructions.
+"""Turns a Layout into each device's instructions.
 
 A schedule gives only the compute steps of full training, in each device's order. Three passes that
 all schedules share then drop the dead work, add loads and stores, and add sends and receives.

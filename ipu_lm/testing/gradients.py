@@ -122,7 +122,10 @@ def _own_gradients(graph: Graph, streams: Streams) -> dict[str, Tensor]:
 def _first_difference(
     graph: Graph, actual: Mapping[str, Tensor], expected: Mapping[str, Tensor], tolerance: float
 ) -> str | None:
-    """In the order of the backward pass, since a fault spreads to all stages before its own."""
+    """Find the first gradient that differs.
+
+    In the order of the backward pass, since a fault spreads to all stages before its own.
+    """
     noise = _NOISE * max((largest(gradient) for gradient in expected.values()), default=0.0)
     for index in reversed(range(len(graph.stage_names))):
         for name in graph.stage_parameters(index).values():

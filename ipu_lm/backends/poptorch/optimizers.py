@@ -96,7 +96,10 @@ class MomentNames:
     def __init__(
         self, graph: nn.Module, program: Program, precision: str, names: Mapping[str, str]
     ) -> None:
-        """`names` maps the graph's names of parameters to those that PopTorch sees."""
+        """Match a State's moments with PopTorch's names for them.
+
+        `names` maps the graph's names of parameters to those that PopTorch sees.
+        """
         self._names = names
         trainable = {n: t.shape for n, t in graph.named_parameters() if t.requires_grad}
         self.shapes = {

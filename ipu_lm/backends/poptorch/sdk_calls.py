@@ -66,6 +66,6 @@ def _both_branches(
     else_body: Callable[..., Any],
     else_inps: Sequence[Tensor],
 ) -> list[Tensor]:
-    """`poptorch.cond`, whose Python branches a recording could not call again."""
+    """Stand in for `poptorch.cond` by computing both branches, so that they can be recorded."""
     pairs = zip(leaves(then_body(*then_inps), Tensor), leaves(else_body(*else_inps), Tensor))
     return [torch.where(condition.reshape(()).bool(), *pair) for pair in pairs]

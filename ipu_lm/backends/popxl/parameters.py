@@ -39,7 +39,10 @@ class ShardedBuffer:
         kind: tuple[tuple[int, ...], Any, bool],
         count: int,
     ) -> None:
-        """`kind` is the parameters' shape, their type, and whether they are trained."""
+        """Make the buffers for one kind of parameter.
+
+        `kind` is the parameters' shape, their type, and whether they are trained.
+        """
         self._builder = builder
         self.shape, dtype, self.trained = kind
         self.size = math.prod(self.shape)

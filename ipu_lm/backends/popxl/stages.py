@@ -78,7 +78,7 @@ class StageGraph:
         return outputs, call
 
     def backward(self, call: Any, given: Mapping[str, DeviceTensor]) -> Tensors:
-        """From the gradients of the `graded` outputs, those of the inputs that they reach."""
+        """Return the inputs' gradients, given those of the `graded` outputs."""
         gradients = {}
         if self._provided:
             info = self._gradient
