@@ -38,7 +38,7 @@ PUBLIC = {
         Update .step .loss .learning_rate .samples_per_second .skipped .outputs
         predict(graph, data, *, outputs=None, **execution)
         plan(model, **settings)
-        Plan .problem .idle_share .step_seconds .draw(path)
+        Plan .problem .idle_share .draw(path)
         substitute(operation, backend=None)
         popxl_rule(operation)
         UserError
