@@ -22,7 +22,6 @@ _PRODUCTS = {
     aten.addmm.default: 1,
     aten.baddbmm.default: 1,
 }
-_FUSED_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu.default"
 _DROPOUT_STEPS = (aten.bernoulli_.float, aten.div_.Scalar)  # that make its mask in place
 # With fewer elements, computing takes less time than importing the meta kernels.
 _LARGE = 2**22
@@ -63,9 +62,6 @@ def run_operation(
     if only_shape and operation is aten.convolution.default:
         no_rows = run_operation(operation, (args[0][:0], *args[1:]), kwargs, False)
         return no_rows.new_zeros(len(args[0]), *no_rows.shape[1:])
-    if only_shape and operation.__name__ == _FUSED_ATTENTION:  # One key gives the same shapes.
-        args = (args[0], args[1][:, :, :1], args[2][:, :, :1], *args[3:])
-        kwargs = {**kwargs, "attn_mask": None}
     if only_shape and _is_large(operation, args):
         with suppress(RuntimeError):  # such as for want of a meta kernel
             return _shapes_alone(operation, args, kwargs)
