@@ -135,15 +135,16 @@ def test_a_data_set_is_scored_on_its_own_split_and_a_file_on_a_held_out_share(ca
 
 
 @slow
-def test_a_model_that_takes_no_mask_of_ours_has_its_own_loss():
+def test_a_recurrent_model_gets_one_example_in_a_row(capsys):
     _, tokenizer = save_model("llama")
-    config = transformers.BloomConfig(
-        vocab_size=len(tokenizer), hidden_size=16, n_layer=2, n_head=2
-    )
-    model = transformers.BloomForCausalLM(config).eval()
+    config = transformers.MambaConfig(vocab_size=len(tokenizer), hidden_size=8, num_hidden_layers=1)
+    model = transformers.MambaForCausalLM(config).eval()
     model.save_pretrained("base")
-    assert finetune(do_train=False) == 0
+    assert finetune(do_train=False, sequence_length=24, lora_target_modules="in_proj") == 0
+    assert "can't keep examples apart" in capsys.readouterr().out
     assert metrics_of()["loss"] == pytest.approx(plain_loss(model, tokenizer).item(), rel=1e-5)
+    assert finetune(output_dir="other") == 1
+    assert "Choose other --lora_target_modules" in only_error(capsys)
 
 
 def test_a_target_module_that_does_not_exist_is_named(capsys):

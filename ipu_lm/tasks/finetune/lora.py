@@ -18,9 +18,9 @@ from ipu_lm.config.schema import suggestion
 from ipu_lm.core import storage
 from ipu_lm.core.errors import UserError
 from ipu_lm.core.state import LazyTensors
-from ipu_lm.core.threads import borrowed_generator
 from ipu_lm.interop.export import ADAPTER_CONFIG, ADAPTER_WEIGHTS, model_folder
 from ipu_lm.interop.hub import ModelFiles, read_json
+from ipu_lm.interop.transformers_model import transformers_call
 from ipu_lm.tasks.finetune.settings import LoraSettings
 
 _ROWS_MERGED = 64  # at a time, so that their float32 form stays in the cache
@@ -75,7 +75,7 @@ class Lora:
         """Wrap the layers in place, and freeze all but the adapter."""
         import peft
 
-        with warnings.catch_warnings(), borrowed_generator():
+        with warnings.catch_warnings(), transformers_call("Choose other --lora_target_modules"):
             warnings.simplefilter("ignore")
             peft.inject_adapter_in_model(peft.LoraConfig(**self._config()), model)
 
