@@ -84,7 +84,7 @@ def test_training_on_a_base_is_plain_torchs(tmp_path, name):
 def test_half_precision_does_not_round_what_is_saved(name):
     (target, execution), graph = EXECUTIONS[name], small_graph(1)
     frozen = dict(graph.embeddings.requires_grad_(False).named_parameters("embeddings"))
-    target = dataclasses.replace(target, precision="float16")
+    target = dataclasses.replace(target, precision=target.spec.precisions[-1])
     state, _ = support.train(graph, random_steps(graph)[:1], target, **execution)
     assert_same_tensors({name: state.weights[name] for name in frozen}, frozen, atol=0, rtol=0)
 
