@@ -165,10 +165,14 @@ def load_split(name: str, split: str | None, *, remedy: str, config: str | None 
     try:
         if (folder / "dataset_dict.json").is_file():
             splits = datasets.load_from_disk(str(folder))
+            if split is None:
+                return splits
             if split not in splits:
                 raise ValueError(f"it has no split {split}, only {', '.join(splits)}")
             return splits[split]
         if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
+            if split is None:
+                return {"train": datasets.load_from_disk(str(folder))}
             if split != "train":  # Scoring on it would score the training data.
                 raise ValueError(f"it is one split, which serves for training but not as {split}")
             return datasets.load_from_disk(str(folder))

@@ -140,14 +140,21 @@ class TransformersModel:
         return Weights(LazyTensors(parameters, lambda n: read(n) if n in names else added[n]), base)
 
     def save(
-        self, folder: Path, changed: Mapping[str, Tensor], tokenizer: Any, dtype: str | None = None
+        self,
+        folder: Path,
+        changed: Mapping[str, Tensor],
+        tokenizer: Any,
+        dtype: str | None = None,
+        generation: Mapping[str, Any] | None = None,
     ) -> None:
         """Write the model as it is stored, but for `changed`, holding one shard at a time.
 
         `dtype` is the type in which Transformers should load it, if not the stored one.
+        `generation` takes the place of its generation_config.json.
         """
         if not all(name in self._spellings for name in changed):
-            self.export(folder, LazyTensors(changed, lambda n: changed[n].float()), tokenizer, {})
+            widened = LazyTensors(changed, lambda name: changed[name].float())
+            self.export(folder, widened, tokenizer, {}, generation)
             return
         names = {self._spellings[name]: name for name in changed}
         stored, twins = self._stored, self._twins
@@ -163,6 +170,7 @@ class TransformersModel:
             for filename in CONFIG_FILES:
                 if path := self.files.find(filename):
                     shutil.copyfile(path, staging / filename)
+            _write_generation(staging, generation)
             if dtype:
                 types = dict.fromkeys(self.files.config.keys() & {"dtype", "torch_dtype"}, dtype)
                 config = json.dumps({**self.files.config, **types}, indent=2)
@@ -251,6 +259,7 @@ class TransformersModel:
         weights: Mapping[str, Tensor],
         tokenizer: Any,
         extra_config: Mapping[str, Any],
+        generation: Mapping[str, Any] | None = None,
     ) -> None:
         """Write the model atomically. What `weights` lack, as it is never used, stays as it was."""
         model, _ = self.load()
@@ -260,6 +269,12 @@ class TransformersModel:
         failure = f"Cannot write {folder}"
         with model_folder(folder, tokenizer) as staging, transformers_call(failure):
             model.save_pretrained(str(staging), max_shard_size=SHARD_BYTES)
+            _write_generation(staging, generation)
+
+
+def _write_generation(folder: Path, settings: Mapping[str, Any] | None) -> None:
+    if settings:
+        (folder / "generation_config.json").write_text(json.dumps(settings, indent=2) + "\n")
 
 
 def _parameter_names(model: nn.Module) -> list[tuple[list[str], Tensor]]:

@@ -54,6 +54,19 @@ def tokenizer_for(source: TransformersModel, named: str | None) -> Any:
             f"The tokenizer {named} has {len(tokenizer)} tokens, but the model's vocab_size is "
             f"{size}; see --tokenizer"
         )
+    try:
+        own = read_tokenizer(source.files)
+    except UserError:  # It has none that works, which is a reason to name another.
+        return tokenizer
+    # An Instruct version may have given its template some of the tokens that its base reserves.
+    added = {*own.get_added_vocab().values(), *tokenizer.get_added_vocab().values()}
+    ours, theirs = ({key: t for t, key in each.get_vocab().items()} for each in (own, tokenizer))
+    for key in sorted(ours.keys() & theirs.keys() - added):
+        if ours[key] != theirs[key]:
+            raise UserError(
+                f"The tokenizer {named} has another vocabulary than {source.files.name}: token "
+                f"{key} is {theirs[key]!r}, and not {ours[key]!r}; see --tokenizer"
+            )
     return tokenizer
 
 

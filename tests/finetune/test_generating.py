@@ -67,6 +67,8 @@ def test_a_run_its_adapter_and_its_checkpoint_reply_alike(capsys, monkeypatch):
         monkeypatch.setattr(sys.stdout, "isatty", lambda model=model: model == "run")
         assert generate(model=model, prompt="Hi", max_new_tokens=6) == 0
         assert capsys.readouterr().out == f"{expected}\n"
+    assert generate(model="run/checkpoints", prompt="Hi", hf_revision="next") == 1
+    assert "has no revision next" in capsys.readouterr().err
 
 
 def test_a_file_gives_a_line_of_json_for_each_prompt(capsys):

@@ -28,6 +28,7 @@ LAYOUTS = {
         "conversations": [{"from": "human", "value": ASKED}, {"from": "gpt", "value": REPLY}]
     },
     "pair": {"prompt": ASKED, "completion": REPLY},
+    "columns of messages": {"prompt": MESSAGES[:1], "completion": MESSAGES[1:]},
     "alpaca": {"instruction": 'Say "hi",', "input": "please", "output": REPLY, "text": "All of it"},
     "alpaca without input": {"instruction": ASKED, "input": "", "output": REPLY},
 }
@@ -53,6 +54,11 @@ def test_every_layout_gives_the_same_chat(suffix):
         write(f"chats.{suffix}", [record] * 2)
         chats = ChatReader().read_file(f"chats.{suffix}")
         assert [chat.messages for chat in chats] == [MESSAGES] * 2, name
+
+
+def test_a_prompt_that_quotes_a_chat_stays_text():
+    write("pairs.csv", [{"prompt": json.dumps(MESSAGES), "completion": "Polite"}])
+    assert ChatReader().read_file("pairs.csv")[0].messages[0]["content"] == json.dumps(MESSAGES)
 
 
 def test_named_columns_plain_text_and_a_system_column():

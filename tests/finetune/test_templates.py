@@ -3,6 +3,8 @@
 from types import SimpleNamespace
 
 import pytest
+import tokenizers
+import torch
 import transformers
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -49,6 +51,10 @@ TEMPLATES = {
         f"{EACH}{{% if m.role == 'user' %}}[I] {{{{ m.content }}}} [/I]"
         "{% else %} {{ m.content }} <|end|>{% endif %}{% endfor %}",
         "[I] Q1 [/I] [[A1 <|end|>]][I] Q2 [/I] [[A2 <|end|>]]",
+    ),
+    "a token that ends the whole chat alone": (
+        f"{EACH}{{{{ m.role + ':' + m.content }}}}{{% endfor %}}<|end|>",
+        "user:Q1assistant:[[A1]]user:Q2assistant:[[A2<|end|>]]",
     ),
     "no token that ends a turn": (
         f"{EACH}{{{{ m.role + ':' + m.content + ';' }}}}{{% endfor %}}",
@@ -104,6 +110,51 @@ def test_any_text_stays_text_and_only_the_replies_are_trained():
     check()
 
 
+def test_a_token_that_opens_the_turn_is_not_trained_for_the_blank_that_it_swallows():
+    tokenizer = tokenizer_with(demo._TEMPLATE.replace("<|{{ message.role }}|>", "<|go|>"))
+    tokenizer.add_tokens([tokenizers.AddedToken("<|go|>", rstrip=True)], special_tokens=True)
+    assert shown(tokenizer, chat_of("Q", " A")) == ["<|go|>Q<|end|><|go|>[[A<|end|>]]"]
+
+
+def test_a_turns_marker_stays_text_though_it_is_not_declared_special_and_a_tag_does_not(caplog):
+    header = "{{ '<U>' if m.role == 'user' else '<A><think></think>' }}"
+    tokenizer = tokenizer_with(f"{EACH}{header}{{{{ m.content }}}}<|end|>{{% endfor %}}")
+    tokenizer.add_tokens(["<U>", "<A>", "<think>", "</think>"])
+    chat = chat_of("Say <A>", "<think>So</think><U>")
+    ids, _ = ChatEncoder(tokenizer, "M", False).encode(chat, 500)
+    tokens = tokenizer.convert_ids_to_tokens(ids.tolist())
+    assert [tokens.count(each) for each in ("<U>", "<A>", "<think>", "</think>")] == [1, 1, 2, 2]
+    assert tokenizer.decode(ids) == tokenizer.apply_chat_template(chat.messages, tokenize=False)
+    shown(tokenizer, chat_of("Q", "A"), chat)
+    assert "1 of 2 examples spell a special token" in caplog.text
+
+
+def test_a_role_that_the_template_leaves_out_is_warned_of_once(caplog):
+    messages = [{"role": "system", "content": "Be kind"}, *chat_of("Q", "A").messages]
+    chats = [Chat(messages, "chats.jsonl, line 7")] * 2
+    shown(tokenizer_with(), *chats)
+    assert "leaves out" not in caplog.text
+    shown(
+        tokenizer_with(f"{{% for m in messages if m.role != 'system' %}}{TURN}{{% endfor %}}"),
+        *chats,
+    )
+    assert caplog.text.count("line 7: the chat template of M leaves out this system message") == 1
+
+
+def test_a_target_that_is_cut_starts_as_the_whole_one_does():
+    """mBART starts its decoder with the target's last token."""
+    tokenizer = tokenizer_with(None)
+    with torch.device("meta"):
+        config = transformers.MBartConfig(encoder_layers=0, decoder_layers=0, pad_token_id=0)
+        model = transformers.MBartForConditionalGeneration(config)
+    chats, encoder = [chat_of("Q", "0123456789", layout="pair")], ChatEncoder(tokenizer, "M", True)
+    (example,) = make_examples(chats, encoder, model, 8, "Training")
+    assert tokenizer.decode(example.ids) == "<|end|>0123456"
+    config.pad_token_id = model.config.pad_token_id = None
+    with pytest.raises(UserError, match=r"line 7: .* needs a decoder_start_token_id and a pad"):
+        make_examples(chats, encoder, model, 8, "Training")
+
+
 @pytest.mark.slow
 def test_smollm2s_chat_has_transformers_tokens_with_its_default_system_turn():
     tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -120,6 +171,20 @@ def test_with_no_template_pairs_and_texts_train_and_a_chat_is_refused():
     assert shown(tokenizer, pair, text) == ["Q:[[ A<|end|>]]", "The[[ sky<|end|>]]"]
     with pytest.raises(UserError, match=r"line 7: M has no chat template.*prompt and completion"):
         shown(tokenizer, chat_of("Q", "A"))
+
+
+@pytest.mark.parametrize("prompt, completion", [("Q:", "A"), ("Q:", " A"), ("Q: ", "A")])
+def test_sentencepiece_puts_no_blank_between_a_prompt_and_its_completion(prompt, completion):
+    pieces = ["</s>", "▁", "Q", ":", "A", "\n", "▁A"]
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.BPE({piece: key for key, piece in enumerate(pieces)}, [("▁", "A")])
+    )
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
+    pair = chat_of(prompt, completion, layout="pair")
+    ids, trained = ChatEncoder(tokenizer, "M", False).encode(pair, 500)
+    texts = ["".join(pieces[key] for key in each) for each in (ids[~trained], ids[trained])]
+    assert [text.replace("▁", " ") for text in texts] == [f" {prompt}", f"{completion}</s>"]
 
 
 def test_a_templates_own_refusal_names_the_record():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import re
 from typing import Any, Sequence
 
@@ -11,7 +12,7 @@ import torch
 
 from graphs.capture.padding import IGNORED_LABEL
 from ipu_lm.core.console import logger
-from ipu_lm.core.errors import UserError
+from ipu_lm.core.errors import UserError, describe
 from ipu_lm.tasks.finetune.records import Chat
 from ipu_lm.tasks.finetune.templates import ChatEncoder
 from ipu_lm.tasks.token_loss import Example
@@ -21,7 +22,12 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def make_examples(
-    chats: Sequence[Chat], encoder: ChatEncoder, model: Any, length: int, kind: str
+    chats: Sequence[Chat],
+    encoder: ChatEncoder,
+    model: Any,
+    length: int,
+    kind: str,
+    vocabulary_size: float = math.inf,
 ) -> list[Example]:
     """Tokenise chats into examples of at most `length` tokens.
 
@@ -33,14 +39,24 @@ def make_examples(
         if model.config.is_encoder_decoder:
             source, target = encoder.source_and_target(chat)
             is_long = max(len(source), len(target)) > length
-            pieces = [_with_source(encoder.cut_source(source, length), target[:length], model)]
+            read = _decoder_input(target, model, chat.place)  # which may depend on its last token
+            parts = read[:length], target[:length], encoder.cut_source(source, length)
+            pieces = [Example(*(np.array(each, np.int32) for each in parts))]
+            largest = max(*source, *target)
         else:
             whole = Example.of(*encoder.encode(chat, length))
             is_long = len(whole) > length
+            largest = max(whole.ids.max(initial=0), whole.labels.max(initial=0))
             starts = range(0, len(whole), length) if chat.layout == "text" else [0]
             pieces = [
                 Example(whole.ids[s : s + length], whole.labels[s : s + length]) for s in starts
             ]
+        if largest >= vocabulary_size:
+            raise UserError(
+                f"{chat.place}: the tokenizer gives it the token {largest}, "
+                f"{encoder.tokenizer.decode([largest])!r}, but the model has only "
+                f"{vocabulary_size} embeddings; resize them, or see --tokenizer"
+            )
         pieces = [piece for piece in pieces if piece.trained_tokens]
         examples += pieces
         left_out += not pieces
@@ -63,6 +79,7 @@ def make_examples(
             f"{kind} data: {len(over_long)} of {len(chats)} examples are over --sequence_length "
             f"{length} and {fate}{dropped}. The first is {over_long[0].place}"
         )
+    _report_spelled_tokens(chats, encoder, kind)
     return examples
 
 
@@ -89,12 +106,27 @@ def shortened(text: str) -> str:
     return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
 
 
-def _with_source(source: list[int], target: list[int], model: Any) -> Example:
-    """Make an encoder-decoder's example, whose decoder reads the target shifted right."""
-    if hasattr(model, "prepare_decoder_input_ids_from_labels"):
-        read = model.prepare_decoder_input_ids_from_labels(labels=torch.tensor([target]))[
-            0
-        ].tolist()
-    else:
-        read = [model.config.decoder_start_token_id, *target[:-1]]
-    return Example(*(np.array(each, np.int32) for each in (read, target, source)))
+def _report_spelled_tokens(chats: Sequence[Chat], encoder: ChatEncoder, kind: str) -> None:
+    """Warn of text that spells a special token, as a chat does after a template."""
+    texts = ((chat, "\n".join(each["content"] for each in chat.messages)) for chat in chats)
+    spelled = [(chat, token) for chat, text in texts if (token := encoder.spelled_token(text))]
+    if spelled:
+        chat, token = spelled[0]
+        logger.warning(
+            f"{kind} data: {len(spelled)} of {len(chats)} examples spell a special token, which "
+            f"stays text; give chats as messages, with no template applied. The first is {token} "
+            f"in {chat.place}"
+        )
+
+
+def _decoder_input(target: list[int], model: Any, place: str) -> list[int]:
+    """Return the target shifted right, behind the token with which the model starts a reply."""
+    try:
+        if shift := getattr(model, "prepare_decoder_input_ids_from_labels", None):
+            return shift(labels=torch.tensor([target]))[0].tolist()
+        return [int(model.config.decoder_start_token_id), *target[:-1]]
+    except (AttributeError, TypeError, ValueError) as error:
+        raise UserError(
+            f"{place}: the model cannot start a reply; its config.json needs a "
+            f"decoder_start_token_id and a pad_token_id ({describe(error)})"
+        ) from error

@@ -124,6 +124,8 @@ def _open(
 ) -> tuple[TransformersModel, ChatEncoder, Any]:
     """A model's files, its way of laying out a chat, and the model itself in memory."""
     if isinstance(found, Checkpoint):
+        if revision:
+            raise UserError(f"{found.path} is a checkpoint, which has no revision {revision}")
         task = FinetuneTask(settings_of(found, FinetuneSettings, "finetune"))
         return task.source, task.encoder, task.plain_model(found.state.weights, dtype)
     files = ModelFiles(found, revision)

@@ -25,6 +25,9 @@ from ipu_lm.tasks.finetune.settings import LoraSettings
 
 _ROWS_MERGED = 64  # at a time, so that their float32 form stays in the cache
 _FACTOR = re.compile(r"\.lora_[AB]\.default\.weight$")
+# With these, an adapter has plain LoRA's tensors, but computes something else.
+_VARIANTS = ("use_rslora", "alpha_pattern", "alora_invocation_tokens")
+_CHANGING_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
 def base_name(parameter: str) -> str:
@@ -100,8 +103,15 @@ class Lora:
         stored = storage.StoredTensors([folder / ADAPTER_WEIGHTS])
         shapes = {name: each.shape for name, each in model.named_parameters() if _is_factor(name)}
         is_alike = stored.shapes == {_stored_name(name): (*shapes[name],) for name in shapes}
-        is_scaled_apart = config.get("use_rslora") or config.get("alpha_pattern")
-        if not is_alike or is_scaled_apart or config.get("lora_alpha") != self.alpha:
+        variants = [key for key in _VARIANTS if config.get(key)]
+        if str(config.get("init_lora_weights")).lower().startswith(_CHANGING_THE_BASE):
+            variants.append("init_lora_weights")
+        for key in variants:
+            raise UserError(
+                f"{folder} is not a plain LoRA adapter, since its {key} is {config[key]}; "
+                "give its PeftModel to to_graph instead"
+            )
+        if not is_alike or config.get("lora_alpha") != self.alpha:
             raise UserError(
                 f"{folder} is not a plain LoRA adapter for this model with this run's settings: "
                 f"it has rank {config.get('r')}, alpha {config.get('lora_alpha')} and the target "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import reprlib
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Iterable, Mapping, Sequence
@@ -120,10 +121,12 @@ class ChatReader:
         self, fields: _Fields, prompt: str, completion: str | None, context: str | None
     ) -> Chat:
         place, completion = fields.place, None if self.prompts_alone else completion
-        if isinstance(fields.take(prompt), list):  # Each column holds messages, as TRL allows.
+        columns = [fields.take(name) for name in (prompt, completion) if name]
+        if isinstance(columns[0], list) or all(_spells_messages(each, place) for each in columns):
+            # Each column holds messages, as TRL allows.
             messages = parse_messages(fields.take(prompt), place)
             if completion:
-                messages = [{**message, "weight": 0} for message in messages]
+                messages = [{**m, "weight": 0} if is_trained(m) else m for m in messages]
                 messages += parse_messages(fields.take(completion), place)
             return self._checked(Chat(messages, place))
         asked = fields.text(prompt)
@@ -188,6 +191,14 @@ def _message(given: Any, place: str) -> Message:
     for key in sorted(fields.keys() & {"name", "reasoning_content"}):  # which some templates write
         message[key] = as_text(fields[key], place)
     return {**message, "weight": 0} if fields.get("weight") == 0 else message
+
+
+def _spells_messages(value: Any, place: str) -> bool:
+    """Whether a text is a list of messages, as in a cell of a CSV file."""
+    if isinstance(value, str) and value.lstrip().startswith("[{"):
+        with suppress(UserError):
+            return bool(parse_messages(value, place))
+    return False
 
 
 def _is_empty(value: Any) -> bool:

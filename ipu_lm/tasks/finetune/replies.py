@@ -44,6 +44,22 @@ def with_weights(
     return copy_module(model, fill).requires_grad_(False).eval()
 
 
+def generation_settings(model: Any, encoder: ChatEncoder, files: ModelFiles) -> dict[str, Any]:
+    """A model's generation_config.json, with any end token that it lacks and training uses."""
+    path = files.find("generation_config.json")
+    settings = read_json(path) if path else model.generation_config.to_diff_dict()
+    ends = _end_tokens(settings)
+    if {*encoder.stop_ids} <= {*ends}:
+        return settings
+    settings.pop("_from_model_config", None)  # which lets config.json overrule it
+    return {**settings, "eos_token_id": list(dict.fromkeys([*ends, *encoder.stop_ids]))}
+
+
+def _end_tokens(settings: Mapping[str, Any]) -> list[int]:
+    ends = settings.get("eos_token_id")
+    return [] if ends is None else np.ravel(ends).tolist()
+
+
 class Replier:
     """Writes replies with a model on the CPU or a GPU."""
 
@@ -51,12 +67,9 @@ class Replier:
         from transformers import GenerationConfig
 
         self._model, self._tokenizer = model, encoder.tokenizer
-        path = files.find("generation_config.json")
-        stored = read_json(path) if path else model.generation_config.to_diff_dict()
+        stored = generation_settings(model, encoder, files)
         settings = {key: value for key, value in stored.items() if key not in _OWN_SETTINGS}
-        ends = settings.get("eos_token_id")
-        self._stop_ids = [*([] if ends is None else np.ravel(ends).tolist()), *encoder.stop_ids]
-        settings["eos_token_id"] = self._stop_ids or None
+        self._stop_ids = _end_tokens(settings)
         with transformers_call(f"generation_config.json of {files.name}"):
             model.generation_config = GenerationConfig(**settings)
 

@@ -14,13 +14,14 @@ import psutil
 import torch
 from torch import Tensor
 
+from ipu_lm.core.base import Weights
 from ipu_lm.core.console import logger
 from ipu_lm.core.errors import UserError
 from ipu_lm.core.state import LazyTensors
 from ipu_lm.data.feed import PackedFeed
 from ipu_lm.data.tables import dataset_records
 from ipu_lm.interop.export import ADAPTER_CONFIG
-from ipu_lm.interop.hub import ModelFiles, load_split
+from ipu_lm.interop.hub import ModelFiles, load_split, read_json
 from ipu_lm.program.target import Target
 from ipu_lm.tasks import token_loss
 from ipu_lm.tasks.commands import check_files
@@ -28,7 +29,7 @@ from ipu_lm.tasks.finetune import demo
 from ipu_lm.tasks.finetune.examples import make_examples, marked, shortened
 from ipu_lm.tasks.finetune.lora import Lora, base_name
 from ipu_lm.tasks.finetune.records import Chat, ChatReader, is_trained
-from ipu_lm.tasks.finetune.replies import Replier, with_weights
+from ipu_lm.tasks.finetune.replies import Replier, generation_settings, with_weights
 from ipu_lm.tasks.finetune.settings import FinetuneSettings
 from ipu_lm.tasks.finetune.templates import ChatEncoder
 from ipu_lm.tasks.language_model import LanguageModel, open_language_model, tokenizer_for
@@ -84,6 +85,7 @@ class FinetuneTask(InternalTask):
 
     def check_on(self, target: Target) -> None:
         self._model.check(target.backend)
+        self._generation  # noqa: B018 - so that a damaged file stops the run before it trains
         if not (self._model.packing or self._model.has_encoder):
             logger.info(f"{self.source.files.name} can't keep examples apart, so a row holds one")
 
@@ -128,6 +130,11 @@ class FinetuneTask(InternalTask):
                     "train a new adapter for a model, give that as --hf_model"
                 )
             adapter = self._lora.read(folder, self.graph)
+            config, files = read_json(folder / ADAPTER_CONFIG), self.source.files
+            name, revision = config.get("base_model_name_or_path"), config.get("revision")
+            is_moved = files.commit and revision not in (None, "main", files.commit)
+            if name and (name not in (files.name, files.location) or is_moved):
+                self._warn_of_other_base(folder, name, revision)
         return self.source.weights_for(self.graph, adapter, base_name)
 
     def loaded_weights(self, checkpoint: Checkpoint) -> Mapping[str, Tensor]:
@@ -139,9 +146,13 @@ class FinetuneTask(InternalTask):
         if theirs != self._lora.alpha:
             raise UserError(f"--load {checkpoint.path} was trained with --lora_alpha {theirs}")
         names = (name for name, each in self.graph.named_parameters() if each.requires_grad)
-        return self.source.weights_for(
+        ours = self.source.weights_for(
             self.graph, LazyTensors(names, weights.__getitem__), base_name
         )
+        base = Weights.of(weights).base
+        if base and ours.base and base.digests() != ours.base.digests():
+            self._warn_of_other_base(checkpoint.path, base.name, base.commit)
+        return ours
 
     def stored_architecture(self) -> Mapping[str, Any]:
         return {"lora_alpha": self._lora.alpha} if self._lora else {}
@@ -155,9 +166,9 @@ class FinetuneTask(InternalTask):
         widens = not self._lora or self._size <= _LARGEST_IN_FLOAT32
         plain = self._lora.merged(weights, keeps_type=not widens) if self._lora else weights
         if widens:
-            self.source.save(folder, _in_float32(plain), tokenizer, "float32")
+            self.source.save(folder, _in_float32(plain), tokenizer, "float32", self._generation)
         else:
-            self.source.save(folder, plain, tokenizer)
+            self.source.save(folder, plain, tokenizer, generation=self._generation)
 
     def show_results(self, weights: Mapping[str, Tensor]) -> None:
         """Print the model's replies to the first validation prompts, computed by the host."""
@@ -185,6 +196,18 @@ class FinetuneTask(InternalTask):
     @property
     def _size(self) -> int:
         return sum(parameter.numel() for parameter in self.graph.parameters())
+
+    @cached_property
+    def _generation(self) -> Mapping[str, Any]:
+        return generation_settings(self._model.model, self.encoder, self.source.files)
+
+    def _warn_of_other_base(self, adapter: Path, name: str, revision: str | None) -> None:
+        """An adapter fits any model of the same shape, such as a base and its Instruct version."""
+        theirs = f"--hf_model {name}" + (f" --hf_revision {revision}" if revision else "")
+        logger.warning(
+            f"--load {adapter} was trained on another base than {self.source.files.name}. "
+            f"For its own, give {theirs}"
+        )
 
     def _base_files(self) -> ModelFiles:
         model = self._settings.model
@@ -248,7 +271,10 @@ class FinetuneTask(InternalTask):
         return chats, [] if self._validation_file else read("val", "test")
 
     def _examples(self, chats: Sequence[Chat], kind: str) -> list[Example]:
-        return make_examples(chats, self.encoder, self._model.model, self._model.length, kind)
+        model = self._model.model
+        tables = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
+        size = max(len(table.weight) for table in tables)
+        return make_examples(chats, self.encoder, model, self._model.length, kind, size)
 
     def _fingerprint(self, chats: Sequence[Chat]) -> str:
         """Hash the tokenizer and the chats, not their tokens: some templates write the date."""

@@ -5,11 +5,13 @@ from __future__ import annotations
 import copy
 import re
 import uuid
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, Iterator, Sequence
 
 import numpy as np
 
+from ipu_lm.core.console import logger
 from ipu_lm.core.errors import UserError, describe
 from ipu_lm.interop.transformers_model import transformers_call
 from ipu_lm.tasks.finetune.records import Chat, Message, is_trained
@@ -17,6 +19,7 @@ from ipu_lm.tasks.finetune.records import Chat, Message, is_trained
 # Stands for a reply while its place is found. Unicode keeps these characters out of all text.
 _REPLY = "\ufdd0\ufdd1"
 _PROBE = ({"role": "user", "content": "Hello"}, {"role": "assistant", "content": _REPLY})
+_THREE_TURNS = tuple({"role": role, "content": _REPLY} for role in ("user", "assistant", "user"))
 
 
 class TemplateTokenizer:
@@ -32,7 +35,8 @@ class TemplateTokenizer:
         self._backend = backend = copy.deepcopy(tokenizer.backend_tokenizer)
         backend.no_padding()
         backend.no_truncation()
-        added, named = backend.get_added_tokens_decoder(), {*tokenizer.all_special_ids}
+        added = backend.get_added_tokens_decoder()
+        named = {*tokenizer.all_special_ids, *_turn_markers(tokenizer)}
         special = {key: token for key, token in added.items() if token.special or key in named}
         self.added_ids = [key for key, token in added.items() if token.content.strip()]
         self._special_ids = list(special)
@@ -69,6 +73,10 @@ class TemplateTokenizer:
         aliases = [*(self._aliases[each] for each in self._spelling.findall(text)), ""]
         return "".join(p.replace(self._mark, "") + alias for p, alias in zip(pieces, aliases))
 
+    def spelled_token(self, text: str) -> str | None:
+        """The first special token that a text spells, if any."""
+        return found[0] if (found := self._spelling.search(text)) else None
+
     def encode(self, text: str) -> tuple[np.ndarray, np.ndarray]:
         """The tokens, with none added around them, and where each starts and ends."""
         encoding = self._backend.encode(text, add_special_tokens=False)
@@ -83,16 +91,22 @@ class ChatEncoder:
         self._text = TemplateTokenizer(tokenizer)
         self.has_template = bool(getattr(tokenizer, "chat_template", None)) and not has_encoder
         self._end = self._text.after if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        self.spelled_token = self._text.spelled_token
+        self._roles_checked = {"assistant"}
 
     @property
     def stop_ids(self) -> list[int]:
         """The tokens with which training ends a reply."""
-        return [*self._end, *(self._closing[1][:1] if self.has_template else ())]
+        with suppress(UserError):  # A template that refuses every chat ends none.
+            return [*self._end, *(self._closing[1][:1] if self.has_template else ())]
+        return [*self._end]
 
     def prompt(self, chat: Chat) -> list[int]:
         """The tokens from which the model writes its reply to a chat that awaits one."""
         if self.has_template and chat.layout != "text":
-            return self._text.encode(self._render(chat, chat.messages, True))[0].tolist()
+            text = self._render(chat, chat.messages, True)
+            self._check_roles(chat, True)
+            return self._text.encode(text)[0].tolist()
         ids = self._text.encode(self._plain_prompt(chat, chat.messages))[0].tolist()
         return [*self._text.before, *ids, *(self._text.after if self._has_encoder else ())]
 
@@ -121,19 +135,33 @@ class ChatEncoder:
         if chat.layout == "chat":
             raise self._no_template(chat)
         prompt = self.prompt(Chat(asked, chat.place, chat.layout)) if asked else self._text.before
-        ids = np.array([*prompt, *self._text.encode(reply["content"])[0], *self._end], np.int32)
+        written = self._continuation(asked[-1]["content"] if asked else "", reply["content"])
+        ids = np.array([*prompt, *written, *self._end], np.int32)
         return ids, np.arange(len(ids)) >= len(prompt)
+
+    def _continuation(self, prompt: str, text: str) -> np.ndarray:
+        """A text's tokens behind a prompt. Alone, SentencePiece would put a blank before it."""
+        for context in (prompt, "\n") if prompt else ():  # One token may span the first joint.
+            before, both = (self._text.encode(each)[0] for each in (context, context + text))
+            if np.array_equal(both[: len(before)], before):
+                return both[len(before) :]
+        return self._text.encode(text)[0]
 
     def _encode_turns(self, chat: Chat, length: int) -> tuple[np.ndarray, np.ndarray]:
         text = self._render(chat, chat.messages)
+        self._check_roles(chat, False)
         ids, places = self._text.encode(text)
         closing, closing_ids = self._closing
-        ends_turn = np.isin(ids, self._text.added_ids)
+        is_added = np.isin(ids, self._text.added_ids)
         trained, end = np.zeros(len(ids), bool), 0
-        for start, end in self._replies(chat, text):
+        for start, end, is_last in self._replies(chat, text):
             if len(ids) > length + 1 and start > places[length, 1]:
                 break
-            closers = ends_turn & (places[:, 1] > end) & (places[:, 0] < end + len(closing))
+            # A token that opens the turn may have taken the reply's first blanks with it.
+            for past in places[is_added & (places[:, 0] < start) & (places[:, 1] > start), 1]:
+                start = start if text[start:past].strip() else past
+            reach = len(closing) if is_last else min(len(closing), self._between_turns)
+            closers = is_added & (places[:, 1] > end) & (places[:, 0] < end + reach)
             if closers.any():
                 end = places[closers.argmax(), 1]
             elif text.startswith(closing, end):
@@ -144,10 +172,11 @@ class ChatEncoder:
             trained = np.append(trained, np.ones(len(self._end), bool))
         return ids, trained
 
-    def _replies(self, chat: Chat, text: str) -> Iterator[tuple[int, int]]:
-        """Where each trained reply is in the text, which is what changes if it is replaced.
+    def _replies(self, chat: Chat, text: str) -> Iterator[tuple[int, int, bool]]:
+        """Each trained reply's start and end in the text, and whether it is the last message.
 
-        A template may trim a reply, or write an earlier turn otherwise than the last.
+        It is what changes if it is replaced, since a template may trim a reply, or write an earlier
+        turn otherwise than the last.
         """
         messages = list(chat.messages)
         for turn in (turn for turn, message in enumerate(messages) if is_trained(message)):
@@ -161,7 +190,21 @@ class ChatEncoder:
             if turn and self._prompts_replies:  # The model writes all that follows the prompt.
                 prompt = self._render(chat, messages[:turn], True)
                 start = min(start, len(prompt)) if text.startswith(prompt) else start
-            yield start, end
+            yield start, end, turn + 1 == len(messages)
+
+    def _check_roles(self, chat: Chat, prompts_reply: bool) -> None:
+        """Warn of the first message of a role, if the template passes over it without a word."""
+        for turn, message in enumerate(chat.messages):
+            if (role := message["role"]) in self._roles_checked or not message["content"].strip():
+                continue
+            self._roles_checked.add(role)
+            messages = list(chat.messages)
+            messages[turn] = {**message, "content": message["content"] + _REPLY}
+            if _REPLY not in self._render(chat, messages, prompts_reply):
+                logger.warning(
+                    f"{chat.place}: the chat template of {self._name} leaves out this {role} "
+                    "message, and so any others like it. Move their text into a user's message"
+                )
 
     @cached_property
     def _around_target(self) -> tuple[list[int], list[int]]:
@@ -174,6 +217,12 @@ class ChatEncoder:
         text = self._render(Chat(_PROBE, self._name), _PROBE).partition(_REPLY)[2]
         ids = self._text.encode(text)[0].tolist()
         return text, [each for each in ids if each in self._text.added_ids]
+
+    @cached_property
+    def _between_turns(self) -> int:
+        """The number of characters between a reply and the user's next message."""
+        gaps = self._render(Chat(_THREE_TURNS, self._name), _THREE_TURNS).split(_REPLY)
+        return len(gaps[-2])
 
     @cached_property
     def _prompts_replies(self) -> bool:
@@ -205,6 +254,22 @@ class ChatEncoder:
             f"{chat.place}: {self._name} has no chat template. Use its Instruct version, as "
             "--hf_model or as --tokenizer, or give the columns prompt and completion, or text"
         )
+
+
+def _turn_markers(tokenizer: Any) -> list[int]:
+    """The added tokens that a template puts between turns, which some don't declare special.
+
+    A pair of tags such as <think> and </think> is no marker, since replies are meant to hold them.
+    """
+    try:
+        text = tokenizer.apply_chat_template(list(_THREE_TURNS), tokenize=False)
+    except Exception:  # There is no template, or it will refuse a chat that has a place to name.
+        return []
+    between, added = text.split(_REPLY)[1:-1], tokenizer.get_added_vocab()
+    tags = [each for each in added if each.startswith(("<", "["))]  # Others are ordinary words.
+    written = [each for each in tags if any(each in gap for gap in between)]
+    names = [each.replace("/", "") for each in tags]
+    return [added[each] for each in written if names.count(each.replace("/", "")) == 1]
 
 
 def _around_text(tokenizer: Any, argument: str) -> tuple[list[int], list[int]]:
