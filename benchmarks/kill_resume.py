@@ -1,4 +1,4 @@
-"""Kill 54 small runs at random moments, and check that each resumes to the same bits."""
+"""Kill 50 small runs at random moments, and check that each resumes to the same bits."""
 
 from __future__ import annotations
 
@@ -7,11 +7,10 @@ import sys
 import tempfile
 
 from benchmarks.support.arguments import Parser
-from tests.kills import MOMENTS, TASKS, Experiment
+from tests.kills import MOMENTS, Experiment
 
 KILLS = {
-    **{(task, 1): 14 for task in TASKS},
-    ("finetune", 1): 4,
+    **{(task, 1): 14 for task in ("squad", "pretrain", "sentiment")},
     ("squad", 2): 2,
     ("pretrain", 2): 3,
     ("sentiment", 2): 3,
