@@ -5,11 +5,14 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 import transformers
 from safetensors.torch import load_file
 
 from ipu_lm.core.errors import UserError
 from ipu_lm.tasks.catalogue import find_task
+from ipu_lm.tasks.finetune.lora import Lora
+from ipu_lm.tasks.finetune.settings import LoraSettings
 from ipu_lm.training.checkpoints import latest_checkpoint
 from tests.finetune.models import PAIRS, finetune, save_model
 
@@ -44,6 +47,16 @@ def test_a_token_that_the_model_has_no_embedding_for_is_named():
         UserError, match=r"synthetic chat \d+: .* 'grass\?', but the model has only"
     ):
         task_of().feed()
+
+
+def test_in_a_mixture_of_experts_only_the_linear_layers_are_adapted():
+    sizes = {"num_hidden_layers": 1, "num_experts": 2, "num_experts_per_tok": 1}
+    with torch.device("meta"):
+        model = transformers.Qwen2MoeForCausalLM(transformers.Qwen2MoeConfig(**sizes))
+    linear = {name for name, each in model.named_modules() if isinstance(each, torch.nn.Linear)}
+    Lora.of(LoraSettings(), model, "M").add_to(model)
+    adapted = {name for name, each in model.named_modules() if hasattr(each, "lora_A")}
+    assert adapted == linear - {"lm_head"}
 
 
 def test_a_base_that_learns_a_template_stops_at_its_end_of_turn():

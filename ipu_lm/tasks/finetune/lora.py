@@ -63,7 +63,11 @@ class Lora:
                 )
         # A short name would also match the head, or a module of another kind.
         others = [f".{name}" for name, _ in model.named_modules() if name not in layers]
-        for target in [each for each in targets if any(n.endswith(f".{each}") for n in others)]:
+        # PEFT also takes a short name for the stacked weights of a mixture's experts.
+        has_experts = any(parameter.ndim == 3 for parameter in model.parameters())
+        for target in [
+            t for t in targets if has_experts or any(n.endswith(f".{t}") for n in others)
+        ]:
             full = [name for name in layers if f".{name}".endswith(f".{target}")]
             targets = [*(each for each in targets if each != target), *full]
         transposed = not any(isinstance(layer, nn.Linear) for layer in layers.values())
