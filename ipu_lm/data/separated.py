@@ -60,7 +60,9 @@ def find_header(
     best = max(candidates, key=lambda header: len(known.intersection(header.names)))
     # Further down in a file of records, one cell that says "text" is just a text.
     least = 2 if by_number and best.line > first + 1 else 1
-    if len(known.intersection(best.names)) >= least:
+    if len(known.intersection(best.names)) >= least and not (
+        by_number and _holds_values(best, candidates, known)
+    ):
         return best
 
     def widths(separator: str) -> list[int]:
@@ -76,6 +78,13 @@ def find_header(
     counted = [str(number) for number in range(statistics.mode(widths(separator)) + 1)]
     is_from_pandas = header.names in (counted[:-1], ["", *counted[:-2]])
     return Header(0, separator, counted[1:]) if by_number and not is_from_pandas else header
+
+
+def _holds_values(row: Header, others: Sequence[Header], known: set[str]) -> bool:
+    """Whether a line's only known name recurs in its column, as a class called "question" does."""
+    (column, name), *more = (each for each in enumerate(row.names) if each[1] in known)
+    rows = (other.names for other in others if other.separator == row.separator)
+    return not more and any(r != row.names and r[column : column + 1] == [name] for r in rows)
 
 
 def read_rows(source: str, lines: Sequence[str], header: Header, needed: int) -> list[Row]:

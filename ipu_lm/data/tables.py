@@ -111,6 +111,17 @@ def find_column(record: Record, column: Column) -> str | None:
     )
 
 
+def check_distinct(record: Record, keys: Mapping[str, str | None]) -> None:
+    """Refuse one column for two purposes. `keys` has the column that each flag came to mean."""
+    flags: dict[str, str] = {}
+    for flag, key in keys.items():
+        if key is not None and flags.setdefault(key, flag) != flag:
+            raise UserError(
+                f"{record.source}: {flags[key]} and {flag} both mean the column called {key}; "
+                f"name two of: {', '.join(record.fields)[:200]}"
+            )
+
+
 def as_text(value: Any, place: str) -> str:
     """A value as text that a tokenizer can take."""
     if isinstance(value, (dict, list, tuple, bytes)):
@@ -194,9 +205,28 @@ def _separated_records(
     above = lines[: max(0, header.line - 1)]
     if skipped := sum(bool(line.replace(header.separator, "").strip()) for line in above):
         logger.warning(f"{source}: lines skipped above the header on line {header.line}: {skipped}")
+    if header.line and any(map(_NUMBER.fullmatch, wanted)) and len(wanted.intersection(keys)) < 2:
+        logger.warning(f"{source}: {position} is read as the header, and not as a record")
+    repeats = []
     for line, cells in read_rows(source, lines, header, needed):
+        if header.line and _repeats_header(cells, header):
+            repeats.append(line)
+            continue
         fields = dict(zip(keys, chain(cells, [""] * len(keys))))
         yield Record(source, f"line {line}", fields, position)
+    if repeats:
+        logger.warning(
+            f"{source}: lines skipped that repeat the header: {len(repeats)}, first at line "
+            f"{repeats[0]}"
+        )
+
+
+def _repeats_header(cells: Sequence[str], header: Header) -> bool:
+    """Whether a row is the header again, as in joined files. A lone word or numbers may be data."""
+    is_same = len(cells) == len(header.names) > 1 and all(
+        plain(cell) == name for cell, name in zip(cells, header.names)
+    )
+    return is_same and not "".join(header.names).isdecimal()
 
 
 def _json_records(

@@ -363,3 +363,34 @@ def test_binary_word_vectors_are_named_with_the_way_to_convert_them(tmp_path):
     content = b"2 2\n" + b"".join(w + np.float32([0.9, 0.1]).tobytes() for w in (b"a ", b"b "))
     with pytest.raises(UserError, match=r"word2vec's binary format.*save_word2vec_format"):
         Glove(saved(tmp_path, "word2vec.bin", content))
+
+
+def test_a_class_that_is_named_like_a_column_costs_no_record(tmp_path, caplog):
+    rows, by_number = "Why?\tquestion\nSo.\tanswer\n", Columns("1", "2")
+    table = read_labelled(saved(tmp_path, "a.tsv", rows + "How?\tquestion\n"), by_number)
+    assert table.texts == ["Why?", "So.", "How?"] and not caplog.text
+    assert read_labelled(saved(tmp_path, "a.tsv", rows), by_number).texts == ["So."]
+    assert "line 1 is read as the header" in caplog.text
+
+
+def test_joined_files_repeat_their_header(tmp_path, caplog):
+    path = saved(tmp_path, "a.csv", f"{CSV}\ufeff{CSV}")
+    assert read_reviews(path, LABELS) == REVIEWS * 2
+    assert "repeat the header: 1, first at line 5" in caplog.text
+    assert read_texts(saved(tmp_path, "a.csv", "text\na\ntext\n")) == ["a", "text"]
+
+
+@pytest.mark.parametrize(
+    ("header", "columns"),
+    [("0,1,2", Columns("2", "3")), ("question,sentence,label", Columns(text_pair="sentence"))],
+)
+def test_one_column_never_serves_twice(tmp_path, header, columns):
+    with pytest.raises(UserError, match=r"--text_column and --\w+ both mean the column called"):
+        read_labelled(saved(tmp_path, "a.csv", f"{header}\na,b,1\n"), columns)
+
+
+def test_a_second_text_beside_an_unusual_first_is_pointed_out(tmp_path, caplog):
+    assert read_texts(saved(tmp_path, "a.csv", "sentence,label\na,1\n")) == ["a"]
+    assert not caplog.text
+    assert read_texts(saved(tmp_path, "a.csv", "text,hypothesis\na,b\n")) == ["a"]
+    assert "as with hypothesis" in caplog.text

@@ -217,3 +217,14 @@ def test_any_value_in_any_field_gives_questions_or_a_located_error(tmp_path_fact
 def test_the_version_is_told_from_the_data(test_data, name, count, version_2):
     questions = read_questions(test_data / "squad" / f"{name}.json.gz", for_training=True)
     assert (len(questions), has_unanswerable(questions)) == (count, version_2)
+
+
+@pytest.mark.parametrize(
+    ("text", "span"), [("At  Dawn", [31, 37]), ("at dawn", [31, 38]), ("at dawn", [28, 34])]
+)
+def test_an_mrqa_span_counts_only_where_it_holds_its_text(tmp_path, text, span):
+    asked = {"question": "When?", "detected_answers": [{"text": text, "char_spans": [span]}]}
+    (path := tmp_path / "a.jsonl").write_text(json.dumps({"context": FERRY, "qas": [asked]}))
+    for for_training in True, False:
+        (found,) = read_questions(path, for_training=for_training)
+        assert found.answers == (Answer("at dawn", 31),)

@@ -126,3 +126,14 @@ def test_any_record_is_a_chat_with_something_to_train_or_is_refused_in_one_line(
     else:
         assert any(map(is_trained, chat.messages))
         assert all(isinstance(message["content"], str) for message in chat.messages)
+
+
+@pytest.mark.parametrize("name", ["pairs.tsv", "pairs.txt"])
+@pytest.mark.parametrize("header", ["", "question\tanswer\n"])
+def test_columns_by_number(name, header):
+    Path(name).write_text(f"{header}a\tb\nc\td\n")
+    chats = ChatReader("1", "2").read_file(name)
+    assert [[each["content"] for each in chat.messages] for chat in chats] == [[*"ab"], [*"cd"]]
+    Path(name).write_text("0\t1\na\tb\n")
+    with pytest.raises(UserError, match="both mean the column called 1"):
+        ChatReader("1", "2").read_file(name)

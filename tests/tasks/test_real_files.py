@@ -223,3 +223,12 @@ def test_an_unreachable_hub_costs_no_training(tmp_path, monkeypatch, capsys):
     assert "scored on SQuAD's own questions" in output and "give --validation_file" in output
     assert "Training goes on, but will not be scored" in output
     assert Path("run/model/config.json").exists() and not Path("run/metrics.json").exists()
+
+
+def test_a_data_sets_own_names_for_two_classes_are_offered(capsys):
+    import datasets
+
+    data = datasets.Dataset.from_dict({"text": ["a", "b"], "label": [0, 1]})
+    data.cast_column("label", datasets.ClassLabel(names=["ham", "junk mail"])).to_parquet("a")
+    assert sentiment(Path("a").resolve()) == 0
+    assert "give --labels ham 'junk mail'" in capsys.readouterr().out

@@ -15,6 +15,7 @@ from ipu_lm.data.tables import (
     Record,
     as_nested,
     as_text,
+    check_distinct,
     find_column,
     is_missing,
     read_records,
@@ -62,7 +63,9 @@ class ChatReader:
 
     def read_file(self, path: str) -> list[Chat]:
         named = [name for name in (self.prompt_column, self.completion_column) if name]
-        return self.read(read_records(Path(path), named or _KNOWN, lines_as="text"), path)
+        # The usual names tell a header from a record, when the columns are given by number.
+        names = [*named, *_KNOWN] if not named or any(map(str.isdecimal, named)) else named
+        return self.read(read_records(Path(path), names, None if named else "text"), path)
 
     def read(self, records: Iterable[Record], name: str) -> list[Chat]:
         """Read records as chats. Those with an empty reply or text are left out and counted."""
@@ -91,7 +94,10 @@ class ChatReader:
         place = fields.place
         if self.prompt_column:
             completion = self.completion_column and fields.named(self.completion_column)
-            return self._pair(fields, fields.named(self.prompt_column), completion, None)
+            asked = fields.named(self.prompt_column)
+            flags = {"--prompt_column": asked, "--completion_column": completion}
+            check_distinct(fields.record, flags)
+            return self._pair(fields, asked, completion, None)
         if column := fields.first(_CHATS):
             messages = parse_messages(fields.take(column), place)
             return self._checked(Chat([*fields.system(messages), *messages], place))
@@ -209,7 +215,7 @@ class _Fields:
     """A record's fields, and which of them have been used."""
 
     def __init__(self, record: Record) -> None:
-        self._record, self._fields, self.place = record, record.fields, record.place
+        self.record, self._fields, self.place = record, record.fields, record.place
         self.used: set[str] = set()
 
     @property
@@ -222,7 +228,7 @@ class _Fields:
         return next((n for n in present if not filled or not _is_empty(self._fields[n])), None)
 
     def named(self, column: str) -> str:
-        return str(find_column(self._record, Column([column])))
+        return str(find_column(self.record, Column([column])))
 
     def take(self, name: str) -> Any:
         self.used.add(name)

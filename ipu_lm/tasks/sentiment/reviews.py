@@ -17,7 +17,15 @@ from ipu_lm.data.files import (
     reading,
     reading_archive,
 )
-from ipu_lm.data.tables import Column, Record, as_text, dataset_records, find_column, read_records
+from ipu_lm.data.tables import (
+    Column,
+    Record,
+    as_text,
+    check_distinct,
+    dataset_records,
+    find_column,
+    read_records,
+)
 from ipu_lm.interop.hub import load_split
 from ipu_lm.tasks.sentiment.labels import Labels
 
@@ -162,7 +170,7 @@ def _table(records: Iterable[Record], columns: Columns, source: str, has_labels:
         if tuple(record.fields) != present:
             present = tuple(record.fields)
             first, second, label = _keys(record, columns, has_labels)
-            paired = (b for a, b in _PAIR_NAMES if a in present and b in present)
+            paired = (b for a, b in _PAIR_NAMES if b in present and (a in present or b != first))
             unused.update(name for name in paired if not second and name != label)
         place, fields = record.place, record.fields
         firsts.append(as_text(fields[first], place).strip())
@@ -189,11 +197,11 @@ def _keys(record: Record, columns: Columns, has_labels: bool) -> tuple[str, str 
     if not (first or second):
         pairs = _PAIR_NAMES[:1] if "text" in record.fields else _PAIR_NAMES
         first, second = next((p for p in pairs if set(p) <= record.fields.keys()), (None, None))
-    return (
-        find(first, _TEXT_NAMES, "text"),
-        second and find(second, (), "text_pair"),
-        find(columns.label, _LABEL_NAMES, "label") if has_labels else None,
-    )
+    first, second = find(first, _TEXT_NAMES, "text"), second and find(second, (), "text_pair")
+    label = find(columns.label, _LABEL_NAMES, "label") if has_labels else None
+    flags = {"--text_column": first, "--text_pair_column": second, "--label_column": label}
+    check_distinct(record, flags)
+    return first, second, label
 
 
 def _match(name: str, split: str) -> re.Match[str] | None:

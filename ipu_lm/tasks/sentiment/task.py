@@ -6,6 +6,7 @@ import hashlib
 import json
 import logging
 import os
+import shlex
 from collections import Counter
 from dataclasses import dataclass, fields
 from functools import cached_property
@@ -226,6 +227,12 @@ class SentimentTask(InternalTask):
         labels = table.labels if table else []
         fits_usual = usual.accepts(labels)
         if fits_usual and not (saved and usual.contradicts(saved)):
+            stored = getattr(labels[0][1], "names", ()) if labels else ()
+            if not usual.accepts(("", name) for name in stored):
+                logger.warning(
+                    "The classes 0 and 1 are called negative and positive here. For the data set's "
+                    f"own names, give --labels {shlex.join(stored)}"
+                )
             return usual
         if saved and len(saved) > 1 and (table or not is_read):
             # Only names count, since a head from elsewhere may number the classes otherwise.

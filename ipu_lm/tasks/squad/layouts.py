@@ -89,12 +89,23 @@ def _from_mrqa(record: dict[str, Any]) -> Any:
     MRQA's spans include their last character.
     """
     try:
-        spans = [span for answer in record["detected_answers"] for span in answer["char_spans"][:1]]
-        texts = [record["context"][int(first) : last + 1] for first, last in spans]
-        placed = [{"text": text, "answer_start": span[0]} for text, span in zip(texts, spans)]
+        placed = []
+        for answer in record["detected_answers"]:
+            for first, last in answer["char_spans"][:1]:
+                spanned = record["context"][int(first) : last + 1].strip()
+                stated = answer.get("text", spanned)
+                # A span that misses its text is then repaired or reported, as any wrong offset is.
+                text = spanned if _letters(spanned) == _letters(stated) else stated
+                placed.append({"text": text, "answer_start": first})
+        texts = [each["text"] for each in placed]
         return placed + [text for text in record.get("answers") or () if text not in texts]
-    except (KeyError, TypeError, ValueError):
+    except (KeyError, TypeError, ValueError, AttributeError):
         return record.get("answers")  # They are then found by their text.
+
+
+def _letters(text: str) -> str:
+    """A text without the case, blanks and punctuation in which MRQA's spans may differ from it."""
+    return "".join(filter(str.isalnum, text.casefold()))
 
 
 def _from_label_studio(task: dict[str, Any]) -> dict[str, Any]:
