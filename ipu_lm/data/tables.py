@@ -12,7 +12,7 @@ import re
 from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
-from typing import IO, Any, Iterable, Iterator, Mapping, NamedTuple, Sequence
+from typing import IO, Any, Collection, Iterable, Iterator, Mapping, NamedTuple, Sequence
 
 from ipu_lm.core import limits
 from ipu_lm.core.console import logger
@@ -58,12 +58,16 @@ class ClassNumber(int):
 
 
 def read_records(
-    path: str | Path, names: Iterable[str], lines_as: str | None = None
+    path: str | Path,
+    names: Iterable[str],
+    lines_as: str | None = None,
+    unread: Collection[str] = (),
 ) -> Iterator[Record]:
     """Yield a file's records.
 
     `names` are all the columns that the caller may look for, by which a header is told from a
     title or a record. With `lines_as`, each line of a file that is no table is such a field.
+    A row may end before the `unread` ones, as prediction's may before their labels.
     """
     path, wanted = Path(path).expanduser(), {plain(name) for name in names}
     suffix = Path(re.sub(r"\.gz$", "", path.name.lower())).suffix
@@ -75,7 +79,7 @@ def read_records(
         elif suffix in _JSON_SUFFIXES or _JSON_START.match(start):
             yield from _json_records(file, str(path), wanted, lines_as)
         else:
-            yield from _text_records(file, str(path), suffix, wanted, lines_as)
+            yield from _text_records(file, str(path), suffix, wanted, lines_as, unread)
 
 
 def dataset_records(dataset: Any, name: str) -> Iterator[Record]:
@@ -169,7 +173,12 @@ def _keys(names: Iterable[str], wanted: set[str], place: str) -> list[str]:
 
 
 def _text_records(
-    file: IO[bytes], source: str, suffix: str, wanted: set[str], lines_as: str | None
+    file: IO[bytes],
+    source: str,
+    suffix: str,
+    wanted: set[str],
+    lines_as: str | None,
+    unread: Collection[str],
 ) -> Iterator[Record]:
     lines = [f"{line.text}\n" for line in decode_lines(file, source, most_bytes=limits.DATA_BYTES)]
     known = {name for name in wanted if not _NUMBER.fullmatch(name)}
@@ -189,15 +198,16 @@ def _text_records(
         if lines_as:
             yield from (Record(source, position, {lines_as: line}) for position, line in filled)
             return
-    yield from _separated_records(source, lines, header, wanted)
+    yield from _separated_records(source, lines, header, wanted, unread)
 
 
 def _separated_records(
-    source: str, lines: Sequence[str], header: Header, wanted: set[str]
+    source: str, lines: Sequence[str], header: Header, wanted: set[str], unread: Collection[str]
 ) -> Iterator[Record]:
     position = f"line {max(1, header.line)}"
     keys = _keys(header.names, wanted, f"{source}, {position}")
-    needed = max((number for number, key in enumerate(keys, 1) if key in wanted), default=0)
+    read = wanted.difference(unread)
+    needed = max((number for number, key in enumerate(keys, 1) if key in read), default=0)
     if not needed and not any(map(_NUMBER.fullmatch, wanted)):
         # With no header, rows make no sense. The caller says which columns it missed.
         yield Record(source, position, dict.fromkeys(keys), position)

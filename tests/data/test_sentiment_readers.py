@@ -394,3 +394,11 @@ def test_a_second_text_beside_an_unusual_first_is_pointed_out(tmp_path, caplog):
     assert not caplog.text
     assert read_texts(saved(tmp_path, "a.csv", "text,hypothesis\na,b\n")) == ["a"]
     assert "as with hypothesis" in caplog.text
+
+
+def test_a_row_needs_its_label_only_to_train(tmp_path):
+    path = saved(tmp_path, "a.csv", "text,target\na,1\nb\n")
+    assert read_texts(path) == ["a", "b"]
+    for read in lambda: read_reviews(path, LABELS), lambda: read_texts(path, Columns("Target")):
+        with pytest.raises(UserError, match="line 3: 1 cells"):
+            read()

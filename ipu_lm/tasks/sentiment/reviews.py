@@ -17,6 +17,7 @@ from ipu_lm.data.files import (
     reading,
     reading_archive,
 )
+from ipu_lm.data.separated import plain
 from ipu_lm.data.tables import (
     Column,
     Record,
@@ -106,7 +107,8 @@ def read_aclimdb(path: str | Path, split: str, labels: Labels) -> list[Review]:
 
 def read_texts(path: str | Path, columns: Columns = Columns()) -> list[Text]:  # noqa: B008
     """The texts of a table, or each line of any other file that isn't blank."""
-    records = read_records(path, _names(columns), None if columns.text else "text")
+    unread = set(_LABEL_NAMES) - {plain(name) for name in columns if name}
+    records = read_records(path, _names(columns), None if columns.text else "text", unread)
     texts = _table(records, columns, str(path), has_labels=False).texts
     if texts and not columns.text and all(isinstance(t, str) and "\t" in t for t in texts):
         logger.warning(f"{path}: every text holds a tab. If it divides columns, give --text_column")
