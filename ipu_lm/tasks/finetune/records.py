@@ -95,8 +95,8 @@ class ChatReader:
         if self.prompt_column:
             completion = self.completion_column and fields.named(self.completion_column)
             asked = fields.named(self.prompt_column)
-            flags = {"--prompt_column": asked, "--completion_column": completion}
-            check_distinct(fields.record, flags)
+            named = {"--prompt_column": asked, "--completion_column": completion}
+            check_distinct(fields.record, named)
             return self._pair(fields, asked, completion, None)
         if column := fields.first(_CHATS):
             messages = parse_messages(fields.take(column), place)
