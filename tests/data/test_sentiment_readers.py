@@ -47,7 +47,7 @@ def saved(folder, name, content):
         ("a b.csv", CSV),
         ("a.CSV", "\ufeff" + CSV.replace("\n", "\r\n") + "\r\n,\r\n"),
         ("a.csv", "Reviews of 2020\n\n" + CSV.replace("\n", "\r")),
-        ("a.csv.gz", gzip.compress(CSV.encode())),
+        ("a.csv.gz", gzip.compress(CSV.encode(), mtime=0)),
         ("a.csv", 'id;Sentiment; Review\n1;POS; "Good, ""very""; 好 🙂"\n2;Neg;\n3; Negative;bad'),
         ("a.tsv", 'text\tlabel\nGood, "very"; 好 🙂\t1.0\n\t0.0\nbad\t0\n'),
         ("a.jsonl", "\n\n".join(map(json.dumps, RECORDS))),
@@ -199,7 +199,7 @@ def vectors_of(glove):
         "\ufeff" + GLOVE.replace("\n", "\r\n\r\n"),
         GLOVE.replace(" ", "\t"),
         GLOVE.upper() + "good 9 9\n",
-        gzip.compress(GLOVE.encode()),
+        gzip.compress(GLOVE.encode(), mtime=0),
     ],
 )
 def test_glove_as_people_save_it(tmp_path, content):
