@@ -26,6 +26,14 @@ def sdk_tables(test_data):
 
 
 @pytest.fixture(autouse=True)
+def _seeded():
+    """Random weights are then the same whichever tests ran before."""
+    import torch
+
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
 def _default_logging():
     """A run takes the logger over, which would hide later tests' records from caplog."""
     yield

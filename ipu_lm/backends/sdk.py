@@ -5,14 +5,15 @@ from __future__ import annotations
 import importlib.util
 import os
 from contextlib import contextmanager
-from typing import Any, Iterator
-
-import numpy as np
+from typing import TYPE_CHECKING, Any, Iterator
 
 from ipu_lm.core.errors import UserError
 from ipu_lm.emulator import launch, machine
 from ipu_lm.program.settings import ExecutionSettings
 from ipu_lm.program.target import IPU_MEMORY, NAMED_SYSTEMS, IpuOptions, Link, MemoryRules, Target
+
+if TYPE_CHECKING:  # `--help` imports this module, and stays quick without NumPy.
+    import numpy as np
 
 IPU_SETTINGS = (
     "emulate",
@@ -46,7 +47,7 @@ _PASSES_PER_UPDATE = 10  # over each parameter; an assumption
 
 def check_32_bits(name: str, values: np.ndarray) -> None:
     """Refuse an input with integers beyond 32 bits, which both SDKs would silently truncate."""
-    if values.dtype == np.int64 and (values != values.astype(np.int32)).any():
+    if values.dtype == "int64" and (values != values.astype("int32")).any():
         raise UserError(f"the input {name!r} has integers beyond 32 bits, which an IPU cannot hold")
 
 

@@ -27,11 +27,6 @@ CONTIGUOUS = [[1, 1, 1, 2, 2, 0, 0], [1, 1, 1, 1, 1, 1, 1], [0] * 7]
 WITH_HOLES = [[1, 0, 1, 2, 2, 1, 0], [1, 1, 1, 1, 1, 1, 1], [0] * 7]
 
 
-@pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
-
-
 @pytest.fixture
 def no_compiler(monkeypatch):
     monkeypatch.setattr(library, "load", lambda: None)

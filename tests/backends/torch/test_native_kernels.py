@@ -32,11 +32,6 @@ native = WithKernels
 LENGTHS = [1, 2, 7, 8, 9, 15, 16, 17, 31, 32, 33, 64, 97]
 
 
-@pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
-
-
 @pytest.fixture
 def rebuilt(tmp_path, monkeypatch):
     """The next use builds the library again, in an empty cache."""
