@@ -11,7 +11,7 @@ import transformers
 
 from ipu_lm.cli import main
 from ipu_lm.interop.tokenizer import load_tokenizer
-from ipu_lm.tasks import encoder_model
+from ipu_lm.tasks import built_in_encoder
 from ipu_lm.tasks.catalogue import find_task
 from ipu_lm.tasks.pretrain.data import synthetic
 from ipu_lm.tasks.pretrain.task import PretrainTask
@@ -170,7 +170,7 @@ def test_load_notices_another_vocabulary_of_the_same_size(source, capsys, monkey
     assert pretrain(load=source, output_dir="chosen", tokenizer="other.txt", **quick) == 0
     assert "another vocabulary" in capsys.readouterr().out
     # The family's default, which is what a forgotten --tokenizer gives.
-    monkeypatch.setattr(encoder_model, "load_tokenizer", lambda _: load_tokenizer("other.txt"))
+    monkeypatch.setattr(built_in_encoder, "load_tokenizer", lambda _: load_tokenizer("other.txt"))
     assert pretrain(load=source, tokenizer=None, vocab_size=len(words), **quick) == 1
     assert "as --tokenizer" in only_error(capsys)
 
@@ -291,7 +291,13 @@ def test_alberts_smoke_test():
 def test_bert_base_scores_the_sample_records_as_in_transformers(test_data):
     records = test_data / "tfrecord" / "sample_text.tfrecord"
     assert (
-        run(hf_model="google-bert/bert-base-uncased", validation_file=records, do_train=False) == 0
+        run(
+            hf_model="google-bert/bert-base-uncased",
+            validation_file=records,
+            do_train=False,
+            precision="float32",
+        )
+        == 0
     )
     names = ("masked_lm_loss", "masked_lm_accuracy", "next_sentence_loss")
     assert [metrics_of()[name] for name in names] == pytest.approx([3.077, 0.485, 0.271], abs=6e-4)
