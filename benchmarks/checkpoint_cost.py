@@ -32,7 +32,7 @@ def main() -> None:
             for step in itertools.islice(feed.steps(None), SAVES):
                 session.run({**step.streams, "learning_rate": RATE})
                 began = time.perf_counter()
-                path = folder.save_checkpoint(session.state(), {"position": step.position})
+                _, path = folder.save_checkpoint(session, {"position": step.position})
                 seconds = time.perf_counter() - began
                 size = sum(file.stat().st_size for file in path.iterdir())
                 print(

@@ -176,7 +176,15 @@ def _little_data(test_data, tmp_path_factory):
     copy(data.SQUAD.name, first_article)
     for name in "wiki_00.gz", "wiki_01.gz":
         copy(f"{data.WIKIPEDIA.name}/AA/{name}", first_lines)
-    for file in data.XQUAD, data.LEXICON, data.TFRECORD, data.GSM8K_TRAIN, data.GSM8K_TEST:
+    for file in (
+        data.ENTITIES_DEV,
+        data.ENTITIES_TEST,
+        data.XQUAD,
+        data.LEXICON,
+        data.TFRECORD,
+        data.GSM8K_TRAIN,
+        data.GSM8K_TEST,
+    ):
         copy(file.name)
     with mock.patch.dict(os.environ, {data.VARIABLE: str(folder)}):
         yield

@@ -119,7 +119,7 @@ def test_mindspores_preset_keeps_glove_frozen_and_takes_its_width():
 )
 def test_an_ipu_back_end_trains_and_predicts_as_the_cpu_does(model, execution):
     common = {**model, "epsilon": 1e-3, "held_out": 0, "do_eval": False, "steps": 2}
-    assert sentiment(**common) == 0
+    assert sentiment(**common, precision="float32") == 0
     assert sentiment(**common, **execution, data_parallel=1, output_dir="ipu") == 0
     assert_same_tensors(weights_of("ipu"), weights_of("run"))
     on_ipu = Classifier("ipu/model", **execution, data_parallel=1)
