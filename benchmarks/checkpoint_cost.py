@@ -10,7 +10,7 @@ from contextlib import closing
 from benchmarks.support.arguments import BASE, TINY, Parser
 from benchmarks.support.ours import RATE, Job
 from benchmarks.support.processes import use_one_thread
-from ipu_lm.training.run_folder import RunFolder
+from ipu_lm.training.run_folder import LOG, RunFolder
 
 INTERVAL_SECONDS = 30 * 60
 SAVES = 3  # The last one also verifies a checkpoint and prunes the oldest, as all later ones do.
@@ -31,6 +31,7 @@ def main() -> None:
         with RunFolder(job.settings, "squad") as folder, closing(session), session:
             for step in itertools.islice(feed.steps(None), SAVES):
                 session.run({**step.streams, "learning_rate": RATE})
+                folder.append_log(LOG, {})  # A save syncs the log too.
                 began = time.perf_counter()
                 _, path = folder.save_checkpoint(session, {"position": step.position})
                 seconds = time.perf_counter() - began
