@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from graphs.operations import packed_attention
+
+fx.wrap("packed_attention")  # It branches on shapes, which a symbolic trace cannot.
 
 
 class PackedAttention(nn.Module):
@@ -22,9 +24,10 @@ class PackedAttention(nn.Module):
         `qkv` is `[rows, length, 3 * hidden]`: all queries, then all keys, then all values.
         """
         length, width = qkv.shape[1], self.heads * self.head_size
+        parts = qkv.split(width, -1)
         query, key, value = (
-            part.reshape(-1, length, self.heads, self.head_size).transpose(1, 2)
-            for part in qkv.split(width, -1)
+            parts[index].reshape(-1, length, self.heads, self.head_size).transpose(1, 2)
+            for index in range(3)
         )
         context = packed_attention(query, key, value, segment_ids, dropout=self.dropout)
         return context.transpose(1, 2).reshape(-1, length, width)

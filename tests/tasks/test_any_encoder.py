@@ -85,7 +85,7 @@ def train(head=SPANS, **changes):
         own.update(labels=["bad", "fair", "good"], held_out=0)
     values = {"hf_model": "model", "sequence_length": 128, "global_batch_size": 4, "steps": 2}
     values.update(micro_batch_size=2, log_steps=1, backend="cpu", output_dir="run", wandb=False)
-    values.update(executable_cache_dir="executables", data_parallel=1, **own)
+    values.update(executable_cache_dir="executables", data_parallel=1, precision="float32", **own)
     return main(["squad" if head == SPANS else "sentiment", *flags(**{**values, **changes})])
 
 
@@ -237,6 +237,12 @@ def test_a_built_in_family_stays_packed_unless_it_has_another_activation():
         save_model("bert", hidden_act=activation)
         assert train(steps=1, do_eval=False, output_dir=activation) == 0
         assert name in weights_of(activation)
+
+
+def test_a_model_with_no_bfloat16_form_is_refused_with_the_remedy(capsys):
+    save_model("fnet")
+    assert train(steps=1, do_eval=False, precision="bfloat16") == 1
+    assert capsys.readouterr().err.endswith("use --precision float32\n")
 
 
 def test_a_model_that_reads_its_padding_is_warned_of(capsys):

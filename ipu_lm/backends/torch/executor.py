@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import re
 from typing import Mapping, Sequence
 
 import numpy as np
@@ -11,17 +12,20 @@ import torch
 from torch import Tensor
 
 from graphs import Graph
+from graphs.capture.recording import CaptureError
 from ipu_lm.backends.executor import Executor, Outputs, Step
 from ipu_lm.backends.torch.communicator import ProcessGroupCommunicator, SingleProcess
 from ipu_lm.backends.torch.device import Arrival, make_processor
 from ipu_lm.backends.torch.interpreter import StepInterpreter
 from ipu_lm.backends.torch.store import Boundaries, DeviceStore, DiskStore, HostStore, Store
 from ipu_lm.backends.torch.working_set import WorkingSet
-from ipu_lm.core.errors import UserError
+from ipu_lm.core.errors import UserError, describe
 from ipu_lm.core.memory import explaining_out_of_memory
 from ipu_lm.core.state import LazyTensors, LossScale, State
 from ipu_lm.program.program import Program
 from ipu_lm.program.target import Target
+
+_UNSUPPORTED_TYPE = re.compile(r"(not implemented for|[Uu]nsupported dtype) '?(BFloat16|Half)")
 
 
 class TorchExecutor(Executor):
@@ -69,7 +73,15 @@ class TorchExecutor(Executor):
     )
     def run(self, steps: Sequence[Step]) -> list[Outputs]:
         orders = [self._row_order(step) for step in steps]
-        results = self._run_steps([step.reordered(order) for step, order in zip(steps, orders)])
+        try:
+            results = self._run_steps([step.reordered(order) for step, order in zip(steps, orders)])
+        except (CaptureError, RuntimeError) as error:
+            if self._precision == "float32" or not _UNSUPPORTED_TYPE.search(str(error)):
+                raise
+            raise UserError(
+                f"this model cannot run in {self._precision} ({describe(error)}); "
+                "use --precision float32"
+            ) from error
         for outputs, order in zip(results, orders):
             for name in self._program.outputs if order is not None else ():
                 outputs[name][order] = outputs[name].copy()
