@@ -9,7 +9,7 @@ from transformers import BertConfig, BertForQuestionAnswering
 
 from benchmarks import squad_speed
 from benchmarks.pipeline_speed import PartOfBert
-from benchmarks.support import answering
+from benchmarks.support import answering, products
 from benchmarks.support.baseline import Baseline, collate
 from benchmarks.support.turns import Timing, print_comparison
 from graphs.encoder import EncoderConfig
@@ -54,7 +54,8 @@ def test_ratios_are_taken_round_by_round(capsys):
     timings = {"ours": Timing([1, 2, 4]), "theirs": Timing([3, 2, 12])}
     print_comparison("", timings, "samples", 8)
     assert capsys.readouterr().out.splitlines()[-1].split()[1:3] == ["2.67", "3.00x"]
-    squad_speed.print_useful_rates({"ours": timings["ours"]}, [4, 8, 8], Timing([1, 4, 2]), 8)
+    limits = {"one": Timing([1, 9, 2]), "other": Timing([9, 4, 9])}
+    products.print_useful_rates({"ours": timings["ours"]}, [4, 8, 8], limits, 8)
     assert capsys.readouterr().out.splitlines()[-1].split()[2] == "50.0%"
 
 

@@ -18,11 +18,13 @@ FILE = ROOT / "tests/config/graphcore_presets.yml"
 class StandInWandb:
     """Keeps artifacts in folders, by `project/name:latest`."""
 
+    run = None
+
     def __init__(self):
         self.folders, self.types, self.logged_in, self.mode = {}, [], True, "online"
 
     def setup(self):
-        return SimpleNamespace(settings=self)
+        return SimpleNamespace(settings=self, most_recent_active_run=None)
 
     def login(self, prompt=True, verify=True):
         assert not prompt

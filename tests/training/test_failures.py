@@ -167,6 +167,6 @@ def test_a_feed_that_ends_too_soon_gets_one_line(monkeypatch, capsys):
 
 
 def test_running_out_of_memory_gets_one_line(monkeypatch, capsys):
-    monkeypatch.setattr(files, "_read_bytes", lambda path: bytearray(2**62))
+    monkeypatch.setattr(files, "_read_bytes", lambda *_: bytearray(2**62))
     assert squad() == 1
     assert "Out of memory" in only_error(capsys)
