@@ -53,8 +53,13 @@ def forget_registrations():
 
 
 @pytest.fixture
-def in_tmp_path(tmp_path, monkeypatch):
+def in_tmp_path(tmp_path, tmp_path_factory, monkeypatch, request):
     """An empty working folder, with a cache of its own."""
+    if request.node.get_closest_marker("slow"):  # Its processes would each compile the kernels.
+        shared = tmp_path_factory.getbasetemp() / "kernels"
+        shared.mkdir(exist_ok=True)
+        (tmp_path / "cache/ipu-lm").mkdir(parents=True)
+        (tmp_path / "cache/ipu-lm/kernels").symlink_to(shared)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     return tmp_path

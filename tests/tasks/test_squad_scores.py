@@ -5,7 +5,7 @@ import pytest
 from ipu_lm.cli import main
 from tests.runs import flags, metrics_of
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("in_tmp_path")]
+pytestmark = [pytest.mark.slow, pytest.mark.full_size, pytest.mark.usefixtures("in_tmp_path")]
 
 
 def run_tiny_preset(test_data, **changes):
