@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 from pathlib import Path
@@ -6,6 +7,11 @@ import pytest
 
 os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
+
+
+def pytest_collection_finish():
+    """Spare the garbage collector torch and Transformers, which took a tenth of the time."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
+from contextlib import suppress
 from typing import Any, Callable, NamedTuple
 
 import torch
@@ -104,7 +105,8 @@ def _model(model_class: Any, shrink: Callable[[str, Any], Any]) -> nn.Module:
         config.num_labels = CLASSES
         return model_class(config)
 
-    with torch.device("meta"):
+    count = 0
+    with torch.device("meta"), suppress(NotImplementedError):  # as for weight_norm in torch 2.0
         count = sum(weight.numel() for weight in make().parameters())
     if count > _MOST_PARAMETERS:
         raise ValueError(f"it still has {count:,} parameters")

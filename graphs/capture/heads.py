@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Callable, Sequence
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -76,6 +77,8 @@ def _fused(path: Sequence[Node], loss: Node, layer: nn.Module) -> list[Node]:
             hidden = hidden.like("call", node.target, hidden, *arguments, shape=shape)
             nodes.append(hidden)
     steps = [node for node in path[1:] if node.name in _CHANGES_LOGITS]
+    while steps and steps[-1].name == "_to_copy" and steps[-1].dtype == torch.float32:
+        steps.pop()  # The loss widens its logits itself, without a copy.
     constants = [source for node in steps for source in node.sources[1:]]
 
     def head_loss(hidden: Tensor, labels: Tensor, *values: Tensor) -> Tensor:

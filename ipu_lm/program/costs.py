@@ -39,6 +39,7 @@ class Cost:
 
     flops: int = 0  # in products of matrices
     weight_flops: int = 0  # those of `flops` in linear layers whose weights are trained
+    frozen_flops: int = 0  # those in linear layers whose weights are not
     written: int = 0  # by all operations
     largest: int = 0  # result of any one operation
     saved: int = 0  # for the backward pass, apart from dropout
@@ -53,6 +54,10 @@ class Cost:
     def work(self) -> int:
         """An estimate of the time, in floating-point operations."""
         return self.flops + OPERATIONS_PER_ELEMENT * self.written
+
+    @property
+    def backward_work(self) -> int:
+        return BACKWARD_COST * self.work - self.frozen_flops
 
 
 @dataclass(frozen=True)
@@ -133,11 +138,15 @@ class GraphCosts:
     def work(self, stages: range) -> int:
         return sum(self.stages[stage].work for stage in stages)
 
+    def backward_work(self, stages: range) -> int:
+        return sum(self.stages[stage].backward_work for stage in stages)
+
     def step_work(self, layout: Layout, blocks: Mapping[int, range]) -> int:
         """What one row costs, there and back, in blocks that are given by their positions."""
         return sum(
             self.work(stages)
-            + self.work(layout.differentiated(stages)) * (BACKWARD_COST + layout.recomputes(block))
+            + self.work(layout.differentiated(stages)) * layout.recomputes(block)
+            + self.backward_work(layout.differentiated(stages))
             for block, stages in blocks.items()
         )
 
@@ -191,12 +200,11 @@ class _Meter(TorchFunctionMode):
     def _vocabulary_loss(
         self, hidden: Tensor, head: nn.Module, labels: Tensor, *_: Any, **__: Any
     ) -> Tensor:
-        rows, before = hidden.flatten(0, -2), self._counts["flops"]
+        rows, counts, before = hidden.flatten(0, -2), self._counts, self._counts.copy()
         chunk = rows[: operations.POSITIONS_AT_ONCE]
         losses = functional.log_softmax(head(chunk).float(), -1)
-        self._counts["flops"] += (
-            (self._counts["flops"] - before) * (len(rows) - len(chunk)) // len(chunk)
-        )
+        for kind in "flops", "frozen_flops":
+            counts[kind] += (counts[kind] - before[kind]) * (len(rows) - len(chunk)) // len(chunk)
         return (rows.square().sum(-1) + losses.sum()).reshape(labels.shape)
 
     def measure(self, run: Callable[..., Any], *arguments: Any) -> tuple[Cost, Any]:
@@ -242,8 +250,9 @@ class _Meter(TorchFunctionMode):
         made = [tensor for tensor in leaves(result, Tensor) if _address(tensor) not in known]
         flops = self._product_flops(name, args, inputs, made[0]) if made else 0
         counts["flops"] += flops
-        if flops and name in ("linear", "addmm", "mm") and any(map(self._is_trained, inputs)):
-            counts["weight_flops"] += flops
+        if name in ("linear", "addmm", "mm") and (weights := list(filter(self._is_matrix, inputs))):
+            is_trained = any(weight.requires_grad for weight in weights)
+            counts["weight_flops" if is_trained else "frozen_flops"] += flops
         is_wide = name in _WIDENING or not (flops or "norm" in name or known.isdisjoint(self._wide))
         for tensor in made:
             counts["written"] += tensor.numel()
@@ -274,9 +283,8 @@ class _Meter(TorchFunctionMode):
             return attention + 2 * math.prod(output.shape[:-1]) * sum(map(Tensor.numel, weights))
         return 0
 
-    def _is_trained(self, tensor: Tensor) -> bool:
-        is_weight = _address(tensor) in self._weight_addresses
-        return is_weight and tensor.requires_grad and tensor.ndim == 2
+    def _is_matrix(self, tensor: Tensor) -> bool:
+        return _address(tensor) in self._weight_addresses and tensor.ndim == 2
 
     def _save(self, tensor: Tensor) -> Tensor:
         if _address(tensor) not in self._weight_addresses:

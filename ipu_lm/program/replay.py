@@ -111,11 +111,10 @@ def nominal_times(program: Program, costs: GraphCosts) -> list[PassTimes]:
     times = []
     for block in program.blocks:
         trained = program.differentiated(block.stages)
-        work = max(1, costs.work(trained))
-        weights = sum(costs.stages[i].work for i in trained if costs.stages[i].weight_flops)
-        times.append(
-            PassTimes(max(1, costs.work(block.stages)), work, BACKWARD_COST * work, weights)
-        )
+        work, stages = max(1, costs.work(trained)), [costs.stages[i] for i in trained]
+        backward = max(BACKWARD_COST, costs.backward_work(trained))
+        weights = sum(cost.backward_work - cost.work for cost in stages if cost.weight_flops)
+        times.append(PassTimes(max(1, costs.work(block.stages)), work, backward, weights))
     return times
 
 

@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass
 from typing import Callable, Mapping, NamedTuple, Sequence
 
-from ipu_lm.program.costs import BACKWARD_COST, GraphCosts
+from ipu_lm.program.costs import GraphCosts
 from ipu_lm.program.instructions import Kind, Load, Receive, Store
 from ipu_lm.program.program import Layout, Program
 from ipu_lm.program.replay import PassTimes, simulate
@@ -167,7 +167,7 @@ class _Step:
         if self._speeds.stages:
             return self._speeds.stages[stage]
         cost = self._costs.stages[stage]
-        works = cost.work, cost.work, BACKWARD_COST * cost.work, cost.weight_flops
+        works = cost.work, cost.work, cost.backward_work, cost.weight_flops
         return PassTimes(*(work / self._speeds.work for work in works))
 
     def _loading(self, device: int) -> float:

@@ -179,11 +179,6 @@ class RunFolder(RunRecord):
         distributed.barrier()
         self._recall_validation()
 
-    def asked_precision(self) -> str | None:
-        """The precision that the folder's last command named, if it named one."""
-        found = re.search(r"^ +precision: (b?float\d+)$", "".join(self._lines("config.yml")), re.M)
-        return found[1] if found else None
-
     def write_text(self, name: str, text: str) -> None:
         """Replace a file atomically."""
         if self.is_writer:
@@ -321,6 +316,16 @@ class RunFolder(RunRecord):
             yield
         except OSError as error:
             raise UserError(f"Cannot write {path}: {error.strerror}") from error
+
+
+def asked_precision(place: Path) -> str | None:
+    """The precision that a run's last command named, given the run or its checkpoints."""
+    for folder in (place, place.parent, place.parent.parent):
+        with suppress(OSError):
+            text = (folder / "config.yml").read_text("utf-8", errors="replace")
+            found = re.search(r"^ +precision: (b?float\d+)$", text, re.M)
+            return found[1] if found else None
+    return None
 
 
 def without_nan(figures: Mapping[str, Any]) -> dict[str, Any]:

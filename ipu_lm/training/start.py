@@ -22,7 +22,7 @@ from ipu_lm.core.state import State
 from ipu_lm.program.target import BACKENDS, Target
 from ipu_lm.training import checkpoints, graphcore
 from ipu_lm.training.agreement import agree_on_settings
-from ipu_lm.training.run_folder import RunFolder
+from ipu_lm.training.run_folder import RunFolder, asked_precision
 from ipu_lm.training.settings import RateSettings, RunSettings, differences
 from ipu_lm.training.task import InternalTask
 
@@ -115,24 +115,27 @@ def _refuse_bad_settings(settings: RunSettings) -> None:
 
 def earlier_metadata(settings: RunSettings, folder: RunFolder | None) -> Mapping[str, Any]:
     """Return the metadata of the checkpoint to resume from, or nothing for a new run."""
-    places = (folder and folder.checkpoints, settings.training.resume_from)
-    found = (checkpoints.recorded_metadata(Path(place)) for place in places if place)
-    return next(filter(None, found), {})
+    place = _earlier_place(settings, folder)
+    return checkpoints.recorded_metadata(place) if place else {}
+
+
+def _earlier_place(settings: RunSettings, folder: RunFolder | None) -> Path | None:
+    given = (folder and folder.checkpoints, settings.training.resume_from)
+    places = (Path(place) for place in given if place)
+    return next((place for place in places if checkpoints.recorded_metadata(place)), None)
 
 
 def with_earlier_precision(
     target: Target, settings: RunSettings, folder: RunFolder | None
 ) -> Target:
     """Return the target with the resumed run's earlier precision, if `fastest` was asked for."""
-    if settings.execution.precision != "fastest" or not (
-        earlier := earlier_metadata(settings, folder)
-    ):
+    if settings.execution.precision != "fastest" or not (place := _earlier_place(settings, folder)):
         return target
+    earlier = checkpoints.recorded_metadata(place)
     if "precision" in earlier:
         precision = earlier["precision"].get(target.backend)
     else:  # Older checkpoints lack it, and `fastest` differs from their `auto` only on a CPU.
-        asked = folder.asked_precision() if folder else None
-        precision = asked or (None if target.spec.memory.separate else "float32")
+        precision = asked_precision(place) or (None if target.spec.memory.separate else "float32")
     is_possible = precision in target.spec.precisions
     return dataclasses.replace(target, precision=precision) if is_possible else target
 

@@ -172,6 +172,10 @@ class InternalTask(Task):
     def check_resumed(self, architecture: Mapping[str, Any]) -> None:
         """Refuse to continue a checkpoint of another model, where the settings can't tell."""
 
+    def was_misread(self) -> bool:
+        """Whether earlier readers gave other data, where the feed's fingerprint can't tell."""
+        return False
+
     def stored_position(self, batch: StepBatch) -> Mapping[str, Any]:
         """JSON from which the feed continues after its latest batch."""
         return batch.position

@@ -352,9 +352,12 @@ class Trainer:
         step, stored = start.state.step, start.metadata
         if start.checkpoint:
             self._task.check_resumed(stored.get("architecture", {}))
-        if "data" in stored and stored["data"] != self._fingerprint:
-            task, cause = self._task, ""
-            if task.reads_files and stored.get("readers", 1) < READERS_VERSION:
+        task, is_older = self._task, stored.get("readers", 1) < READERS_VERSION
+        if "data" in stored and (
+            stored["data"] != self._fingerprint or (is_older and task.was_misread())
+        ):
+            cause = ""
+            if task.reads_files and is_older:
                 cause = ", or this version of ipu-lm corrects how the earlier one read your files"
             raise UserError(
                 f"The training data or its tokenizer has changed since the checkpoint{cause}; "

@@ -1,7 +1,6 @@
 """Models in float16 on both emulated IPU back ends, against plain torch in float32."""
 
 import functools
-import os
 
 import numpy as np
 import pytest
@@ -23,9 +22,6 @@ HEADS = {
     "google-t5/t5-small": "Seq2SeqLM",
     "google/vit-base-patch16-224": "ImageClassification",
 }
-ON_REQUEST = pytest.mark.skipif(
-    not os.environ.get("IPU_LM_ALL_MODELS"), reason="it is long, so it needs IPU_LM_ALL_MODELS=1"
-)
 
 
 def in_float16(backend):
@@ -80,9 +76,9 @@ def pretrained(name):
     # The back ends share their choice of types, so only T5, which needs most care, runs on both.
     [
         ("google-t5/t5-small", "poptorch"),
-        pytest.param("google-t5/t5-small", "popxl", marks=ON_REQUEST),
-        pytest.param("distilbert/distilgpt2", "popxl", marks=ON_REQUEST),
-        pytest.param("google/vit-base-patch16-224", "poptorch", marks=ON_REQUEST),
+        pytest.param("google-t5/t5-small", "popxl", marks=pytest.mark.full_size),
+        pytest.param("distilbert/distilgpt2", "popxl", marks=pytest.mark.full_size),
+        pytest.param("google/vit-base-patch16-224", "poptorch", marks=pytest.mark.full_size),
     ],
 )
 def test_a_pretrained_model_has_nearly_its_float32_gradients(name, backend):

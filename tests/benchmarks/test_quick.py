@@ -157,7 +157,10 @@ IN_THEIR_OWN = {
 }
 
 
-LONGEST = ("pipeline_speed", "planner_time", "large_model_lora", "offload_memory")
+LONGEST = (
+    *("pipeline_speed", "planner_time", "large_model_lora", "offload_memory"),
+    *("kill_resume", "model_sweep"),
+)
 
 
 def marked(names):

@@ -80,6 +80,13 @@ def test_ipus_compute_at_their_published_rates():
     assert slow._own_time[0].transfers == pytest.approx(2 * time.transfers)
 
 
+def test_a_frozen_layer_takes_no_product_for_its_weights_gradient():
+    speeds, frozen = Speeds("", work=1, update=10, store=100), equal_stages(*"abcd")
+    frozen.stages[2].requires_grad_(False)
+    whole, less = (step_time(Target("cpu"), 1, graph, speeds) for graph in (GRAPH, frozen))
+    assert whole.computing - less.computing == 2 * 4 * 4
+
+
 def compared(plan):
     """The flags in each row of the table of times."""
     return re.findall(r"^(--\S+(?: \S+)*)  +\d+ x \d+ ", str(plan), re.M)

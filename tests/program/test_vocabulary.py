@@ -98,7 +98,8 @@ def test_the_built_in_pretraining_head_is_sliced_too():
         name: torch.randint(1, 2 if "type" in name else LENGTH, (4, *stream.shape)).to(stream.dtype)
         for name, stream in graph.inputs.items()
     }
-    graph.head.masked_lm.decoder.bias.data[streams["masked_ids"][0, 0]] = 9
+    streams["masked_weights"].fill_(1)
+    graph.head.masked_lm.decoder.bias.data[streams["masked_ids"][0, 0]] = 100
     expected = graph(**streams)
     assert expected["masked_lm_correct"].sum() > 0
     assert_same_tensors(sliced(**streams), expected)

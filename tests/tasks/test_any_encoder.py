@@ -133,7 +133,6 @@ EMULATED = {"emulate": True, "precision": "float32", "do_eval": False}
         slow("modernbert", SPANS, {}),
         slow("modernbert", CLASSES, {"backend": "popxl", **EMULATED}),
         slow("deberta-v2", CLASSES, {}),
-        slow("ibert", CLASSES, {}),  # It has buffers in the shapes of its weights.
         slow("deberta-v2", SPANS, {"backend": "poptorch", **EMULATED}),
         slow("mpnet", SPANS, {"backend": "popxl", **EMULATED}),
         slow("electra", CLASSES, {"backend": "poptorch", **EMULATED}),
@@ -151,6 +150,13 @@ def test_an_update_has_the_loss_and_gradients_of_transformers(family, head, exec
         moved = (parameter - after.get_parameter(name)).detach()
         gradient = torch.zeros_like(moved) if parameter.grad is None else parameter.grad
         assert (moved - gradient).abs().max() <= 1e-3 * gradient.abs().max() + 2e-6, name
+
+
+@pytest.mark.slow
+def test_a_model_that_changes_its_buffers_as_it_trains_is_refused(capsys):
+    save_model("ibert")
+    assert train(CLASSES, **ONE_STEP) == 1
+    assert "changes its buffer 'ibert.embeddings" in capsys.readouterr().err
 
 
 def test_a_classifier_predicts_as_transformers_from_a_run_or_its_checkpoint(capsys):

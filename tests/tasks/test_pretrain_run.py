@@ -15,6 +15,7 @@ from ipu_lm.tasks import built_in_encoder
 from ipu_lm.tasks.catalogue import find_task
 from ipu_lm.tasks.pretrain.data import synthetic
 from ipu_lm.tasks.pretrain.task import PretrainTask
+from ipu_lm.training import trainer
 from ipu_lm.training.checkpoints import latest_checkpoint
 from tests.runs import flags, log_of, metrics_of, only_error, squad, weights_of
 from tests.support import assert_same_tensors
@@ -121,6 +122,19 @@ def test_resuming_is_exact_and_keeps_the_ties():
     assert_same_tensors(weights_of(), weights_of("whole"), atol=0, rtol=0)
     assert not {"layer1.qkv.weight", "head.masked_lm.decoder.weight"} & set(weights_of())
     assert not Path("run/validation.jsonl").exists()
+
+
+@pytest.mark.parametrize(("last_word", "status"), [("unk", 0), ("<unk>", 1)])
+def test_an_earlier_run_does_not_resume_if_it_read_unk_as_text(
+    last_word, status, monkeypatch, capsys
+):
+    text = "\n".join(synthetic.generate_documents()[:30])
+    Path("long.txt").write_text(f"{text}\n" * (1 + 2**17 // len(text)) + last_word)
+    with monkeypatch.context() as patch:
+        patch.setattr(trainer, "READERS_VERSION", 1)
+        assert pretrain(input_files="long.txt", max_hours=1e-9) == 0
+    assert pretrain(input_files="long.txt") == status
+    assert ("this version of ipu-lm corrects" in capsys.readouterr().err) == bool(status)
 
 
 def test_load_carries_the_encoder_to_a_longer_run_and_to_squad(capsys):

@@ -14,6 +14,7 @@ from ipu_lm.interop.tokenizer import tokenizer_from_vocabulary
 from ipu_lm.tasks.sentiment import lstm_model, reviews, task
 from ipu_lm.tasks.sentiment.words import FIRST_SPLITTER
 from ipu_lm.training import trainer
+from ipu_lm.training.checkpoints import latest_checkpoint
 from tests.hub import serving
 from tests.runs import ROOT, flags, log_of, metrics_of, only_error, squad, weights_of
 from tests.support import assert_same_tensors
@@ -206,7 +207,8 @@ def test_a_long_answer_is_given_once_the_limit_allows_it(capsys):
 def test_chinese_answers_are_also_scored_by_character(capsys):
     run = {"tokenizer": vocabulary_of("score-chinese.json", list), "steps": 30, "maximum": 0.01}
     scored = {"validation_file": INPUTS / "score-chinese.json", "dropout_prob": 0}
-    assert questions("score-chinese-train.json", **run, **scored) == 0
+    assert questions("score-chinese-train.json", **run, **scored, eval_steps=30) == 0
+    assert latest_checkpoint("run/best").metadata["score"] == 75
     assert metrics_of() == {"exact_match": 0, "f1": 0, "character_f1": 75}
     assert "Read character_f1" in capsys.readouterr().out
 

@@ -137,6 +137,7 @@ def test_two_processes_write_one_set_of_results():
 
 
 @pytest.mark.slow
+@pytest.mark.full_size
 @pytest.mark.parametrize("backend", ["popxl", "poptorch"])
 def test_the_demo_learns_as_well_in_float16(backend):
     """Within 3 points of float32, which can score no more than 100."""

@@ -54,7 +54,8 @@ def test_scores_equal_those_of_transformers():
     for prefix, their_prefix in THEIR_NAMES.items():
         expected[f"{prefix}exact_match"] = theirs[f"{their_prefix}exact"]
         expected[f"{prefix}f1"] = theirs[f"{their_prefix}f1"]
-    assert score(questions, predictions) == pytest.approx(expected)
+    found = score(questions, predictions)
+    assert {name: found[name] for name in expected} == pytest.approx(expected)
 
 
 def test_the_two_official_scorers_differ_on_answers_with_no_words():

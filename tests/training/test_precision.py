@@ -70,6 +70,9 @@ def test_also_if_its_checkpoint_names_no_precision(asked, kept, cpu_with, capsys
     )
     precision_of_run(capsys, precision=asked)
     cpu_with("avx512_bf16" if kept == "float32" else "avx2")
+    for number, place in enumerate(("run", *Path("run/checkpoints").glob("step-*"))):
+        continued = {"resume_from": place, "output_dir": f"next{number}"}
+        assert precision_of_run(capsys, precision="fastest", **continued) == kept
     assert precision_of_run(capsys, precision="fastest") == kept
 
 

@@ -112,6 +112,9 @@ class PretrainTask(EncoderTask):
         rows = self.rows_to_plan_for(self._settings.training.global_batch_size)
         return CorpusFeed(self._corpus, self._objectives.streams, rows)
 
+    def was_misread(self) -> bool:
+        return self._corpus.was_misread()
+
     def describe_update(self, update: StepResult) -> dict[str, float]:
         streams, counts = update.batch.streams, self._corpus.counts(update.batch.position)
         sums = {name: float(update.outputs[name].sum()) for name in self.training_outputs}

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import difflib
+import math
 import re
 import unicodedata
 from collections import Counter
 from contextlib import suppress
 from functools import lru_cache
+from statistics import fmean
 from typing import Any, Iterable, Sequence
-
-import numpy as np
 
 from ipu_lm.core.console import logger
 from ipu_lm.core.errors import UserError
@@ -96,18 +96,14 @@ def find_classes(labels: Sequence[tuple[str, Any]], source: str) -> Labels:
 
 
 def class_scores(
-    names: Sequence[str], right: Sequence[int], predicted: np.ndarray
+    names: Sequence[str], right: Sequence[int], predicted: Sequence[int]
 ) -> dict[str, float]:
     """Accuracy, macro-F1 and the scores of each class that occurs or is predicted, from 0 to 1."""
-    hits = np.asarray(right) == predicted
-    found, true, guessed = (
-        np.bincount(numbers, minlength=len(names))
-        for numbers in (predicted[hits], right, predicted)
-    )
-    present = np.flatnonzero(true + guessed)
-    f1 = 2 * found / np.maximum(true + guessed, 1)
-    scores = {"accuracy": hits.mean(), "macro_f1": f1[present].mean()}
-    for number in present.tolist():
+    true, guessed = Counter(right), Counter(predicted)
+    found = Counter(one for one, other in zip(right, predicted) if one == other)
+    f1 = {number: 2 * found[number] / count for number, count in (true + guessed).items()}
+    scores = {"accuracy": sum(found.values()) / len(right), "macro_f1": fmean(f1.values())}
+    for number in sorted(f1):
         scores[f"precision/{names[number]}"] = found[number] / max(guessed[number], 1)
         scores[f"recall/{names[number]}"] = found[number] / max(true[number], 1)
         scores[f"f1/{names[number]}"] = f1[number]
@@ -139,7 +135,7 @@ def _spellings(names: tuple[str, ...]) -> frozenset[str]:
 def _order(name: str) -> tuple[float, str]:
     """Return a class's sort key: numbers come first, by value, and then other names."""
     is_number = re.fullmatch(r"-?[0-9]{1,15}(\.[0-9]+)?", name)
-    return float(name) if is_number else np.inf, _spelling(name)
+    return float(name) if is_number else math.inf, _spelling(name)
 
 
 def _warn_of_typos(names: Sequence[str], counts: Counter[int], source: str) -> None:
@@ -151,7 +147,7 @@ def _warn_of_typos(names: Sequence[str], counts: Counter[int], source: str) -> N
     ]
     if rare:
         logger.warning(f"{source}: rare classes, which may be typos: {', '.join(rare[:20])}")
-    others = [name for name in names if _order(name)[0] == np.inf]
+    others = [name for name in names if _order(name)[0] == math.inf]
     if 0 < len(others) < len(names):
         logger.warning(f"{source}: classes that are not numbers, as the rest are: {others[:20]}")
     # Names that differ only in their numbers are meant to.

@@ -71,7 +71,7 @@ class LabelledTexts:
 
     def score(self, infer: Infer, step: int) -> Scores:
         predicted = probabilities(self.model, infer, self.texts).argmax(1)
-        scores = class_scores(self.model.labels, self.labels, predicted)
+        scores = class_scores(self.model.labels, self.labels, predicted.tolist())
         if not self.is_final:
             return Scores({name: scores[name] for name in _OVERALL})
         names = [self.model.labels[number] for number in predicted]

@@ -26,8 +26,7 @@ def score(predictions: Sequence[str], references: Sequence[list[str]]) -> dict[s
     version_2 = not all(references)
     pairs = list(zip(predictions, references))
     scores = [dict(zip(("exact_match", "f1"), _score(*pair, version_2))) for pair in pairs]
-    unspaced = sum(bool(_UNSPACED.search("".join(answers))) for answers in references)
-    if unspaced > _LEAST_UNSPACED_SHARE * sum(map(bool, references)):
+    if suitable_f1(references) != "f1":
         for each, pair in zip(scores, pairs):
             each["character_f1"] = _character_f1(*pair)
     groups = {"": scores}
@@ -40,6 +39,12 @@ def score(predictions: Sequence[str], references: Sequence[list[str]]) -> dict[s
         if group
         for name in group[0]
     }
+
+
+def suitable_f1(references: Sequence[list[str]]) -> str:
+    """The name of the F1 that suits the script of these answers."""
+    unspaced = sum(bool(_UNSPACED.search("".join(answers))) for answers in references)
+    return "character_f1" if unspaced > _LEAST_UNSPACED_SHARE * sum(map(bool, references)) else "f1"
 
 
 def _score(prediction: str, answers: list[str], version_2: bool) -> tuple[float, float]:

@@ -71,6 +71,10 @@ class SquadEvaluation:
     max_answer_length: int = MAX_ANSWER_LENGTH
     outputs: tuple[str, ...] = LOGITS
 
+    @property
+    def references(self) -> list[list[str]]:
+        return [[answer.text for answer in question.answers] for question in self.questions]
+
     def score(self, infer: Infer, step: int) -> Scores:
         decoder = AnswerDecoder(
             self.questions,
@@ -81,8 +85,7 @@ class SquadEvaluation:
         decode_windows(infer, self.graph, self.windows, decoder)
         predictions = decoder.predictions()
         metrics = metric.score(
-            [predictions[question.id] for question in self.questions],
-            [[answer.text for answer in question.answers] for question in self.questions],
+            [predictions[question.id] for question in self.questions], self.references
         )
         advice = _READ_CHARACTER_F1 if "character_f1" in metrics else ""
         return Scores(
@@ -162,8 +165,9 @@ class SquadTask(EncoderTask):
         return None if distributed.broadcast(False) else evaluation
 
     def monitor(self, feed: Feed) -> Monitor | None:
-        interval = self._settings.validation.eval_steps
-        return Monitor(self._evaluation, interval, "f1") if interval else None
+        if not (interval := self._settings.validation.eval_steps):
+            return None
+        return Monitor(self._evaluation, interval, metric.suitable_f1(self._evaluation.references))
 
     @cached_property
     def _evaluation(self) -> SquadEvaluation:

@@ -238,13 +238,14 @@ def test_a_frozen_head_gives_a_gradient_to_a_weight_that_is_not_its_own(monkeypa
 
 
 def every_kernel(x, weight, bias):
-    """Four results, each straight from a kernel."""
+    """Results that each come straight from a kernel."""
     heads, norm = x.view(1, 2, -1, 5), nn.LayerNorm(5, dtype=x.dtype)
     return (
         functional.linear(x, weight, bias),
         functional.gelu(x),
         graphs.add_norm(x, x.sin(), norm),
         graphs.packed_attention(heads, heads, heads, torch.ones(1, 2).long()).reshape(x.shape),
+        losses.cross_entropy(x, torch.arange(len(x))).to(x.dtype)[:, None].expand(x.shape),
     )
 
 

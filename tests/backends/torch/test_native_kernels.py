@@ -13,7 +13,13 @@ from torch.nn import functional
 import graphs
 from graphs.attention import PackedAttention
 from graphs.encoder import EncoderConfig, EncoderLayer
-from ipu_lm.backends.torch.kernels import PORTABLE_KERNELS, best_cpu_kernels, library, product
+from ipu_lm.backends.torch.kernels import (
+    PORTABLE_KERNELS,
+    best_cpu_kernels,
+    library,
+    losses,
+    product,
+)
 from ipu_lm.core.cpu import Cpu
 from tests.backends.torch import arm
 from tests.backends.torch.kernel_support import (
@@ -369,6 +375,27 @@ def test_gelu_over_its_range(approximate):
     assert result[result != 0].abs().min() > 1e-20, "a denormal could follow"
 
 
+@pytest.mark.parametrize("width", [1, 17, 1024, 2500])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-6), (torch.bfloat16, 4e-3)])
+def test_cross_entropy(width, dtype, tolerance):
+    logits = (torch.randn(width, 5).t() * torch.tensor([[0], [1], [5], [30], [1]])).to(dtype)
+    logits[4] += 1000
+    logits[1, 1:-1:2] = -math.inf
+    classes = torch.tensor([0, width - 1, width // 2, min(1023, width - 1), min(1024, width - 1)])
+    definition = Calling(functional.cross_entropy, reduction="none")
+    assert_same(Calling(losses.cross_entropy), definition, logits, classes, tolerance=tolerance)
+    found = losses.cross_entropy(logits.requires_grad_(), classes)
+    assert found.dtype == torch.float32 and "_CrossEntropyBackward" in backward_names(found)
+
+
+def test_cross_entropy_hides_no_overflow_and_no_class_out_of_range():
+    logits, classes = torch.tensor([[0, math.nan], [0, math.inf], [0, 0]]), torch.zeros(3).long()
+    assert losses.cross_entropy(logits, classes).isfinite().tolist() == [False, False, True]
+    for wrong in -1, 2:
+        with pytest.raises(IndexError, match="out of bounds"):
+            losses.cross_entropy(logits, classes + wrong)
+
+
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
 def test_an_overflow_reaches_its_own_example_and_the_gradients(bad):
     hidden = torch.randn(1, 70, 24)
@@ -397,6 +424,7 @@ def assert_all_kernels_are_right():
     assert_same(native(layer), layer, torch.randn(1, sum(LENGTHS), 52), segments(LENGTHS))
     test_torchs_attention_with_each_kind_of_mask("packed")
     test_a_layer_in_bfloat16_uses_every_kernel()
+    test_cross_entropy(2500, torch.float32, 2e-6)
     for dtype in library.FLOAT_TYPES:
         assert_right_product(17, 601, 49, dtype)
 
@@ -429,8 +457,13 @@ def test_on_an_emulated_arm_cpu(own_product, monkeypatch, tmp_path):
     assert emulated.called >= {"product", "attention", "find_intervals", "gelu", "add_norm"}
 
 
+@pytest.fixture
+def unoptimised(monkeypatch):
+    monkeypatch.setattr(library, "FLAGS", [*library.FLAGS, "-O0"])
+
+
 @pytest.mark.slow
-def test_it_is_compiled_once(rebuilt):
+def test_it_is_compiled_once(rebuilt, unoptimised):
     assert library.load()
     (built,) = rebuilt.iterdir()
     before = built.stat().st_ino, built.stat().st_mtime_ns
@@ -440,7 +473,7 @@ def test_it_is_compiled_once(rebuilt):
 
 
 @pytest.mark.slow
-def test_a_damaged_library_is_built_again(rebuilt):
+def test_a_damaged_library_is_built_again(rebuilt, unoptimised):
     assert library.load()
     (built,) = rebuilt.iterdir()
     whole = built.read_bytes()
@@ -452,7 +485,7 @@ def test_a_damaged_library_is_built_again(rebuilt):
 
 
 @pytest.mark.slow
-def test_it_works_with_nowhere_to_keep_it(rebuilt):
+def test_it_works_with_nowhere_to_keep_it(rebuilt, unoptimised):
     rebuilt.parent.write_text("a file, where the cache's folder would go")
     layer = random_layer()
     assert_same(native(layer), layer, torch.randn(1, 9, 24), segments([4, 5]))

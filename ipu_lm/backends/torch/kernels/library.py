@@ -44,6 +44,7 @@ SIGNATURES = {
     "gelu": "tttii",
     "add_norm": "tttddiitttti",
     "dropout_factors": "tdi",
+    "cross_entropy": "tttti",
 }
 FLOAT_TYPES = (torch.float32, torch.bfloat16)
 _TYPES = (*FLOAT_TYPES, torch.int64, torch.bool)

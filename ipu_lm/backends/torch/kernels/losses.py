@@ -11,7 +11,8 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from graphs.operations import POSITIONS_AT_ONCE
-from ipu_lm.backends.torch.kernels.library import is_transformed
+from ipu_lm.backends.torch.kernels import library
+from ipu_lm.backends.torch.kernels.gradients import differentiate, kernel_backward
 
 _MORE_ON_A_GPU = 8
 
@@ -20,7 +21,7 @@ def linear_cross_entropy(
     hidden: Tensor, head: nn.Module, labels: Tensor, ignore_index: int = -100
 ) -> Any:
     """The kernel of `graphs.linear_cross_entropy`."""
-    if hidden.shape[:-1] != labels.shape or is_transformed():
+    if hidden.shape[:-1] != labels.shape or library.is_transformed():
         return NotImplemented
     flat = labels.reshape(-1).long()
     places = (flat != ignore_index).nonzero().squeeze(1)
@@ -34,7 +35,7 @@ def linear_cross_entropy(
     )
 
     def score(rows: Tensor, classes: Tensor) -> Tensor:
-        return functional.cross_entropy(head(rows).float(), classes, reduction="none")
+        return cross_entropy(head(rows), classes)
 
     def score_chunk(rows: Tensor, classes: Tensor) -> Tensor:
         if not recomputes:
@@ -45,6 +46,40 @@ def linear_cross_entropy(
 
     losses = torch.cat(list(map(score_chunk, labelled.split(size), flat[places].split(size))))
     return losses.new_zeros(len(flat)).index_copy(0, places, losses).view(labels.shape)
+
+
+def cross_entropy(logits: Tensor, classes: Tensor) -> Tensor:
+    """The float32 loss of each row of logits."""
+    with torch._C.DisableTorchFunction():
+        if logits.ndim == 2 and library.can_take(logits) and library.load():
+            lowest, highest = classes.aminmax()
+            if lowest >= 0 and highest < logits.shape[1] and len(classes) == len(logits):
+                return _CrossEntropy.apply(logits.contiguous(), classes.contiguous())
+    return _define(logits, classes)
+
+
+def _define(logits: Tensor, classes: Tensor) -> Tensor:
+    return functional.cross_entropy(logits.float(), classes, reduction="none")
+
+
+class _CrossEntropy(torch.autograd.Function):
+    """Calls losses.c."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, classes: Tensor) -> Tensor:
+        ctx.save_for_backward(logits, classes)
+        losses = logits.new_empty(len(logits), dtype=torch.float32)
+        library.call("cross_entropy", logits, classes, losses, None, torch.get_num_threads())
+        return losses
+
+    @staticmethod
+    @kernel_backward
+    def backward(ctx: Any, saved: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            return tuple(differentiate(_define, saved, gradient))
+        result, threads = torch.empty_like(saved[0]), torch.get_num_threads()
+        library.call("cross_entropy", *saved, gradient.contiguous(), result, threads)
+        return result, None
 
 
 class _ScoreFrozen(torch.autograd.Function):

@@ -101,12 +101,17 @@ class Corpus:
             facts += [source.task, source.share, source.data_func, source.validation is None]
             facts += [source.train.unit_probabilities, [shard.size for shard in shards]]
             for shard in shards[:: len(shards) // _SAMPLED_SHARDS + 1]:
-                digest.update(sample := shard.sample())
-                # These layouts once read it as text, and a run begun then must not resume silently.
-                if b"<unk>" in sample and shard.layout in ("sentences", "paragraphs", "jsonl"):
-                    digest.update(b"<unk> is the unknown token")
+                digest.update(shard.sample())
         digest.update(repr(facts).encode())
         return digest.hexdigest()
+
+    def was_misread(self) -> bool:
+        """Whether the training text has a <unk> that version 1 of the readers took as text."""
+        shards = (shard for stream in self._streams for shard in stream.source.train.shards)
+        texts = [each for each in shards if each.layout in ("sentences", "paragraphs", "jsonl")]
+        if texts:
+            logger.info("Searching the corpus for <unk>, which this checkpoint's run read as text")
+        return any("<unk>" in line.text for shard in texts for line in shard.lines())
 
     @cached_property
     def epoch_steps(self) -> int:

@@ -8,6 +8,7 @@ from typing import Any, Iterator, Literal, NamedTuple, Protocol, Sequence, Union
 import numpy as np
 
 from ipu_lm.core.errors import UserError
+from ipu_lm.data.files import Line
 
 # A token's place in its word or unit. The values are those of Senta's seg_labels.
 SPECIAL, START, INSIDE = -1, 0, 1
@@ -114,6 +115,9 @@ class Shard(Protocol):
         """A little of the content, to tell whether it has changed."""
 
     def read(self, start: Cursor) -> Iterator[Record]: ...
+
+    def lines(self) -> Iterator[Line]:
+        """All of its lines, if it is text."""
 
 
 @dataclass(frozen=True)

@@ -68,6 +68,9 @@ class FileShard:
             lines = corpus_lines(path, start.offset, start.number)
             yield from read_sentences(lines, format, start, lambda line: f"{path}, line {line}")
 
+    def lines(self) -> Iterator[Line]:
+        return corpus_lines(self.path)
+
 
 def find_files(patterns: Sequence[str]) -> list[Path]:
     """The files of names, folders and globs, which may also be joined by commas."""
@@ -126,12 +129,12 @@ class RowShard:
     size: int
 
     def sample(self) -> bytes:
-        return "\n".join(first_texts(self.lines(0))).encode()
+        return "\n".join(first_texts(self.lines())).encode()
 
     def read(self, start: Cursor) -> Iterator[Record]:
         return read_sentences(self.lines(start.offset), self.layout, start, self._place)
 
-    def lines(self, offset: int) -> Iterator[Line]:
+    def lines(self, offset: int = 0) -> Iterator[Line]:
         for first in self.rows[offset::_ROWS_PER_READ]:
             values = self.column(slice(first, min(first + _ROWS_PER_READ, self.rows.stop)))
             for number, value in enumerate(values, first + 1):
@@ -159,7 +162,7 @@ def dataset_shards(name: str, config: str | None, layout: str) -> list[RowShard]
 
     rows, size = range(len(dataset)), dataset.data.nbytes
     if layout == "auto":
-        lines = first_texts(RowShard(name, column, rows, layout, size).lines(0))
+        lines = first_texts(RowShard(name, column, rows, layout, size).lines())
         layout = "paragraphs" if any("\n" in line for line in lines) else detect_layout(lines)
     elif layout not in ("sentences", "paragraphs", "wikitext"):
         raise UserError(f"A data set's rows are sentences, paragraphs or wikitext, not {layout}")
