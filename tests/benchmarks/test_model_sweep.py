@@ -30,7 +30,7 @@ def test_a_gradient_that_is_not_finite_differs():
     assert "gradient of w" in model_sweep.first_difference(found, expected)
 
 
-@pytest.mark.parametrize("name", ["bert", "t5", "wav2vec2"])
+@pytest.mark.parametrize("name", ["bert", "t5", "hubert"])
 def test_rows_are_padded(name):
     _, batch = build(families()[name])
     assert len(set(batch["attention_mask"].sum(1).tolist())) == 5
