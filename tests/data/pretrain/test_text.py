@@ -194,9 +194,11 @@ def test_unk_is_the_unknown_token_in_any_layout(tokenizer, tmp_path):
     corpus = whole(tokenizer, tmp_path / "text", sentence_task="none", short_seq_prob=0)
     assert tokenizer.decode(original(epoch(corpus)[0])) == "[CLS] fox [UNK] owl [SEP]"
 
-    # WikiText's layout always read it so, and only its runs keep their fingerprint.
-    layouts = "wikitext", "sentences"
-    assert len({whole(tokenizer, path, input_format=each).fingerprint for each in layouts}) == 2
+    # WikiText's layout always read it so, and only its runs may resume from an older release.
+    assert whole(tokenizer, path, input_format="sentences").was_misread()
+    assert not whole(tokenizer, path, input_format="wikitext").was_misread()
+    (tmp_path / "clean").write_text("fox owl")
+    assert not whole(tokenizer, tmp_path / "clean", sentence_task="none").was_misread()
 
 
 def test_wikitext_marks_are_undone(real_tokenizer, tmp_path):
