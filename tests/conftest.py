@@ -49,6 +49,16 @@ def _default_logging():
 
 
 @pytest.fixture
+def free_machine():
+    """The emulated machine, without the IPUs that earlier tests' garbage still holds."""
+    from ipu_lm.emulator import machine
+
+    gc.collect()
+    yield machine
+    machine.configure()
+
+
+@pytest.fixture
 def forget_registrations():
     """Substitutes and PopXL rules otherwise last as long as the process."""
     from ipu_lm.backends import custom

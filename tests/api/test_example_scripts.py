@@ -92,6 +92,7 @@ def test_sound_at_another_rate_is_refused():
 
 
 @pytest.mark.slow
+@pytest.mark.full_size
 def test_whisper_learns_a_transcript(capsys):
     name = "openai/whisper-tiny"
     sizes = {"layers": 1, "attention_heads": 1, "ffn_dim": 16}

@@ -36,6 +36,7 @@ def test_every_notebook_is_listed_and_has_no_outputs():
 
 
 @pytest.mark.slow
+@pytest.mark.full_size
 @pytest.mark.parametrize("name", SMALL)
 def test_a_notebook_runs_with_bars_and_pictures(name, kernel_folder):
     settings, expected = SMALL[name]

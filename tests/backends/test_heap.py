@@ -6,6 +6,7 @@ import numpy as np
 import psutil
 import pytest
 
+from benchmarks.support.processes import in_fresh_process
 from tests import support
 
 pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
@@ -25,6 +26,11 @@ def keeps_what_is_freed():
 
 
 def test_until_the_last_session_leaves():
+    """In a fresh process: after a failed allocation, glibc uses an arena that has other rules."""
+    in_fresh_process(enter_and_leave)
+
+
+def enter_and_leave():
     outer, inner = (support.make_session(support.small_graph()) for _ in range(2))
     with outer:
         with inner:

@@ -69,6 +69,7 @@ FILES = {
 
 
 @pytest.mark.slow
+@pytest.mark.full_size
 def test_each_case_is_counted_under_its_cause(tmp_path, monkeypatch, capfd):
     for name, text in FILES.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)

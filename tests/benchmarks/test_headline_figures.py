@@ -25,6 +25,7 @@ def memory():
 
 
 @pytest.mark.slow
+@pytest.mark.full_size
 @pytest.mark.parametrize("execution", ["one-phase", "disk"])
 def test_the_planners_estimate_is_near_the_measured_peak(memory, execution):
     estimate, measured = memory[execution]
@@ -32,6 +33,7 @@ def test_the_planners_estimate_is_near_the_measured_peak(memory, execution):
 
 
 @pytest.mark.slow
+@pytest.mark.full_size
 def test_offload_to_disk_holds_less_than_the_training_state(memory):
     """That is the weights, their gradients and Adam's two moments."""
     assert memory["disk"][1] < 4 * MINILM_BYTES < memory["one-phase"][1]

@@ -157,16 +157,6 @@ IN_THEIR_OWN = {
 }
 
 
-LONGEST = (
-    *("pipeline_speed", "planner_time", "large_model_lora", "offload_memory"),
-    *("kill_resume", "model_sweep"),
-)
-
-
-def marked(names):
-    return [pytest.param(n, marks=[pytest.mark.full_size] * (n in LONGEST)) for n in names]
-
-
 @pytest.fixture(scope="module")
 def _little_data(test_data, tmp_path_factory):
     """The start of the larger files, since tokenising them whole would take most of the time."""
@@ -207,8 +197,9 @@ def test_none_is_left_out():
 
 
 @pytest.mark.slow
+@pytest.mark.full_size
 @pytest.mark.usefixtures("_little_data")
-@pytest.mark.parametrize("name", marked(IN_THIS_PROCESS))
+@pytest.mark.parametrize("name", IN_THIS_PROCESS)
 def test_in_this_process(name, monkeypatch, capsys):
     """Threads stand in for fresh processes, each of which would import torch again."""
     flags, check = IN_THIS_PROCESS[name]
@@ -223,8 +214,9 @@ def test_in_this_process(name, monkeypatch, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.full_size
 @pytest.mark.usefixtures("_little_data")
-@pytest.mark.parametrize("name", marked(IN_THEIR_OWN))
+@pytest.mark.parametrize("name", IN_THEIR_OWN)
 def test_in_a_process_of_its_own(name, tmp_path):
     command = [sys.executable, "-m", f"benchmarks.{name}", "--quick"]
     environment = {**os.environ, **LOOPBACK, "PYTHONPATH": str(ROOT)}

@@ -60,13 +60,16 @@ def stand_ins(tmp_path_factory):
         yield folder
 
 
+def pages_with_code():
+    for page in PAGES:
+        if {block.language for block in blocks_of(page)} & {*SHELLS, "python"}:
+            marks = [pytest.mark.full_size] if page.name == "several-machines.md" else []
+            yield pytest.param(page, id=page.name, marks=marks)
+
+
 @pytest.mark.slow
 @pytest.mark.usefixtures("forget_registrations")
-@pytest.mark.parametrize(
-    "page",
-    [page for page in PAGES if {block.language for block in blocks_of(page)} & {*SHELLS, "python"}],
-    ids=lambda page: page.name,
-)
+@pytest.mark.parametrize("page", list(pages_with_code()))
 def test_a_page_runs(page, stand_ins, in_tmp_path, capsys):
     shutil.copytree(stand_ins, in_tmp_path, dirs_exist_ok=True)
     torch.manual_seed(0)

@@ -302,6 +302,7 @@ def test_alberts_smoke_test():
 
 
 @pytest.mark.slow
+@pytest.mark.full_size
 def test_bert_base_scores_the_sample_records_as_in_transformers(test_data):
     records = test_data / "tfrecord" / "sample_text.tfrecord"
     assert (

@@ -121,6 +121,7 @@ def test_only_the_first_of_popruns_instances_writes(monkeypatch, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.full_size
 def test_two_processes_write_one_set_of_results():
     assert squad(output_dir="cpu", **COMMON) == 0
     arguments = squad_arguments(layers_per_ipu=1, save_steps=2, **COMMON)[1:]

@@ -40,6 +40,7 @@ def files_in(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
+@pytest.mark.full_size
 def test_a_run_resumes_after_a_failure_at_any_of_its_writes(monkeypatch, capsys):
     """The second of two updates, with its checkpoint, pruning, best weights, export and scores."""
     tiny = {"layers": 1, "sequence_length": 8, "global_batch_size": 32, "micro_batch_size": 32}

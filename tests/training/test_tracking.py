@@ -139,6 +139,7 @@ with logs.Tracker() as tracker:
 """
 
 
+@pytest.mark.full_size
 def test_the_real_wandb_lets_python_exit_when_its_server_goes_silent(in_tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), GoesSilent) as server:
         server.released, server.ignored = threading.Event(), []

@@ -93,11 +93,8 @@ def test_compiling_fills_the_cache_once_for_any_seed_rate_and_weights(tmp_path):
 
 
 @pytest.fixture
-def two_ipus():
-    before = machine.total_ipus()
-    machine.configure(2)
-    yield
-    machine.configure(before)
+def two_ipus(free_machine):
+    free_machine.configure(2)
 
 
 def test_training_and_evaluation_take_turns_on_the_same_ipus(two_ipus):

@@ -11,7 +11,6 @@ import ipu_lm
 from ipu_lm.api.adapter import for_training
 from ipu_lm.backends.session import Session
 from ipu_lm.core.state import LazyTensors, State
-from ipu_lm.emulator import machine
 from ipu_lm.emulator.popxl._engine.counting import count
 from ipu_lm.program.target import IpuOptions
 from tests.pretraining import PAIRS, objectives_for
@@ -56,10 +55,10 @@ PROGRAMS = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("program", PROGRAMS)
-def test_the_estimate_is_never_below_the_peak_of_live_tensors(program):
+def test_the_estimate_is_never_below_the_peak_of_live_tensors(program, free_machine):
     make_graph, size = PROGRAMS[program]
     graph = make_graph()
-    machine.configure(16)
+    free_machine.configure(16)
     options = IpuOptions(io_tiles=64, half_partials=True)
     target = ipus("popxl", 16, emulated=True, ipu=options)
     plan = described(graph, target, rows=64 * size, micro_batch_size=size, data_parallel=16)

@@ -24,10 +24,9 @@ from tests.support import (
 
 
 @pytest.fixture
-def two_ipus():
-    machine.configure(2)
-    yield ipus(2)
-    machine.configure()
+def two_ipus(free_machine):
+    free_machine.configure(2)
+    return ipus(2)
 
 
 @pytest.mark.parametrize("first, second", [(CPU, ipus()), (ipus(), CPU)], ids=["to", "from"])

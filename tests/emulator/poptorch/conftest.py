@@ -70,6 +70,5 @@ def fresh_machine():
 
 
 @pytest.fixture
-def two_ipus():
-    gc.collect()
-    machine.configure(ipus=2)
+def two_ipus(free_machine):
+    free_machine.configure(ipus=2)

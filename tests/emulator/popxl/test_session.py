@@ -109,8 +109,8 @@ def test_the_cpu_device_has_one_ipu():
         Summer(replicas=2, device="cpu")
 
 
-def test_sessions_take_turns_on_a_power_of_two_ipus():
-    machine.configure(4)
+def test_sessions_take_turns_on_a_power_of_two_ipus(free_machine):
+    free_machine.configure(4)
     first, second = Summer(replicas=3), Summer()
     with first.session, first.session, pytest.raises(machine.NotEnoughIpusError):
         second.session.__enter__()
