@@ -35,8 +35,8 @@ def main() -> None:
     parser.option("model", CHAT_MODEL, "a chat model, or `demo`", quick="demo")
     parser.option("precision", "bfloat16", "of both", "float32", choices=("bfloat16", "float32"))
     parser.option("batch", 16, "chats a step", quick=2)
-    parser.option("rounds", 3, "timed steps, after one to warm up", quick=1)
-    parser.option("baseline_micro_batch", [4], "sizes to try, if there are several", quick=[2])
+    parser.option("rounds", 9, "timed steps, after one to warm up", quick=1)
+    parser.option("baseline_micro_batch", [2, 4, 8], "sizes to try, in chats", quick=[2])
     arguments = parser.parse()
     precision, rounds, batch = arguments.precision, arguments.rounds, arguments.batch
     model = str(demo.model_folder()) if arguments.model == "demo" else arguments.model
