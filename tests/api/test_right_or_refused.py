@@ -185,6 +185,19 @@ def test_a_gradient_of_ones_own_is_followed_on_a_cpu_and_refused_on_ipus(habit):
             assert_trains_like_plain_torch(OTHER_GRADIENTS[habit], backend)
 
 
+def empty_parameter():
+    middle = Layers(lambda m, h: h @ torch.cat([m.first.weight, m.extra]))
+    middle.extra = nn.Parameter(torch.zeros(0, WIDTH))
+    return between(middle)
+
+
+def test_an_empty_parameter_trains_on_a_cpu_and_is_refused_on_ipus():
+    assert_trains_like_plain_torch(empty_parameter, "cpu")
+    for backend, cause in ("popxl", r"middle\.extra, which is empty"), ("poptorch", "Zero-sized"):
+        with pytest.raises(ipu_lm.UserError, match=cause):
+            assert_trains_like_plain_torch(empty_parameter, backend)
+
+
 def inner_gradient(m, h):
     with torch.enable_grad():
         h = h if h.requires_grad else h.requires_grad_()

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from graphs import Graph
 from ipu_lm.backends.popxl.builder import Builder, DeviceTensor, Tensors, identifier
+from ipu_lm.core.errors import UnsupportedStage
 from ipu_lm.core.state import State
 from ipu_lm.program.program import Program
 
@@ -123,6 +124,8 @@ class ParameterStore:
         self._builder = builder
         alike: dict[tuple[tuple[int, ...], Any, bool], list[str]] = {}
         for name, tensor in graph.named_parameters():
+            if not tensor.numel():
+                raise UnsupportedStage(f"The popxl back end cannot keep {name}, which is empty")
             dtype = builder.popxl.float32 if name in graph.float32_parameters else builder.precision
             dtype = dtype if tensor.is_floating_point() else builder.popxl.int32
             key = (tuple(tensor.shape), dtype, program.training and tensor.requires_grad)
