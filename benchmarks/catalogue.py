@@ -15,7 +15,7 @@ class Benchmark(NamedTuple):
 BENCHMARKS = {
     "squad_speed": Benchmark("performance.md", 12),
     "evaluation_speed": Benchmark("performance.md", 5),
-    "captured_speed": Benchmark("performance.md", 6),
+    "captured_speed": Benchmark("performance.md", 12),
     "attention_memory": Benchmark("performance.md", 1),
     "feed_speed": Benchmark("performance.md", 1),
     "pipeline_speed": Benchmark("performance.md", 6),
@@ -36,7 +36,7 @@ BENCHMARKS = {
     "corpus_scaling": Benchmark("pretraining-data.md", 2),
     "sentiment_speed": Benchmark("sentiment.md", 1),
     "sentiment_scores": Benchmark("sentiment.md", 20),
-    "finetune_speed": Benchmark("finetuning.md", 3),
+    "finetune_speed": Benchmark("finetuning.md", 9),
     "finetune_scores": Benchmark("finetuning.md", 25),
     "planner_memory": Benchmark("planning.md", 8),
     "planner_time": Benchmark("planning.md", 4),
@@ -47,7 +47,7 @@ BENCHMARKS = {
     "kill_resume": Benchmark("runs.md", 3),
     "reader_scaling": Benchmark("files.md", 2),
     "refusal_cost": Benchmark("limits.md", 1),
-    "model_sweep": Benchmark("models.md", 20),
+    "model_sweep": Benchmark("models.md", 25),
     "entity_scores": Benchmark("from-trainer.md", 6),
     "gelu_difference": Benchmark("from-graphcore.md", 1),
 }
