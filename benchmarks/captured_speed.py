@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import gzip
 import json
+import os
 import queue
 import random
 import threading
@@ -86,10 +87,12 @@ def main() -> None:
     parser.option("model", "answerdotai/ModernBERT-base", "a checkpoint's name", quick=TINY)
     parser.option("batch", 16, "examples a step", quick=4)
     parser.option("rounds", 9, "timed rounds, after one to warm up", quick=1)
-    parser.option("micro_batch", 2, "ipu-lm's, in examples")
+    parser.option("micro_batch", 4, "ipu-lm's, in examples")
     parser.option("baseline_micro_batch", [2, 4, 8], "sizes to try, in examples", quick=[2])
     products.add_precisions(parser)
     arguments = parser.parse()
+    # A user trains in the main thread. In any other, glibc would not keep freed memory.
+    os.environ["MALLOC_ARENA_MAX"] = "1"
 
     model, batch = arguments.model, arguments.batch
     examples = paragraphs(model, batch * (arguments.rounds + 1))
