@@ -6,9 +6,10 @@ has all that `squad_speed` gives it.
 
 from __future__ import annotations
 
+import ctypes
 import gzip
 import json
-import os
+import platform
 import queue
 import random
 import threading
@@ -23,6 +24,8 @@ from benchmarks.support.baseline import Baseline, Examples
 from benchmarks.support.data import SQUAD
 from benchmarks.support.ours import RATE
 from benchmarks.support.turns import Round, print_comparison, take_turns
+
+_ARENA_MAX = -8  # from malloc.h
 
 
 def load_classifier(name: str) -> Any:
@@ -45,6 +48,9 @@ def paragraphs(model: str, count: int) -> Examples:
 
 def ours(model: str, steps: Sequence[Examples], **settings: Any) -> Round:
     """`train` runs in a thread, and waits in `on_step` for its next turn."""
+    # Users train in the main thread, whose arena alone keeps freed memory. So share that one.
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_ARENA_MAX, 1)
     examples = [example for step in steps for example in step]
     graph = ipu_lm.to_graph(load_classifier(model), examples)
     done: queue.Queue[BaseException | None] = queue.Queue()
@@ -91,8 +97,6 @@ def main() -> None:
     parser.option("baseline_micro_batch", [2, 4, 8], "sizes to try, in examples", quick=[2])
     products.add_precisions(parser)
     arguments = parser.parse()
-    # A user trains in the main thread. In any other, glibc would not keep freed memory.
-    os.environ["MALLOC_ARENA_MAX"] = "1"
 
     model, batch = arguments.model, arguments.batch
     examples = paragraphs(model, batch * (arguments.rounds + 1))

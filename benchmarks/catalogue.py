@@ -15,7 +15,7 @@ class Benchmark(NamedTuple):
 BENCHMARKS = {
     "squad_speed": Benchmark("performance.md", 12),
     "evaluation_speed": Benchmark("performance.md", 5),
-    "captured_speed": Benchmark("performance.md", 12),
+    "captured_speed": Benchmark("performance.md", 14),
     "attention_memory": Benchmark("performance.md", 1),
     "feed_speed": Benchmark("performance.md", 1),
     "pipeline_speed": Benchmark("performance.md", 6),
