@@ -73,12 +73,12 @@ def pretrained(name):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "name, backend",
-    # The back ends share their choice of types, so only T5, which needs most care, runs on both.
     [
         ("google-t5/t5-small", "poptorch"),
         pytest.param("google-t5/t5-small", "popxl", marks=pytest.mark.full_size),
         pytest.param("distilbert/distilgpt2", "popxl", marks=pytest.mark.full_size),
         pytest.param("google/vit-base-patch16-224", "poptorch", marks=pytest.mark.full_size),
+        pytest.param("google/vit-base-patch16-224", "popxl", marks=pytest.mark.full_size),
     ],
 )
 def test_a_pretrained_model_has_nearly_its_float32_gradients(name, backend):
