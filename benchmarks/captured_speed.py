@@ -6,10 +6,8 @@ has all that `squad_speed` gives it.
 
 from __future__ import annotations
 
-import ctypes
 import gzip
 import json
-import platform
 import queue
 import random
 import threading
@@ -24,6 +22,7 @@ from benchmarks.support.baseline import Baseline, Examples
 from benchmarks.support.data import SQUAD
 from benchmarks.support.ours import RATE
 from benchmarks.support.turns import Round, print_comparison, take_turns
+from ipu_lm.backends import heap
 
 _ARENA_MAX = -8  # from malloc.h
 
@@ -49,8 +48,7 @@ def paragraphs(model: str, count: int) -> Examples:
 def ours(model: str, steps: Sequence[Examples], **settings: Any) -> Round:
     """`train` runs in a thread, and waits in `on_step` for its next turn."""
     # Users train in the main thread, whose arena alone keeps freed memory. So share that one.
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(_ARENA_MAX, 1)
+    heap.configure({_ARENA_MAX: 1})
     examples = [example for step in steps for example in step]
     graph = ipu_lm.to_graph(load_classifier(model), examples)
     done: queue.Queue[BaseException | None] = queue.Queue()

@@ -14,7 +14,7 @@ def keep_freed_memory() -> None:
     """Make glibc keep freed memory, so that the next micro-batch causes no page faults."""
     global _keepers
     _keepers += 1
-    _configure({_TRIM_THRESHOLD: -1, _MMAP_MAX: 0})
+    configure({_TRIM_THRESHOLD: -1, _MMAP_MAX: 0})
 
 
 def stop_keeping() -> None:
@@ -22,7 +22,7 @@ def stop_keeping() -> None:
     global _keepers
     _keepers -= 1
     if not _keepers:
-        _configure({_TRIM_THRESHOLD: 2**26, _MMAP_THRESHOLD: 2**25, _MMAP_MAX: 2**16})
+        configure({_TRIM_THRESHOLD: 2**26, _MMAP_THRESHOLD: 2**25, _MMAP_MAX: 2**16})
         trim()
 
 
@@ -31,7 +31,8 @@ def trim() -> None:
         _libc.malloc_trim(0)
 
 
-def _configure(options: dict[int, int]) -> None:
+def configure(options: dict[int, int]) -> None:
+    """Set options of `mallopt`, by their numbers."""
     if _libc:
         for option, value in options.items():
             _libc.mallopt(option, value)

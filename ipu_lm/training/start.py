@@ -115,23 +115,27 @@ def _refuse_bad_settings(settings: RunSettings) -> None:
 
 def earlier_metadata(settings: RunSettings, folder: RunFolder | None) -> Mapping[str, Any]:
     """Return the metadata of the checkpoint to resume from, or nothing for a new run."""
-    place = _earlier_place(settings, folder)
-    return checkpoints.recorded_metadata(place) if place else {}
+    found = _earlier_run(settings, folder)
+    return found[1] if found else {}
 
 
-def _earlier_place(settings: RunSettings, folder: RunFolder | None) -> Path | None:
-    given = (folder and folder.checkpoints, settings.training.resume_from)
-    places = (Path(place) for place in given if place)
-    return next((place for place in places if checkpoints.recorded_metadata(place)), None)
+def _earlier_run(
+    settings: RunSettings, folder: RunFolder | None
+) -> tuple[Path, Mapping[str, Any]] | None:
+    """Where the run resumes from, and the metadata there."""
+    for place in (folder and folder.checkpoints, settings.training.resume_from):
+        if place and (metadata := checkpoints.recorded_metadata(Path(place))):
+            return Path(place), metadata
+    return None
 
 
 def with_earlier_precision(
     target: Target, settings: RunSettings, folder: RunFolder | None
 ) -> Target:
     """Return the target with the resumed run's earlier precision, if `fastest` was asked for."""
-    if settings.execution.precision != "fastest" or not (place := _earlier_place(settings, folder)):
+    if settings.execution.precision != "fastest" or not (found := _earlier_run(settings, folder)):
         return target
-    earlier = checkpoints.recorded_metadata(place)
+    place, earlier = found
     if "precision" in earlier:
         precision = earlier["precision"].get(target.backend)
     else:  # Older checkpoints lack it, and `fastest` differs from their `auto` only on a CPU.
