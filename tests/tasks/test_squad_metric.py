@@ -56,6 +56,7 @@ def test_scores_equal_those_of_transformers():
         expected[f"{prefix}f1"] = theirs[f"{their_prefix}f1"]
     found = score(questions, predictions)
     assert {name: found[name] for name in expected} == pytest.approx(expected)
+    assert found.keys() - expected.keys() == {f"{prefix}character_f1" for prefix in THEIR_NAMES}
 
 
 def test_the_two_official_scorers_differ_on_answers_with_no_words():
