@@ -26,7 +26,7 @@ def keeps_what_is_freed():
 
 
 def test_until_the_last_session_leaves():
-    """In a fresh process: after a failed allocation, glibc uses an arena that has other rules."""
+    """In a fresh process, since the result depends on what earlier tests did to the heap."""
     in_fresh_process(enter_and_leave)
 
 
